@@ -1,0 +1,105 @@
+"""The contract between planning and an engine's package."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import ClassVar
+
+from kvserve.backends.arguments import Catalogue, Grammar, Passed, load_catalogue
+from kvserve.backends.records import Decision, Engine, Request
+from kvserve.backends.table import Flag, write_flags
+from kvserve.core.findings import Finding, Rule
+from kvserve.core.launch import Launch
+from kvserve.core.memory import Memory
+from kvserve.core.releases import Release
+from kvserve.core.settings import Settings
+from kvserve.profile.schema import Options
+
+
+class Backend(ABC):
+    """Only `find` does I/O. Planning calls the rest many times, to search for what fits."""
+
+    name: ClassVar[str]
+    title: ClassVar[str]
+    oldest: ClassVar[Release]
+    newest: ClassVar[Release]
+    """The range of releases that the rules were made for."""
+    command: ClassVar[tuple[str, ...]]
+    """What starts the server where the engine is on PATH."""
+    install_advice: ClassVar[str]
+    reads_gguf: ClassVar[bool]
+    """It loads GGUF files and spreads layers over all GPUs; the others load safetensors."""
+    table: ClassVar[Sequence[Flag]]
+    rules: ClassVar[Sequence[Rule]]
+    classes: ClassVar[Mapping[str, Sequence[str]]]
+    """For 16bit, 8bit and 4bit: the exact types to try, best first."""
+    unsupported: ClassVar[Mapping[str, str]]
+    """Profile keys that no release can honour, each with the reason."""
+
+    @abstractmethod
+    def find(self, options: Options) -> Engine | None:
+        """The installed engine, found without importing it. `options.command` says where, if set."""
+
+    def assume(self, release: Release) -> Engine:
+        """A default build of this release."""
+        return Engine(release, self.command)
+
+    @property
+    def catalogue(self) -> Catalogue:
+        return load_catalogue(Path(sys.modules[type(self).__module__].__file__ or "").with_name("flags.json"))
+
+    def grammar(self, engine: Engine) -> Grammar:
+        return engine.grammar or self.catalogue.grammar(engine.release)
+
+    def combine(self, read: dict[str, object], passed: Passed, concurrency: int) -> dict[str, object]:
+        """Correct the values that the table read flag by flag, where flags depend on each other."""
+        return read
+
+    @abstractmethod
+    def cache_types(self, request: Request) -> Sequence[str]:
+        """The exact types that this build has, on whatever hardware."""
+
+    @abstractmethod
+    def automatic_type(self, request: Request) -> str:
+        """What the engine picks when it is told nothing."""
+
+    def keeps_pair(self, request: Request, k: str, v: str) -> bool:
+        """Whether this build runs the two types side by side, on the GPU if one is used."""
+        return k == v
+
+    @abstractmethod
+    def refusal(self, request: Request, k: str, v: str) -> Finding | None:
+        """The error, if this GPU, model or other setting is known to rule the pair out.
+
+        Leave `set` empty where another cache type is the fix: planning fills in the nearest that works.
+        """
+
+    @abstractmethod
+    def settle(self, request: Request, k: str, v: str, context: int) -> Settings:
+        """What the engine will run with. It must answer for a refused pair too."""
+
+    @abstractmethod
+    def memory(self, request: Request, settings: Settings) -> Memory:
+        """Needed memory never shrinks as the context or the concurrency grows."""
+
+    @abstractmethod
+    def review(self, decision: Decision) -> Iterable[Finding]:
+        """Every other finding that is this engine's own."""
+
+    @abstractmethod
+    def launch(self, decision: Decision) -> Launch:
+        """The command. It must answer despite errors, for --force."""
+
+    def _flags(self, decision: Decision) -> list[str]:
+        return [*write_flags(self.table, decision), *decision.options.args]
+
+
+def device_environment(request: Request) -> dict[str, str]:
+    """Pin the engine to the GPUs that were planned for. NVML and CUDA number them differently."""
+    if not request.gpus:
+        return {"CUDA_VISIBLE_DEVICES": ""} if request.machine.gpus or not request.machine.is_local else {}
+    if request.options.gpus is None and len(request.machine.gpus) == 1:
+        return {}
+    variable = {"nvidia": "CUDA_VISIBLE_DEVICES", "amd": "HIP_VISIBLE_DEVICES"}.get(request.gpus[0].vendor)
+    return {variable: ",".join(gpu.handle for gpu in request.gpus)} if variable else {}

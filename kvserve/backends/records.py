@@ -1,0 +1,86 @@
+"""What a backend is asked, and what it has decided. All plain data: planning does no I/O."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from kvserve.backends.arguments import Grammar, Passed
+from kvserve.core.memory import Memory
+from kvserve.core.releases import Release
+from kvserve.core.settings import Settings
+from kvserve.hardware.machine import Gpu, Machine
+from kvserve.model.description import Model
+from kvserve.model.source import Source
+from kvserve.profile.schema import Options
+
+
+@dataclass(frozen=True)
+class Engine:
+    """One build of an engine: installed here, or assumed."""
+
+    release: Release
+    command: tuple[str, ...]
+    is_installed: bool = False
+    release_is_known: bool = True
+    """False where the program was found, but nothing tells its release."""
+    accelerator: str | None = None
+    """cuda, rocm, vulkan, metal or cpu. None is unknown."""
+    cuda: tuple[int, int] | None = None
+    """The CUDA release that it was built for."""
+    grammar: Grammar | None = None
+    """The flags of this very build, where they were read from it."""
+    traits: Mapping[str, object] = field(default_factory=dict)
+    """What else its own package found out about the build."""
+
+
+@dataclass(frozen=True)
+class Request:
+    options: Options
+    """With the values of passed-through args applied, as if the profile had set them."""
+    passed: Passed
+    engine: Engine
+    model: Model
+    source: Source
+    machine: Machine
+    gpus: tuple[Gpu, ...]
+    """The ones that this server uses on this machine; none is the CPU."""
+    environment: frozenset[str] = frozenset()
+    """Names of the variables that the engine would inherit."""
+
+    @property
+    def release(self) -> Release:
+        return self.engine.release
+
+    @property
+    def served_name(self) -> str:
+        name = self.source.text.rpartition("/")[2] if self.source.is_local else self.source.repo
+        return self.options.model.served_name or name.removesuffix(".gguf")
+
+    @property
+    def unscaled_context(self) -> int | None:
+        """The length that the profile's `rope_scaling` multiplies."""
+        scaling = self.options.model.rope_scaling
+        return (scaling and scaling.original_context) or self.model.unscaled_context or self.model.max_context
+
+    @property
+    def context_limit(self) -> int | None:
+        scaling = self.options.model.rope_scaling
+        if scaling and self.unscaled_context:
+            return int(self.unscaled_context * scaling.factor)
+        return self.model.max_context
+
+
+@dataclass(frozen=True)
+class Decision:
+    request: Request
+    settings: Settings
+    memory: Memory
+
+    @property
+    def options(self) -> Options:
+        return self.request.options
+
+    @property
+    def cache_size(self) -> int | None:
+        """`kv_cache.size` in bytes, with `needed` worked out."""
+        size = self.options.kv_cache.size
+        return self.memory.kv_needed_bytes if size == "needed" else size

@@ -1,0 +1,64 @@
+"""Plain terminal output. Importing rich would cost a check more time than the check itself."""
+
+import json
+import os
+import re
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterable
+from typing import TextIO
+
+from kvserve.core.errors import KvserveError
+from kvserve.core.findings import Finding, set_arguments
+
+_STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36}
+_SEVERITY_STYLES = {"error": "red", "warning": "yellow", "info": "dim"}
+_WIDEST = 100
+
+
+def paint(text: str, style: str, stream: TextIO | None = None) -> str:
+    is_terminal = (stream or sys.stdout).isatty() and os.environ.get("TERM") != "dumb"
+    return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if is_terminal and not os.environ.get("NO_COLOR") else text
+
+
+def width() -> int:
+    return max(40, min(_WIDEST, shutil.get_terminal_size().columns))
+
+
+def printable(text: str) -> str:
+    """Text from a model's files or an engine must not steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
+
+
+def wrap(text: str, first: str = "", rest: str | None = None) -> str:
+    indent = " " * len(first) if rest is None else rest
+    return textwrap.fill(
+        printable(text),
+        width(),
+        initial_indent=first,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(document, indent=2))
+
+
+def print_findings(findings: Iterable[Finding], stream: TextIO) -> None:
+    for finding in findings:
+        label = paint(finding.severity.value, _SEVERITY_STYLES[finding.severity], stream)
+        lines = [f"{label} {paint(finding.code, 'bold', stream)}", wrap(finding.message, "  ")]
+        if finding.fix and finding.severity != "info":
+            lines.append(wrap(finding.fix, "  Fix: "))
+        if finding.set:
+            lines.append(f"       {paint(printable(set_arguments(finding.set)), 'cyan', stream)}")
+        print("\n".join(lines), file=stream)
+
+
+def report_error(error: KvserveError, *, as_json: bool) -> None:
+    print(f"{paint('error', 'red', sys.stderr)}: {printable(str(error))}", file=sys.stderr)
+    if as_json:
+        print_json({"schema_version": 1, "ok": False, "error": str(error)})

@@ -1,0 +1,64 @@
+"""A plan in a few lines."""
+
+from typing import TYPE_CHECKING, TextIO
+
+from kvserve.cli.output import paint, print_findings, wrap
+from kvserve.core.units import format_size
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from kvserve.hardware.machine import Gpu
+    from kvserve.planning.plan import Plan
+
+_VERDICTS = {"yes": ("works", "green"), "no": ("will not work", "red"), "unknown": ("may work", "yellow")}
+
+
+def describe_gpus(gpus: "Sequence[Gpu]") -> str:
+    names = [gpu.name for gpu in gpus]
+    counted = (
+        name if names.count(name) == 1 else f"{names.count(name)} x {name}" for name in dict.fromkeys(names)
+    )
+    return " + ".join(counted) or "the CPU"
+
+
+def print_plan(plan: "Plan", stream: TextIO) -> None:
+    """The verdict first, then the settings and memory, then the findings."""
+    words, style = _VERDICTS[plan.verdict]
+    where = (
+        f"{plan.backend.title} {plan.facts.engine.release} and {describe_gpus(plan.decision.request.gpus)}"
+    )
+    label = f"{plan.verdict.upper()}: "
+    headline = wrap(f"{plan.profile.name} {words} with {where}", label).removeprefix(label)
+    print(paint(label, style, stream) + headline, file=stream)
+    for name, text in _rows(plan):
+        print(wrap(text, f"  {name:<10} "), file=stream)
+    if plan.findings:
+        print(file=stream)
+        print_findings(plan.findings, stream)
+
+
+def _rows(plan: "Plan") -> list[tuple[str, str]]:
+    settings, memory = plan.settings, plan.memory
+    blocks = f", blocks of {settings.block_size}" if settings.block_size else ""
+    fused = {True: "on", False: "off", None: "left to the engine"}[settings.flash_attention]
+    longest = f"; up to {plan.max_context:,} would fit" if plan.max_context else ""
+    rows = [
+        (
+            "cache",
+            f"K {settings.k}, V {settings.v}{blocks}, prefix caching {'on' if settings.prefix_caching else 'off'}",
+        ),
+        ("attention", settings.attention_backend or f"flash attention {fused}"),
+        ("context", f"{settings.context:,} tokens x {settings.concurrency}{longest}"),
+    ]
+    terms = (
+        ("weights", memory.weights and memory.weights.likely),
+        ("cache", memory.kv_bytes),
+        ("overhead", memory.overhead and memory.overhead.likely),
+    )
+    if known := " + ".join(f"{name} {format_size(size)}" for name, size in terms if size is not None):
+        rows.append(("memory", known))
+    if memory.budget_bytes is not None:
+        held = f"; the cache holds {memory.capacity_tokens:,} tokens" if memory.capacity_tokens else ""
+        rows.append(("budget", f"{format_size(memory.budget_bytes)}{held}"))
+    return rows

@@ -1,0 +1,1 @@
+"""Units, names and the records that cross packages."""

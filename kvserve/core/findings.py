@@ -1,0 +1,80 @@
+"""Rules, and the findings that they yield. `check`, `explain` and the docs share these records."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from types import ModuleType
+
+from kvserve.core.releases import ALL_RELEASES, Releases
+
+Changes = Mapping[str, object]
+"""Dotted profile keys and their new values, applied in order. None unsets a key."""
+
+
+class Severity(StrEnum):
+    ERROR = "error"  # known not to work: blocks a launch
+    WARNING = "warning"  # runs, but not as asked or at a cost: fails only --strict
+    INFO = "info"
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    severity: Severity
+    field: str | None
+    message: str
+    fix: str | None
+    set: Changes | None
+    unknown: bool = False
+    """Something could not be decided, so the verdict cannot be "yes"."""
+
+    def as_json(self) -> dict[str, object]:
+        return {
+            "code": self.code,
+            "severity": self.severity.value,
+            "field": self.field,
+            "message": self.message,
+            "fix": self.fix,
+            "set": dict(self.set) if self.set else None,
+        }
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One thing that a check can find. The code is public and never changes."""
+
+    code: str
+    severity: Severity
+    title: str
+    explanation: str
+    evidence: str = ""
+    """The engine's source file and release, or the run, that shows it."""
+    releases: Releases = ALL_RELEASES
+    unknown: bool = False
+
+    def found(
+        self,
+        message: str,
+        *,
+        field: str | None = None,
+        fix: str | None = None,
+        set: Changes | None = None,
+        severity: Severity | None = None,
+    ) -> Finding:
+        return Finding(self.code, severity or self.severity, field, message, fix, set, self.unknown)
+
+
+def rules_in(*modules: ModuleType) -> tuple[Rule, ...]:
+    found = (value for module in modules for value in vars(module).values() if isinstance(value, Rule))
+    return tuple(dict.fromkeys(found))
+
+
+def set_arguments(changes: Changes) -> str:
+    """The changes as they are typed on a command line."""
+    pairs = (
+        f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+        for key, value in changes.items()
+    )
+    return " ".join(f"--set {shlex.quote(pair)}" for pair in pairs)

@@ -1,0 +1,54 @@
+"""Engine releases and ranges of them."""
+
+import re
+from dataclasses import dataclass, field
+from functools import cache
+
+from packaging.version import InvalidVersion, Version
+
+
+@dataclass(frozen=True, order=True)
+class Release:
+    """llama.cpp's build numbers (b7700) sort before its dotted versions, which came later."""
+
+    order: tuple[int, ...]
+    text: str = field(compare=False)
+
+    def __str__(self) -> str:
+        return self.text
+
+    def at_least(self, text: str) -> bool:
+        return self >= release(text)
+
+
+@cache
+def release(text: str) -> Release:
+    """Read `0.26.0`, `v1.0.0-dev` or `b7700`. A pre-release counts as the release that it leads to."""
+    text = text.strip()
+    if build := re.fullmatch(r"[bB]?(\d{3,6})", text):
+        return Release((0, int(build[1])), f"b{build[1]}")
+    try:
+        numbers = Version(text).release
+    except InvalidVersion:
+        raise ValueError(f"{text!r} is not a release; write it like 0.26.0 or b7700") from None
+    return Release((1, *(*numbers, 0, 0)[:3]), text.lstrip("vV"))
+
+
+@dataclass(frozen=True)
+class Releases:
+    """From `since` up to, but not including, `before`."""
+
+    since: str | None = None
+    before: str | None = None
+
+    def __contains__(self, candidate: Release) -> bool:
+        if self.since and not candidate.at_least(self.since):
+            return False
+        return not (self.before and candidate.at_least(self.before))
+
+    def __str__(self) -> str:
+        ends = [f"{word} {end}" for word, end in (("from", self.since), ("before", self.before)) if end]
+        return ", ".join(ends) or "all"
+
+
+ALL_RELEASES = Releases()

@@ -1,0 +1,17 @@
+"""The settings that an engine is going to run with, after every choice and substitution."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Settings:
+    context: int
+    """Tokens that one request gets."""
+    concurrency: int
+    k: str
+    v: str
+    """Exact cache types, under the names of `core.names`."""
+    flash_attention: bool | None
+    prefix_caching: bool
+    attention_backend: str | None = None
+    block_size: int | None = None

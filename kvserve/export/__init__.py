@@ -1,0 +1,1 @@
+"""A plan as a shell command, a container, a cluster manifest or a service unit."""

@@ -1,0 +1,136 @@
+"""Named GPUs, for questions about another machine."""
+
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+from kvserve.core.errors import UsageError
+from kvserve.core.names import did_you_mean
+from kvserve.core.units import MIB, parse_size
+from kvserve.hardware.machine import Gpu, Machine
+
+_MOST_GPUS = 1024
+
+
+class Card(NamedTuple):
+    keys: str
+    name: str
+    capability: tuple[int, int] | None
+    nominal_mib: int
+    seen_mib: int | None = None
+    """The total that an engine printed. Without one, `_typical_reserve` stands in."""
+    vendor: str = "nvidia"
+    unified: bool = False
+
+
+CARDS = (
+    Card("v100 v10032", "Tesla V100 32GB", (7, 0), 32768, 32494),
+    Card("v10016", "Tesla V100 16GB", (7, 0), 16384),
+    Card("t4", "Tesla T4", (7, 5), 15360, 14912),
+    Card("2080ti", "GeForce RTX 2080 Ti", (7, 5), 11264),
+    Card("a100 a10080", "A100 80GB", (8, 0), 81920, 81151),
+    Card("a10040", "A100 40GB", (8, 0), 40960, 40326),
+    Card("a30", "A30", (8, 0), 24576),
+    Card("a10 a10g", "A10", (8, 6), 23028),
+    Card("a40", "A40", (8, 6), 46068),
+    Card("a5000", "RTX A5000", (8, 6), 24564),
+    Card("a6000", "RTX A6000", (8, 6), 49140, 48539),
+    Card("3060", "GeForce RTX 3060 12GB", (8, 6), 12288, 11906),
+    Card("3070", "GeForce RTX 3070", (8, 6), 8192),
+    Card("3080", "GeForce RTX 3080", (8, 6), 10240),
+    Card("3090 3090ti", "GeForce RTX 3090", (8, 6), 24576, 24124),
+    Card("4060 4060laptop", "GeForce RTX 4060", (8, 9), 8188, 7805),
+    Card("4060ti", "GeForce RTX 4060 Ti 16GB", (8, 9), 16380),
+    Card("4070 4070super 4070ti", "GeForce RTX 4070", (8, 9), 12282),
+    Card("4080 4080super 4070tisuper", "GeForce RTX 4080", (8, 9), 16376),
+    Card("4090 4090d", "GeForce RTX 4090", (8, 9), 24564, 24080),
+    Card("l4", "L4", (8, 9), 23034, 22565),
+    Card("l40s l40", "L40S", (8, 9), 46068, 45467),
+    Card("6000ada", "RTX 6000 Ada", (8, 9), 49140),
+    Card("h100 h800", "H100 80GB", (9, 0), 81559, 81079),
+    Card("h100nvl", "H100 NVL", (9, 0), 95830),
+    Card("h20", "H20", (9, 0), 97871),
+    Card("h200 h200nvl", "H200", (9, 0), 143771, 143155),
+    Card("b200", "B200", (10, 0), 183359, 182630),
+    Card("b300", "B300", (10, 3), 275040),
+    Card("5060ti", "GeForce RTX 5060 Ti 16GB", (12, 0), 16311, 15816),
+    Card("5070", "GeForce RTX 5070", (12, 0), 12227),
+    Card("5070ti", "GeForce RTX 5070 Ti", (12, 0), 16303),
+    Card("5080", "GeForce RTX 5080", (12, 0), 16303),
+    Card("5090", "GeForce RTX 5090", (12, 0), 32607, 32109),
+    Card("pro6000", "RTX PRO 6000 Blackwell", (12, 0), 97887),
+    Card("dgxspark spark gb10 gb10dgxspark", "GB10 (DGX Spark)", (12, 1), 124610, 124610, unified=True),
+    Card("7900xtx", "Radeon RX 7900 XTX", None, 24576, 24560, "amd"),
+    Card("w7900", "Radeon PRO W7900", None, 46080, None, "amd"),
+    Card("mi300x", "Instinct MI300X", None, 196608, None, "amd"),
+)
+_BY_KEY = {key: card for card in CARDS for key in card.keys.split()}
+_NOISE = re.compile(
+    r"nvidia|geforce|tesla|amd|radeon( pro)?|instinct|rtx|\brx|gpu|blackwell|generation|sxm\d?|pcie|hbm\w*"
+)
+_EXAMPLES = "write it like rtx4090, 2xh100, sm86:24GiB, apple:32GiB or none"
+
+
+def _typical_reserve(nominal: int) -> int:
+    """The driver keeps 448 to 769 MiB on the cards for which both totals are known."""
+    return min(nominal // 20, (480 if nominal < 36_000 * MIB else 640) * MIB)
+
+
+def named_machine(description: str) -> Machine:
+    """`rtx4090`, `2xh100`, `sm86:24GiB`, `rtx4090+rtx3090` or `none`."""
+    if description.strip().lower() in ("none", "cpu"):
+        return Machine()
+    gpus: list[Gpu] = []
+    for part in description.lower().replace("\u00d7", "x").split("+"):
+        counted = re.fullmatch(r"\s*(\d{1,3}|1024) ?[x*] ?(.+)|(.+?) ?[x*] ?(\d{1,2})\s*", part)
+        count, name = (counted[1] or counted[4], counted[2] or counted[3]) if counted else ("1", part)
+        if not 0 < int(count) <= _MOST_GPUS - len(gpus):
+            raise UsageError(f"--gpu {description}: write a count from 1 to {_MOST_GPUS}")
+        try:
+            gpus += [_named_gpu(name.strip())] * int(count)
+        except ValueError as error:
+            raise UsageError(f"--gpu {description}: {error}") from None
+    return Machine(tuple(replace(gpu, handle=str(index)) for index, gpu in enumerate(gpus)))
+
+
+def _named_gpu(text: str) -> Gpu:
+    name, _, size = text.partition(":")
+    nominal = parse_size(re.sub(r"(?<=[\d ])gb$", "gib", size)) if size else None
+    if generic := re.fullmatch(r"(?:sm|cc)[_ ]?(\d{1,2})\.?(\d)a?", name):
+        if not nominal:
+            raise ValueError(f"add the memory, as in {name}:24GiB")
+        card = Card("", f"sm{generic[1]}{generic[2]}", (int(generic[1]), int(generic[2])), 0)
+    elif re.fullmatch(r"apple.*|m\d( ?(pro|max|ultra))?", name):
+        total = nominal and metal_working_set(nominal)
+        return Gpu("Apple silicon", "apple", None, total, total, nominal, unified=True)
+    elif re.fullmatch(r"amd|(amd )?gfx\w+", name):
+        return Gpu(name.upper(), "amd", None, nominal, nominal, nominal)
+    else:
+        card, stated = _card(name)
+        nominal = nominal or stated
+    if nominal is None:
+        nominal = card.nominal_mib * MIB
+        total = card.seen_mib * MIB if card.seen_mib else nominal - _typical_reserve(nominal)
+    else:
+        total = nominal - _typical_reserve(nominal)
+    # The operating system of an idle DGX Spark leaves 102 to 110 of its 121.7 GiB.
+    free = int(total * 0.87) if card.unified else total
+    return Gpu(card.name, card.vendor, card.capability, total, free, nominal, unified=card.unified)
+
+
+def _card(name: str) -> tuple[Card, int | None]:
+    """The card, and its memory where the name states another amount than the usual one."""
+    words = _NOISE.sub(" ", name)
+    stated = re.search(r"(?:(?<![a-z\d])(\d{1,3})|(?<=[a-z]100)(\d\d)) ?g(?:i?b)?\b", words)
+    gib = int(stated[1] or stated[2]) if stated else None
+    key = re.sub(r"[^a-z\d]", "", words.replace(stated[0], " ") if stated else words)
+    card = _BY_KEY.get(f"{key}{gib}") or _BY_KEY.get(key)
+    if card is None:
+        raise ValueError(f"unknown GPU{did_you_mean(key, _BY_KEY)}; {_EXAMPLES}")
+    differs = gib and abs(gib * 1024 - card.nominal_mib) > 0.1 * card.nominal_mib
+    return card, gib * 1024 * MIB if gib and differs else None
+
+
+def metal_working_set(ram_bytes: int) -> int:
+    """macOS lets the GPU use about two thirds of the RAM, or three quarters from 36 GiB."""
+    return ram_bytes * 3 // 4 if ram_bytes >= 36 * 1024 * MIB else ram_bytes * 2 // 3

@@ -1,0 +1,97 @@
+"""A model's description from its config.json."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from kvserve.model.config_layers import DTYPES, layers_of, with_defaults
+from kvserve.model.config_weights import estimate_weights, expert_counts
+from kvserve.model.description import Model, NotUnderstood, Weights
+from kvserve.model.metadata import Metadata
+
+_LIMIT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
+_TIED_BY_DEFAULT = ("gemma", "gpt2", "cohere", "starcoder2", "opt", "gpt_bigcode")
+
+
+def describe_config(
+    config: dict[str, Any], quant_config: dict[str, Any] | None = None, weight_bytes: int | None = None
+) -> Model:
+    """`quant_config` is hf_quant_config.json, where ModelOpt checkpoints keep their scheme."""
+    outer = Metadata(config)
+    text = outer.section("text_config", "llm_config", "language_config") or outer
+    family = (text.text("model_type") or outer.text("model_type") or "").removesuffix("_text") or None
+    text = with_defaults(text, family)
+    scheme = outer.section("quantization_config") or text.section("quantization_config")
+    modelopt = Metadata(quant_config or {}).section("quantization")
+    experts, expert_width, active = expert_counts(text)
+    dense_width = text.optional("intermediate_size_mlp", "intermediate_size", "ffn_dim", "n_inner") or 0
+    tied = text.get("tie_word_embeddings", outer.get("tie_word_embeddings"))
+    max_context, unscaled_context = _context_limits(text, family)
+    model = Model(
+        family=family,
+        max_context=max_context,
+        unscaled_context=unscaled_context,
+        dtype=DTYPES.get(
+            text.text("dtype", "torch_dtype") or outer.text("dtype", "torch_dtype") or "", "bf16"
+        ),
+        hidden_size=text.optional("hidden_size", "n_embd"),
+        ffn_size=max(dense_width, expert_width * active) or None,
+        vocab_size=text.optional("vocab_size") or outer.optional("vocab_size"),
+        tied_embeddings=(family or "").startswith(_TIED_BY_DEFAULT) if tied is None else bool(tied),
+        experts=experts,
+        multimodal=bool(outer.section("vision_config") or outer.section("audio_config")),
+        weights=Weights(weight_bytes) if weight_bytes else None,
+        quantization=scheme.text("quant_method"),
+        weight_type=_weight_type(scheme) or _weight_type(modelopt),
+        checkpoint_kv=_declared_cache(scheme) or _declared_cache(modelopt),
+        config=text,
+    )
+    try:
+        model = replace(model, layers=layers_of(text, family))
+    except NotUnderstood as reason:
+        return replace(model, unknown_reason=str(reason))
+    if model.weights is None:
+        with suppress(NotUnderstood):
+            model = replace(model, weights=estimate_weights(model, outer, Metadata(scheme | modelopt)))
+    return model
+
+
+def _context_limits(config: Metadata, family: str | None) -> tuple[int | None, int | None]:
+    limit = config.optional(*_LIMIT_KEYS)
+    rope = config.section("rope_scaling", "rope_parameters")
+    method, factor = rope.text("rope_type", "type"), rope.get("factor")
+    if not limit or not isinstance(factor, int | float) or not 1 < factor < 2**20:
+        return limit, None
+    original = rope.optional("original_max_position_embeddings")
+    if method == "yarn":
+        return max(limit, int((original or limit) * factor)), original or limit
+    if method in ("linear", "dynamic") and not original and family != "gemma3":
+        return int(limit * factor), limit
+    return limit, original
+
+
+def _weight_type(scheme: Metadata) -> str | None:
+    method, algorithm = scheme.text("quant_method") or "", (scheme.text("quant_algo") or "").lower()
+    groups = scheme.section("config_groups")
+    formats = [groups.section(name).section("weights") for name in groups]
+    if narrowest := min(formats, key=lambda weights: weights.optional("num_bits") or 16, default=None):
+        bits = narrowest.optional("num_bits")
+        if bits and narrowest.get("type") != "float":
+            return f"int{bits}"
+        if bits == 4:
+            return "mxfp4" if narrowest.optional("group_size") == 32 else "nvfp4"
+        return "fp8" if bits == 8 else None
+    if algorithm:
+        return (
+            "nvfp4" if "fp4" in algorithm or "mixed" in algorithm else "fp8" if "fp8" in algorithm else "int4"
+        )
+    if method in ("fp8", "fbgemm_fp8", "mxfp4"):
+        return method.removeprefix("fbgemm_")
+    bits = scheme.optional("bits") or (4 if scheme.get("load_in_4bit") else scheme.get("load_in_8bit") and 8)
+    return f"int{bits}" if bits else None
+
+
+def _declared_cache(scheme: Metadata) -> str | None:
+    named = (scheme.text("kv_cache_scheme", "kv_cache_quant_algo") or "").lower()
+    bits = scheme.section("kv_cache_scheme").optional("num_bits")
+    return "nvfp4" if "fp4" in named or bits == 4 else "fp8_e4m3" if "fp8" in named or bits == 8 else None

@@ -1,0 +1,127 @@
+"""One description of a model, whatever it was read from."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+MOST_LAYERS = 4096
+
+
+class NotUnderstood(Exception):
+    """The metadata describes something that kvserve has no formula for."""
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    v_head_dim: int
+    """MLA keeps one latent per token: kv_heads is 1, head_dim is rank + RoPE part, and this is 0."""
+    window: int | None = None
+    chunked: bool = False
+    """The window is a fixed chunk (Llama 4), not a sliding one."""
+    latent_rank: int | None = None
+    sparse: bool = False
+    index_head_dim: int | None = None
+    """Set on the sparse layers that keep an indexer cache of their own."""
+    sinks: bool = False
+    shares_kv: bool = False
+    """Reads an earlier layer's cache, and keeps none."""
+
+    @property
+    def is_mla(self) -> bool:
+        return self.latent_rank is not None
+
+
+@dataclass(frozen=True)
+class RecurrentState:
+    """What one layer keeps for one request, however long."""
+
+    kind: str
+    """mamba or gated-delta."""
+    conv_values: int
+    ssm_values: int
+    ssm_dtype: str | None = None
+    """The type that the model asks for; else the engine's default applies."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention: Attention | None = None
+    state: RecurrentState | None = None
+
+    @property
+    def cache(self) -> Attention | None:
+        """The attention, if this layer keeps keys and values of its own."""
+        return self.attention if self.attention and not self.attention.shares_kv else None
+
+
+@dataclass(frozen=True)
+class Weights:
+    total_bytes: int
+    error: float = 0.0
+    """0 for file sizes; else the share by which this estimate from the config may be off."""
+    embedding_bytes: int | None = None
+    output_bytes: int | None = None
+    """0 where the output matrix is the embedding."""
+    layer_bytes: tuple[int, ...] = ()
+    """Known only from a GGUF's tensor table."""
+
+
+@dataclass(frozen=True)
+class Model:
+    """None, and no layers, are unknown."""
+
+    layers: tuple[Layer, ...] = ()
+    unknown_reason: str | None = None
+    family: str | None = None
+    """`model_type` of config.json (of the text part, in a wrapper), or a GGUF's architecture."""
+    max_context: int | None = None
+    unscaled_context: int | None = None
+    """Where the model's own RoPE scaling is part of max_context: the length that it multiplies."""
+    dtype: str = "bf16"
+    hidden_size: int | None = None
+    ffn_size: int | None = None
+    """The widest feed-forward that one token passes: the dense one, or all of its experts."""
+    vocab_size: int | None = None
+    tied_embeddings: bool = False
+    experts: int = 0
+    multimodal: bool = False
+    weights: Weights | None = None
+    quantization: str | None = None
+    """`quant_method` of config.json: awq, fp8, modelopt, compressed-tensors and so on."""
+    weight_type: str | None = None
+    """fp8, nvfp4, mxfp4, int8 or int4."""
+    checkpoint_kv: str | None = None
+    """The cache type that the checkpoint declares, and has scales for."""
+    config: dict[str, object] = field(default_factory=dict, compare=False, repr=False)
+    """The text part of config.json, or a GGUF's metadata, for rules that need one more key."""
+
+    @cached_property
+    def attentions(self) -> tuple[Attention, ...]:
+        """Each kind of attention once, in the order of first use."""
+        return tuple(dict.fromkeys(layer.attention for layer in self.layers if layer.attention))
+
+    @property
+    def is_mla(self) -> bool:
+        return any(attention.is_mla for attention in self.attentions)
+
+    @property
+    def is_sparse(self) -> bool:
+        return any(attention.sparse for attention in self.attentions)
+
+    @property
+    def has_sinks(self) -> bool:
+        return any(attention.sinks for attention in self.attentions)
+
+    @property
+    def has_window(self) -> bool:
+        return any(attention.window for attention in self.attentions)
+
+    @cached_property
+    def is_recurrent(self) -> bool:
+        return any(layer.state for layer in self.layers)
+
+
+def latent_attention(heads: int, rank: int, rope_dim: int) -> Attention:
+    return Attention(heads, kv_heads=1, head_dim=rank + rope_dim, v_head_dim=0, latent_rank=rank)

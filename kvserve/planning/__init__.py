@@ -1,0 +1,1 @@
+"""Profile x hardware x model x engine -> findings, memory and a launch command."""

@@ -1,0 +1,85 @@
+"""Gather what planning needs to know. This is its only I/O."""
+
+import os
+from dataclasses import dataclass, replace
+from functools import cached_property
+from importlib.util import find_spec
+
+from kvserve.backends.base import Backend
+from kvserve.backends.records import Engine
+from kvserve.core.errors import UsageError
+from kvserve.core.releases import Release, release
+from kvserve.core.storage import cache_dir
+from kvserve.hardware.machine import Machine
+from kvserve.model.conversion import Conversion, plan_conversion
+from kvserve.model.source import ModelFacts, read_model
+from kvserve.profile.schema import Options
+
+
+@dataclass(frozen=True)
+class Facts:
+    machine: Machine
+    engine: Engine
+    model: ModelFacts
+    conversion: Conversion | None = None
+    """Set where a GGUF engine is given a checkpoint that is no GGUF."""
+    can_convert: bool = True
+    """The gguf package is installed."""
+    environment: frozenset[str] = frozenset()
+
+
+class Gatherer:
+    """Reads each fact once, however many engines and variants are planned."""
+
+    def __init__(self, gpu: str | Machine | None = None, engine_version: str | None = None) -> None:
+        self._gpu = gpu
+        try:
+            self.release: Release | None = release(engine_version) if engine_version else None
+        except ValueError as error:
+            raise UsageError(f"--engine-version: {error}") from None
+        self._engines: dict[object, Engine] = {}
+        self._models: dict[object, ModelFacts] = {}
+
+    @cached_property
+    def machine(self) -> Machine:
+        if isinstance(self._gpu, Machine):
+            return self._gpu
+        if self._gpu is not None:
+            from kvserve.hardware.catalogue import named_machine
+
+            return named_machine(self._gpu)
+        from kvserve.hardware.detect import local_machine
+
+        return local_machine()
+
+    def engine(self, backend: Backend, options: Options) -> Engine:
+        key = (backend.name, options.command)
+        if key not in self._engines:
+            self._engines[key] = self._engine(backend, options)
+        return self._engines[key]
+
+    def _engine(self, backend: Backend, options: Options) -> Engine:
+        found = backend.find(options)
+        if found and self.machine.is_local and self.release in (None, found.release):
+            return found
+        # Of a local build, only the release says anything about another machine.
+        assumed = backend.assume(self.release or (found.release if found else backend.newest))
+        if found and options.command:
+            return replace(assumed, command=found.command)
+        return replace(assumed, command=options.command + assumed.command[1:]) if options.command else assumed
+
+    def model(self, options: Options, *, prefers_gguf: bool) -> ModelFacts:
+        model = options.model
+        key = (model.hf, model.gguf, model.revision, model.shape, prefers_gguf and bool(model.gguf))
+        if key not in self._models:
+            self._models[key] = read_model(model, prefers_gguf=prefers_gguf)
+        return self._models[key]
+
+    def facts(self, backend: Backend, options: Options) -> Facts:
+        model = self.model(options, prefers_gguf=backend.reads_gguf)
+        converts = backend.reads_gguf and not model.source.is_gguf
+        conversion = plan_conversion(model, cache_dir()) if converts else None
+        can_convert = not conversion or conversion.target.exists() or find_spec("gguf") is not None
+        return Facts(
+            self.machine, self.engine(backend, options), model, conversion, can_convert, frozenset(os.environ)
+        )

@@ -1,0 +1,94 @@
+"""The answer to "will this profile work here, and how is it started?"."""
+
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from kvserve.backends.base import Backend
+from kvserve.backends.records import Decision
+from kvserve.core.findings import Finding, Severity
+from kvserve.core.launch import Launch
+from kvserve.core.memory import Memory
+from kvserve.core.settings import Settings
+from kvserve.hardware.machine import Gpu
+from kvserve.planning.facts import Facts
+from kvserve.profile.loading import Profile
+
+SCHEMA_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Public: `ok`, `verdict`, `findings`, `errors`, `settings`, `launch` and `as_json`."""
+
+    profile: Profile
+    backend: Backend
+    facts: Facts
+    decision: Decision
+    findings: tuple[Finding, ...]
+    max_context: int | None = None
+    """The longest context that is sure to fit."""
+
+    @property
+    def settings(self) -> Settings:
+        return self.decision.settings
+
+    @property
+    def memory(self) -> Memory:
+        return self.decision.memory
+
+    @property
+    def errors(self) -> tuple[Finding, ...]:
+        return tuple(finding for finding in self.findings if finding.severity is Severity.ERROR)
+
+    @property
+    def ok(self) -> bool:
+        return not self.errors
+
+    @property
+    def verdict(self) -> str:
+        """yes, no or unknown."""
+        return "no" if self.errors else "unknown" if any(found.unknown for found in self.findings) else "yes"
+
+    @cached_property
+    def launch(self) -> Launch:
+        return self.backend.launch(self.decision)
+
+    def with_weights_at(self, path: str) -> "Plan":
+        """The same plan, with its model loaded from a path, under the same served name."""
+        request = self.decision.request
+        model = request.options.model.model_copy(update={"served_name": request.served_name})
+        options = request.options.model_copy(update={"model": model})
+        request = replace(request, options=options, source=replace(request.source, text=path))
+        return replace(self, decision=replace(self.decision, request=request))
+
+    def as_json(self) -> dict[str, Any]:
+        memory = self.memory
+        return {
+            "schema_version": SCHEMA_VERSION,
+            "ok": self.ok,
+            "verdict": self.verdict,
+            "backend": self.backend.name,
+            "engine_version": str(self.facts.engine.release) if self.facts.engine.release_is_known else None,
+            "gpus": [gpu_json(gpu) for gpu in self.decision.request.gpus],
+            "settings": asdict(self.settings),
+            "memory": {
+                "weights_bytes": memory.weights and memory.weights.likely,
+                "kv_bytes": memory.kv_bytes,
+                "overhead_bytes": memory.overhead and memory.overhead.likely,
+                "budget_bytes": memory.budget_bytes,
+                "capacity_tokens": memory.capacity_tokens,
+                "max_context": self.max_context,
+                "fits": memory.fits,
+            },
+            "findings": [finding.as_json() for finding in self.findings],
+        }
+
+
+def gpu_json(gpu: Gpu) -> dict[str, object]:
+    return {
+        "name": gpu.name,
+        "compute_capability": gpu.capability_text,
+        "total_bytes": gpu.total_bytes,
+        "free_bytes": gpu.free_bytes,
+    }

@@ -1,0 +1,77 @@
+"""Profile and facts in, plan out. Pure: the same inputs give the same plan."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from kvserve.backends.base import Backend
+from kvserve.backends.records import Decision, Request
+from kvserve.core.findings import Changes, Finding, Severity
+from kvserve.planning import devices, fit, general
+from kvserve.planning.cache_types import choose_types
+from kvserve.planning.context import choose_context, longest_context
+from kvserve.planning.facts import Facts
+from kvserve.planning.passed_args import absorb
+from kvserve.planning.plan import Plan
+from kvserve.profile.loading import Profile
+
+_ORDER = list(Severity)
+
+
+def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: bool = True) -> Plan:
+    """`thorough` also searches for the longest context, and for changes that would make it fit."""
+    absorbed = absorb(backend, facts.engine, profile)
+    gpus, gpu_findings = devices.select_gpus(backend, absorbed.options, facts.machine)
+    request = Request(
+        options=absorbed.options,
+        passed=absorbed.passed,
+        engine=facts.engine,
+        model=facts.conversion.model if facts.conversion else facts.model.model,
+        source=facts.model.source,
+        machine=facts.machine,
+        gpus=gpus,
+        environment=facts.environment,
+    )
+    (k, v), type_findings = choose_types(backend, request)
+    decide = _decider(backend, request, k, v)
+    context, context_findings = choose_context(request, decide)
+    decision = decide(context)
+    longest = longest_context(request, decide) if thorough else None
+
+    def repaired(finding: Finding) -> Finding:
+        return absorbed.repair(finding, backend)
+
+    def replan(changes: Changes) -> Plan:
+        complete = repaired(Finding("", Severity.INFO, None, "", None, changes)).set or {}
+        return make_plan(profile.with_changes(complete), backend, facts, thorough=False)
+
+    by_release = [*absorbed.findings, *type_findings, *backend.review(decision)]
+    if not facts.engine.release_is_known or facts.engine.release < backend.oldest:
+        by_release = [_softened(finding) for finding in by_release]
+    findings = [
+        *general.review_model(backend, facts),
+        *gpu_findings,
+        *devices.review_devices(backend, request),
+        *general.review_options(backend, request),
+        *by_release,
+        *context_findings,
+        *fit.review_fit(backend, decision, longest, replan if thorough else None),
+        *general.review_quality(decision),
+        *general.review_engine(backend, facts),
+    ]
+    ordered = sorted(map(repaired, findings), key=lambda finding: _ORDER.index(finding.severity))
+    plan = Plan(profile, backend, facts, decision, tuple(ordered), longest)
+    return plan.with_weights_at(str(facts.conversion.target)) if facts.conversion else plan
+
+
+def _decider(backend: Backend, request: Request, k: str, v: str) -> Callable[[int], Decision]:
+    def decide(context: int) -> Decision:
+        settings = backend.settle(request, k, v, context)
+        return Decision(request, settings, backend.memory(request, settings))
+
+    return decide
+
+
+def _softened(finding: Finding) -> Finding:
+    """A rule of another release is no proof that this one fails."""
+    is_error = finding.severity is Severity.ERROR and finding.code != "args-clash"
+    return replace(finding, severity=Severity.WARNING, unknown=True) if is_error else finding

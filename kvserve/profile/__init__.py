@@ -1,0 +1,1 @@
+"""What the user wants: the profile's schema and its loading."""

@@ -1,0 +1,155 @@
+"""One source of settings (a file, a `backends` section, a `--set`), and how sources stack."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kvserve.core.errors import ProfileError
+from kvserve.core.names import parse_backend
+from kvserve.profile.schema import ENGINE_KEYS
+from kvserve.profile.yamltext import Document, KeyPath
+
+Tree = dict[str, Any]
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_HUB_GGUF = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w./-]+)?", re.ASCII)
+
+
+class _Replacement(Tree):
+    """A mapping that was written as one string, so it replaces where a mapping would merge."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    tree: Tree
+    places: dict[KeyPath, str]
+    """Where each key was written, for error messages."""
+    backend: str | None = None
+    """The one engine that this layer is for."""
+
+
+def split_layers(document: Document, folder: Path, *, numbered: bool = True) -> list[Layer]:
+    """The document's own settings, then one layer for each of its `backends` sections."""
+    places: dict[KeyPath, str] = {}
+
+    def place(path: KeyPath) -> str:
+        while path and path not in document.lines:
+            path = path[:-1]
+        return f"{document.source}:{document.lines.get(path, 1)}" if numbered else document.source
+
+    def canonical(value: Any, written: KeyPath, path: KeyPath) -> Any:
+        places[path] = place(written)
+        if isinstance(value, list | tuple):
+            return [canonical(item, (*written, at), (*path, at)) for at, item in enumerate(value)]
+        if not isinstance(value, dict):
+            return value
+        tree: Tree = {}
+        for key, item in value.items():
+            name = _canonical_key(str(key), path, place((*written, key)))
+            if name in tree:
+                raise ProfileError(f"{place((*written, key))}: {name} is set twice; keep one of the two")
+            tree[name] = canonical(item, (*written, key), (*path, name))
+        return tree
+
+    tree = canonical(document.data, (), ())
+    sections = tree.pop("backends", None) or {}
+    for key in ENGINE_KEYS:
+        if key in tree:
+            raise ProfileError(f"{places[key,]}: {key} belongs to one engine; write backends.ENGINE.{key}")
+    if not isinstance(sections, dict):
+        raise ProfileError(f"{places['backends',]}: backends: write a section per engine, as in vllm: {{}}")
+    layers = [Layer(_anchored(tree, folder), places)]
+    for name, section in sections.items():
+        inside = {path[2:]: where for path, where in places.items() if path[:2] == ("backends", name)}
+        if not isinstance(section, dict | None):
+            raise ProfileError(f"{inside[()]}: backends.{name}: write keys under it, such as args: []")
+        for key in ("backend", "backends", "extends", "version"):
+            if key in (section or {}):
+                raise ProfileError(f"{inside[key,]}: {key} cannot differ by engine; move it to the top level")
+        layers.append(Layer(_anchored(section or {}, folder), inside, name))
+    return layers
+
+
+def _canonical_key(key: str, parent: KeyPath, where: str) -> str:
+    if parent == ("backends",):
+        try:
+            name = parse_backend(key)
+        except ValueError as error:
+            raise ProfileError(f"{where}: backends: {error}") from None
+        if name == "auto":
+            raise ProfileError(f"{where}: backends.auto: settings for every engine go at the top level")
+        return name
+    if parent[-1:] == ("env",):
+        return key
+    return re.sub(r"[\s-]+", "_", key.strip().lower())
+
+
+def _anchored(tree: Tree, folder: Path) -> Tree:
+    """Expand the one-string forms, and make paths absolute while their folder is still known."""
+    if isinstance(model := tree.get("model"), str):
+        tree["model"] = _Replacement({"gguf" if _names_gguf(model.strip(), folder) else "hf": model})
+    if isinstance(tree.get("restart"), str | bool):
+        tree["restart"] = {"policy": tree["restart"]}
+    if isinstance(model := tree.get("model"), dict):
+        for key, hub_form in (("hf", _HUB_ID), ("gguf", _HUB_GGUF)):
+            if isinstance(model.get(key), str) and (text := model[key].strip()):
+                text = re.sub(r"^(https://)?(huggingface\.co|hf\.co)/(.+?)(/tree/main)?/?$", r"\3", text)
+                is_file = text.lower().endswith(".gguf") and ":" not in text
+                on_hub = hub_form.fullmatch(text) and not is_file and not _exists(folder / text)
+                model[key] = text if on_hub else _absolute(text, folder)
+    cache = tree.get("kv_cache")
+    scales = cache.get("scales") if isinstance(cache, dict) else None
+    if isinstance(scales, str) and scales.strip().lower() not in ("", "checkpoint", "calculate"):
+        tree["kv_cache"]["scales"] = _absolute(scales.strip(), folder)
+    command = tree.get("command")
+    if isinstance(command, str) and command and _exists(Path(_absolute(command, folder))):
+        command = tree["command"] = [command]
+    if isinstance(command, list) and command and isinstance(command[0], str) and "/" in command[0]:
+        command[0] = _absolute(command[0], folder)
+    return tree
+
+
+def _names_gguf(text: str, folder: Path) -> bool:
+    if text.lower().endswith(".gguf"):
+        return True
+    is_repo = _HUB_GGUF.fullmatch(text) and (":" in text or text.lower().endswith("-gguf"))
+    return bool(is_repo) and not _exists(folder / text)
+
+
+def _exists(path: Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110 (Path.exists raises on a name that is too long)
+
+
+def _absolute(text: str, folder: Path) -> str:
+    if "\0" in text:
+        return text
+    return os.path.normpath(folder / os.path.expanduser(text))  # noqa: PTH111 (raises on an unknown ~user)
+
+
+def stack(layers: Iterable[Layer]) -> Layer:
+    """Mappings merge, everything else replaces, and null unsets."""
+    tree: Tree = {}
+    places: dict[KeyPath, str] = {}
+    for layer in layers:
+        cache, earlier = layer.tree.get("kv_cache"), tree.get("kv_cache")
+        if isinstance(cache, dict) and cache.get("precision") is not None and isinstance(earlier, dict):
+            tree["kv_cache"] = {key: value for key, value in earlier.items() if key not in ("k", "v")}
+        tree = _merge(tree, layer.tree)
+        places |= layer.places
+    return Layer(tree, places)
+
+
+def _merge(base: Tree, change: Tree) -> Tree:
+    merged = dict(base)
+    for key, value in change.items():
+        if value is None:
+            merged.pop(key, None)
+        elif isinstance(value, dict):
+            keeps = isinstance(merged.get(key), dict) and not isinstance(value, _Replacement)
+            merged[key] = _merge(merged[key] if keeps else {}, value)
+        else:
+            merged[key] = value
+    return merged

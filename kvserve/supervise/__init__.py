@@ -1,0 +1,1 @@
+"""Starting, verifying and keeping an engine alive."""

@@ -1,0 +1,49 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def cache_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(autouse=True)
+def private_folders(monkeypatch, tmp_path, cache_folder):
+    """No test touches the user's state, or the hub unless it asks for that."""
+    monkeypatch.setenv("KVSERVE_STATE_DIR", str(tmp_path / "state"))
+    monkeypatch.setenv("KVSERVE_CACHE_DIR", str(cache_folder))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The folder of SmolLM2-135M-Instruct, downloaded into the usual cache if need be."""
+    from kvserve.model.hub import downloaded_snapshot
+    from tests.support import SMOLLM2, run_python, unavailable
+
+    snapshot = downloaded_snapshot(SMOLLM2, "main")
+    if not (snapshot and (snapshot / "model.safetensors").exists()):
+        if os.environ.get("KVSERVE_TEST_DOWNLOAD") != "1":
+            unavailable(f"{SMOLLM2} is not downloaded; set KVSERVE_TEST_DOWNLOAD=1 to fetch its 270 MB")
+        patterns = ["*.json", "*.txt", "model.safetensors"]
+        code = f"import huggingface_hub as h; h.snapshot_download({SMOLLM2!r}, allow_patterns={patterns!r})"
+        run_python("-c", code, env={"HF_HUB_OFFLINE": "0"}).check_returncode()
+    return downloaded_snapshot(SMOLLM2, "main")
+
+
+@pytest.fixture(scope="session")
+def smollm2_gguf(smollm2, tmp_path_factory):
+    from kvserve.fetch.convert import convert
+
+    target = tmp_path_factory.mktemp("gguf") / "smollm2.gguf"
+    convert(smollm2, target, lambda done, total: None)
+    return target
