@@ -75,6 +75,10 @@ class Backend(ABC):
         Leave `set` empty where another cache type is the fix: planning fills in the nearest that works.
         """
 
+    def remark(self, request: Request, kind: str) -> str:
+        """A few words on how a type that is not refused runs here."""
+        return ""
+
     @abstractmethod
     def settle(self, request: Request, k: str, v: str, context: int) -> Settings:
         """What the engine will run with. It must answer for a refused pair too."""
