@@ -2,20 +2,34 @@
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from kvserve.core.launch import Launch
 
+VARIABLE = re.compile(r"\$\{(\w+)\}")
+"""A reference in the text of a launch's private file."""
+
+THROUGH_SHELL = ("/bin/sh", "-c", 'exec "$@"', "sh")
+"""Starts a program whose path the caller would misread."""
+
 
 def shell_script(launch: Launch) -> str:
-    prefix = [f"-u {shlex.quote(name)}" for name in launch.unset_env]
+    prefix = [f"-u {shlex.quote(name)}" for name in launch.unset_env if name not in launch.env_from]
     prefix += [shlex.quote(f"{name}={value}") for name, value in launch.env.items()]
     lines = [f"env {' '.join(prefix)}"] if prefix else []
-    lines += flag_lines(launch.argv)
-    # As an assignment, and not an argument of env, the key never shows in the process list.
-    secrets = "".join(f'{name}="${{{source}:?}}" ' for name, source in launch.env_from.items())
+    # env takes any word with = for one more variable.
+    lines += flag_lines((*THROUGH_SHELL, *launch.argv) if "=" in launch.argv[0] else launch.argv)
     writes = "".join(f"{write_private_file(name, text)} &&\n" for name, text in launch.files.items())
-    return writes + secrets + " \\\n  ".join(lines) + "\n"
+    return writes + secret_assignments(launch.env_from) + continued(lines)
+
+
+def secret_assignments(sources: Mapping[str, str]) -> str:
+    """As assignments, and not arguments, the values never show in the process list."""
+    return "".join(f'{name}="${{{source}:?}}" ' for name, source in sources.items())
+
+
+def continued(lines: Sequence[str]) -> str:
+    return " \\\n  ".join(lines) + "\n"
 
 
 def flag_lines(argv: Sequence[str]) -> list[str]:
@@ -30,9 +44,9 @@ def flag_lines(argv: Sequence[str]) -> list[str]:
 
 
 def write_private_file(name: str, template: str) -> str:
-    variables = re.findall(r"\$\{(\w+)\}", template)
-    layout = re.sub(r"\$\{\w+\}", "%s", template.replace("\\", "\\\\").replace("%", "%%")).replace(
-        "\n", "\\n"
-    )
-    values = "".join(f' "${{{variable}:?}}"' for variable in variables)
-    return f"(umask 077; printf {shlex.quote(layout)}{values} > {shlex.quote(name)})"
+    escaped = template.replace("\\", "\\\\").replace("%", "%%").replace("\n", "\\n")
+    layout = re.sub(r"^-", r"\\055", VARIABLE.sub("%s", escaped))
+    values = "".join(f' "${{{variable}:?}}"' for variable in VARIABLE.findall(template))
+    path = shlex.quote(name)
+    # A file that is already there would keep its mode.
+    return f"(umask 077; rm -f {path}; printf {shlex.quote(layout)}{values} > {path})"

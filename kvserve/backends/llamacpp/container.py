@@ -1,0 +1,18 @@
+"""llama.cpp's server images (1.0.0: .devops/ and .github/workflows/docker.yml)."""
+
+from kvserve.backends.containers import Images, Variant
+
+IMAGES = Images(
+    variants={
+        "nvidia": Variant("ghcr.io/ggml-org/llama.cpp:server-cuda-{}"),
+        "amd": Variant("ghcr.io/ggml-org/llama.cpp:server-rocm-{}"),
+        "cpu": Variant("ghcr.io/ggml-org/llama.cpp:server-{}"),
+    },
+    command=("/app/llama-server",),
+    probe_path=lambda request: f"{request.passed.value('--api-prefix') or ''}/health",
+    has_python=False,
+    # Older builds download into llama.cpp/ below it, newer ones into huggingface/.
+    cache_folder="/root/.cache",
+    tags={"v1.0.0": "v1.0.0-b12359-b1b770d"},
+    build_caveat="Only one build a day gets an image, so this tag may not exist.",
+)

@@ -1,0 +1,82 @@
+"""Each format: the findings that it adds to a plan, and its text. A module loads when it is asked for."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from kvserve.backends.cluster import Node, node_launch, read_node
+from kvserve.core.errors import UsageError
+from kvserve.export import findings
+from kvserve.export.secrets import by_reference, review_secrets
+from kvserve.export.shell import shell_script
+from kvserve.export.target import Target, with_findings
+from kvserve.planning.plan import SCHEMA_VERSION, Plan
+
+Place = tuple[int, str] | None
+"""A node's rank, and HOST:PORT of the head."""
+
+_NAME_THE_NODE = "pass --node-rank and --head for each machine, or use --format k8s"
+
+
+@dataclass(frozen=True)
+class Export:
+    plan: Plan
+    write: Callable[[], str]
+    """Called only once the plan's findings allow it."""
+
+
+def as_command(plan: Plan, place: Place, *, as_json: bool) -> Export:
+    found = list(review_secrets(plan))
+    if place is None and _needs_place(plan):
+        message = (
+            f"The command is the same for all {plan.decision.options.parallel.nodes} nodes, and incomplete."
+        )
+        fix = f"{_NAME_THE_NODE.capitalize()}."
+        found.append(findings.NODE_NOT_NAMED.found(message, field="parallel.nodes", fix=fix))
+
+    def write() -> str:
+        launch = by_reference(node_launch(plan.decision, plan.backend, *place) if place else plan.launch)
+        if as_json:
+            return json.dumps({"schema_version": SCHEMA_VERSION, **launch.as_json()}, indent=2) + "\n"
+        return shell_script(launch)
+
+    return Export(with_findings(plan, found), write)
+
+
+def as_docker(target: Target, place: Place, *, compose: bool) -> Export:
+    from kvserve.export.docker import compose_file, docker_command, review_docker
+
+    node, write = _node(target.plan, place), compose_file if compose else docker_command
+    return Export(with_findings(target.plan, review_docker(target)), lambda: write(target, node))
+
+
+def as_kubernetes(target: Target, replicas: int, claim: str | None) -> Export:
+    from kvserve.export.kubernetes import kubernetes_manifest, review_kubernetes
+
+    plan = with_findings(target.plan, review_kubernetes(target))
+    return Export(plan, lambda: kubernetes_manifest(target, replicas, claim))
+
+
+def as_unit(plan: Plan, place: Place, changes: Sequence[str], switches: Sequence[str]) -> Export:
+    """`changes` and `switches` are the arguments of `render` that `up` takes too."""
+    from kvserve.export.systemd import review_unit, systemd_unit
+
+    # A profile with no file is written into the unit, with the changes applied.
+    arguments = [*(changes if plan.profile.path else ()), *switches]
+    if _node(plan, place) and place:
+        arguments += ["--node-rank", str(place[0]), "--head", place[1]]
+    return Export(with_findings(plan, review_unit(plan, arguments)), lambda: systemd_unit(plan, arguments))
+
+
+def _needs_place(plan: Plan) -> bool:
+    request = plan.decision.request
+    is_split = request.options.parallel.nodes > 1 and "parallel.nodes" not in plan.backend.unsupported
+    return is_split and not request.passed.last("--node-rank")
+
+
+def _node(plan: Plan, place: Place) -> Node | None:
+    if place is None and _needs_place(plan):
+        raise UsageError(
+            f"the profile spans {plan.decision.options.parallel.nodes} machines; {_NAME_THE_NODE}"
+        )
+    return place and read_node(plan.decision, plan.backend, *place)

@@ -1,0 +1,143 @@
+"""Plan a profile for an engine's image on another machine, where nothing of this one applies."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from kvserve.backends import get_backend
+from kvserve.backends.base import Backend
+from kvserve.backends.containers import images_of, is_numbered_build
+from kvserve.backends.records import Engine
+from kvserve.core.errors import UsageError
+from kvserve.core.findings import Finding, Severity
+from kvserve.core.names import BACKENDS
+from kvserve.export import findings
+from kvserve.hardware.machine import Gpu, Machine
+from kvserve.planning.api import plan_with
+from kvserve.planning.facts import Facts, Gatherer
+from kvserve.planning.plan import Plan
+from kvserve.profile.loading import Profile
+from kvserve.profile.schema import Options
+
+_IMAGE_NAME = re.compile(r"[A-Za-z\d\[][\w.:/@\[\]-]*", re.ASCII)
+_NO_IMAGE = "name-an-image"
+
+
+@dataclass(frozen=True)
+class Target:
+    plan: Plan
+    image: str
+
+
+class _ImageGatherer(Gatherer):
+    def __init__(self, machine: Machine, engine_version: str | None, *, is_own_image: bool) -> None:
+        super().__init__(machine, engine_version)
+        self._is_own_image = is_own_image
+
+    def engine(self, backend: Backend, options: Options) -> Engine:
+        command = images_of(backend).command
+        if self._is_own_image and options.command:
+            command = options.command + (command[1:] if len(options.command) == 1 else ())
+        return replace(backend.assume(self.release or backend.newest), command=command)
+
+    def facts(self, backend: Backend, options: Options) -> Facts:
+        return replace(super().facts(backend, options), environment=images_of(backend).variables)
+
+
+def plan_target(profile: Profile, gpu: str | None, engine_version: str | None, image: str | None) -> Target:
+    if image is not None and not _IMAGE_NAME.fullmatch(image):
+        raise UsageError(f"--image {image!r}: write an image's name, as in vllm/vllm-openai:v0.26.0")
+    owner = next((each for each in map(get_backend, BACKENDS) if images_of(each).is_one(image or "")), None)
+    if owner and profile.options().backend == "auto":
+        profile = profile.with_changes({"backend": owner.name})
+    elif owner and profile.options().backend != owner.name:
+        raise UsageError(f"--image {image} holds {owner.title}; add --backend {owner.name}, or name another")
+    tagged = owner and images_of(owner).release_of(image or "")
+    machine, found = _machine(profile, gpu)
+    is_own_image = bool(image and not owner)
+    gatherer = _ImageGatherer(machine, engine_version or (tagged and str(tagged)), is_own_image=is_own_image)
+    plan = plan_with(profile, gatherer)
+    planned = plan.facts.engine.release
+    if image and (tagged != planned if tagged else not engine_version):
+        found.append(
+            findings.IMAGE_RELEASE.found(
+                f"The command is for {plan.backend.title} {planned}, and {image} "
+                + (f"holds {tagged}." if tagged else "does not tell its release."),
+                fix="Name the image's release with --engine-version.",
+            )
+        )
+    if not is_own_image:
+        found += _review_official(plan, is_chosen=image is None)
+    official = images_of(plan.backend).official(_hardware(plan), planned)
+    return Target(with_findings(plan, found), image or official or _NO_IMAGE)
+
+
+def with_findings(plan: Plan, more: Iterable[Finding]) -> Plan:
+    ordered = sorted((*plan.findings, *more), key=lambda finding: list(Severity).index(finding.severity))
+    return replace(plan, findings=tuple(ordered))
+
+
+def _machine(profile: Profile, gpu: str | None) -> tuple[Machine, list[Finding]]:
+    """With no --gpu: one like this machine, but idle."""
+    seen = Gatherer(gpu).machine
+    usable = tuple(each for each in seen.gpus if each.vendor != "apple")
+    if gpu is not None:
+        if usable != seen.gpus:
+            raise UsageError(f"--gpu {gpu}: a container cannot use Apple's GPU; pass --gpu none for the CPU")
+        return seen, []
+    if usable:
+        idle = (each if each.unified else replace(each, free_bytes=each.total_bytes) for each in usable)
+        return Machine(tuple(replace(each, holders=()) for each in idle)), []
+    backend = profile.options().backend
+    options = profile.options(None if backend == "auto" else backend)
+    if options.gpus == ():
+        return Machine(), []
+    return _unknown_gpus(options), [
+        findings.GPU_ASSUMED.found(
+            "This machine has no GPU for a container, so the export assumes an NVIDIA GPU, unchecked.",
+            fix="Name the target's GPUs, as in --gpu h100, or pass --gpu none for the CPU.",
+        )
+    ]
+
+
+def _unknown_gpus(options: Options) -> Machine:
+    listed, split = options.gpus or (), options.parallel
+    numbers = [entry + 1 for entry in listed if isinstance(entry, int)]
+    count = max(1, split.tensor * split.pipeline // split.nodes, *numbers)
+    if listed and not numbers:
+        count = 0
+    handles = [*map(str, range(count)), *(entry for entry in listed if isinstance(entry, str))]
+    return Machine(tuple(Gpu("an unknown GPU", "nvidia", None, None, None, handle=each) for each in handles))
+
+
+def _hardware(plan: Plan) -> str:
+    gpus = plan.decision.request.gpus
+    return gpus[0].vendor if gpus else "cpu"
+
+
+def _review_official(plan: Plan, *, is_chosen: bool) -> Iterator[Finding]:
+    backend, request, hardware = plan.backend, plan.decision.request, _hardware(plan)
+    images, name = images_of(backend), f"{backend.title} {request.release}"
+    image = images.official(hardware, request.release)
+    if is_chosen and image is None:
+        where = "the CPU" if hardware == "cpu" else f"{hardware.upper()} GPUs"
+        fix = "Name an image with --image, or choose another engine, release or --gpu."
+        yield findings.NO_IMAGE.found(f"kvserve knows no official image of {name} for {where}.", fix=fix)
+    elif is_chosen:
+        is_build = is_numbered_build(request.release)
+        if caveat := images.build_caveat if is_build else images.variants[hardware].caveat:
+            yield findings.IMAGE_CAVEAT.found(f"{image}: {caveat}", fix="--image names another image.")
+    if not (images.can_download or request.source.is_local):
+        yield findings.IMAGE_CANNOT_DOWNLOAD.found(
+            f"The image of {backend.title} cannot download {request.source.text}.",
+            field="model.gguf",
+            fix="Name a local file, or use llama-server.",
+            set={"backend": "llamacpp"},
+        )
+    if request.options.command:
+        yield findings.SETTING_DROPPED.found(
+            f"The image's own {images.command[0]} runs, not {request.options.command[0]}.",
+            field=f"backends.{backend.name}.command",
+            fix="With an --image of your own, the command is kept.",
+            severity=Severity.INFO,
+        )
