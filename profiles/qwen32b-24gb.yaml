@@ -23,4 +23,8 @@ backends:
     context: 8k
     model:
       shape: {weights: 18.1GiB, quantization: awq, weight_type: int4}
-  sglang: *awq
+  sglang:
+    <<: *awq
+    # SGLang's own default on 24 GB is less than the weights take.
+    memory_fraction: 0.95
+    chunked_prefill: 2048

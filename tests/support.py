@@ -25,14 +25,16 @@ ROOT = Path(__file__).parent.parent
 REFERENCE = Path(os.environ.get("KVSERVE_TEST_REFERENCE") or ROOT.parent / "shared")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA_8B = {
-    "layers": 32, "attention_heads": 32, "kv_heads": 8, "head_dim": 128, "max_context": 131072,
-
-        "weights": "14.96GiB",
-        "hidden_size": 4096,
-        "ffn_size": 14336,
-        "vocab_size": 128256,
-        "family": "llama"
-    ,
+    "layers": 32,
+    "attention_heads": 32,
+    "kv_heads": 8,
+    "head_dim": 128,
+    "max_context": 131072,
+    "weights": "14.96GiB",
+    "hidden_size": 4096,
+    "ffn_size": 14336,
+    "vocab_size": 128256,
+    "family": "llama",
 }
 
 
@@ -98,7 +100,7 @@ def kvserve(*arguments, **options):
 
 
 def facts_for(profile, backend, gpu="h100", version=None, model=None, engine=None):
-    """Facts with no I/O: a named GPU or a Machine, an assumed engine, a description or the profile's shape."""
+    """Facts with no I/O: a GPU's name or a Machine, an assumed engine, a description or the shape."""
     chosen = get_backend(backend)
     options = profile.options(backend).model
     source = source_for(options, prefers_gguf=chosen.reads_gguf)
@@ -111,7 +113,7 @@ def facts_for(profile, backend, gpu="h100", version=None, model=None, engine=Non
 
 
 def planned(backend, changes=None, *, shape=LLAMA_8B, **facts):
-    """Plan dotted keys for one engine: planned("vllm", {"context": "8k"}, gpu="rtx3090", version="0.26.0")."""
+    """As in planned("vllm", {"context": "8k"}, gpu="rtx3090", version="0.26.0")."""
     keys = {"backend": backend, "model": {"hf": "org/model", "gguf": "/models/model.gguf", "shape": shape}}
     profile = load_profile(keys, changes)
     return make_plan(profile, get_backend(backend), facts_for(profile, backend, **facts))

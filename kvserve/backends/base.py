@@ -3,6 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import ClassVar
 
@@ -44,6 +45,18 @@ class Backend(ABC):
     def assume(self, release: Release) -> Engine:
         """A default build of this release."""
         return Engine(release, self.command)
+
+    def has_numbered(self, release: Release) -> bool:
+        """Whether the release is a build number like this engine's, or of a series that it has had."""
+        known = (self.oldest, *self.catalogue.releases, self.newest)
+        if release.is_build:
+            return self.oldest.is_build
+        return any(
+            not first.is_build
+            and first.series <= release.series <= last.series
+            and (first.series[0] == last.series[0] or release.series == first.series)
+            for first, last in pairwise(sorted((*known, self.newest)))
+        )
 
     @property
     def catalogue(self) -> Catalogue:

@@ -1,17 +1,25 @@
 """`kvserve check`."""
 
 import sys
+from typing import Annotated
 
 import typer
 
 from kvserve.cli import options as shared
 from kvserve.cli.output import print_json
 from kvserve.cli.summary import print_plan
-from kvserve.core.errors import ExitCode
+from kvserve.core.errors import ExitCode, UsageError
+from kvserve.core.names import parse_precision
+
+_GATE = {"yes": ExitCode.OK, "no": ExitCode.NO, "unknown": ExitCode.CANNOT_TELL}
 
 
 def run(
-    profile: shared.ProfileArgument,
+    profile: Annotated[str | None, typer.Argument(metavar="[PROFILE]", help=shared.PROFILE_HELP)] = None,
+    require: Annotated[
+        str | None,
+        typer.Option(metavar="TYPE", help="Exit 0 if this cache type works, 1 if not, and 5 if unknown."),
+    ] = None,
     backend: shared.BackendOption = None,
     assignments: shared.SetOption = None,
     gpu: shared.GpuOption = None,
@@ -19,10 +27,26 @@ def run(
     strict: shared.StrictOption = False,
     as_json: shared.JsonOption = False,
 ) -> None:
-    """Say whether a profile works, before any launch."""
-    plan = shared.plan_from(shared.profile_from(profile, backend, assignments), gpu, engine_version)
+    """Say whether a profile works, or which cache types do."""
+    try:
+        required = parse_precision(require) if require is not None else None
+    except ValueError as error:
+        raise UsageError(f"--require: {error}") from None
+    if profile is None:
+        from kvserve.cli.machine_report import report_machine
+
+        changes = shared.changes_from(backend, assignments)
+        raise typer.Exit(_GATE[report_machine(changes, gpu, engine_version, required, as_json=as_json)])
+    loaded = shared.profile_from(profile, backend, assignments)
+    changed = loaded.with_changes({"kv_cache.precision": required}) if required else loaded
+    plan = shared.plan_from(changed, gpu, engine_version)
     if as_json:
         print_json(plan.as_json())
     else:
         print_plan(plan, sys.stdout)
-    raise typer.Exit(ExitCode.OK if shared.passes(plan, strict=strict) else ExitCode.NO)
+    if not shared.passes(plan, strict=strict):
+        raise typer.Exit(ExitCode.NO)
+    if required:
+        from kvserve.planning.support import support_in
+
+        raise typer.Exit(_GATE[support_in(plan).verdict])

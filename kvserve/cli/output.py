@@ -6,8 +6,8 @@ import re
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable
-from typing import TextIO
+from collections.abc import Iterable, Sequence
+from typing import Literal, TextIO
 
 from kvserve.core.errors import KvserveError
 from kvserve.core.findings import Finding, set_arguments
@@ -41,6 +41,29 @@ def wrap(text: str, first: str = "", rest: str | None = None) -> str:
         break_long_words=False,
         break_on_hyphens=False,
     )
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, numbers: bool = False) -> None:
+    """Cells that start with yes, no or unknown get that word in colour."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for at, heading in enumerate(headings):
+        side: Literal["left", "right"] = "right" if numbers and at else "left"
+        table.add_column(Text(heading), justify=side, overflow="fold", no_wrap=at == 0)
+    for row in rows:
+        cells = [Text(printable(cell)) for cell in row]
+        for cell in cells:
+            for word, style in (("yes", "green"), ("no", "red"), ("unknown|tight", "yellow")):
+                cell.highlight_regex(rf"^({word})\b", style)
+        table.add_row(*cells)
+    console = Console(width=width(), highlight=False)
+    with console.capture() as drawn:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in drawn.get().splitlines()))
 
 
 def print_json(document: object) -> None:

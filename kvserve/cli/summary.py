@@ -22,17 +22,15 @@ def describe_gpus(gpus: "Sequence[Gpu]") -> str:
     return " + ".join(counted) or "the CPU"
 
 
-def print_plan(plan: "Plan", stream: TextIO) -> None:
+def print_plan(plan: "Plan", stream: TextIO, name: str | None = None) -> None:
     """The verdict first, then the settings and memory, then the findings."""
     words, style = _VERDICTS[plan.verdict]
-    where = (
-        f"{plan.backend.title} {plan.facts.engine.release} and {describe_gpus(plan.decision.request.gpus)}"
-    )
+    where = f"{plan.backend.title} {plan.facts.engine.release} on {describe_gpus(plan.decision.request.gpus)}"
     label = f"{plan.verdict.upper()}: "
-    headline = wrap(f"{plan.profile.name} {words} with {where}", label).removeprefix(label)
+    headline = wrap(f"{name or plan.profile.name} {words} with {where}", label).removeprefix(label)
     print(paint(label, style, stream) + headline, file=stream)
-    for name, text in _rows(plan):
-        print(wrap(text, f"  {name:<10} "), file=stream)
+    for heading, text in _rows(plan):
+        print(wrap(text, f"  {heading:<10} "), file=stream)
     if plan.findings:
         print(file=stream)
         print_findings(plan.findings, stream)
@@ -41,24 +39,28 @@ def print_plan(plan: "Plan", stream: TextIO) -> None:
 def _rows(plan: "Plan") -> list[tuple[str, str]]:
     settings, memory = plan.settings, plan.memory
     blocks = f", blocks of {settings.block_size}" if settings.block_size else ""
+    reuse = "on" if settings.prefix_caching else "off"
     fused = {True: "on", False: "off", None: "left to the engine"}[settings.flash_attention]
-    longest = f"; up to {plan.max_context:,} would fit" if plan.max_context else ""
+    longest = f" (up to {plan.max_context:,} would fit)" if (plan.max_context or 0) > settings.context else ""
     rows = [
-        (
-            "cache",
-            f"K {settings.k}, V {settings.v}{blocks}, prefix caching {'on' if settings.prefix_caching else 'off'}",
-        ),
+        ("cache", f"K {settings.k}, V {settings.v}{blocks}, prefix caching {reuse}"),
         ("attention", settings.attention_backend or f"flash attention {fused}"),
-        ("context", f"{settings.context:,} tokens x {settings.concurrency}{longest}"),
+        ("context", f"{settings.concurrency} x {settings.context:,} tokens{longest}"),
     ]
-    terms = (
-        ("weights", memory.weights and memory.weights.likely),
-        ("cache", memory.kv_bytes),
-        ("overhead", memory.overhead and memory.overhead.likely),
-    )
-    if known := " + ".join(f"{name} {format_size(size)}" for name, size in terms if size is not None):
+    if known := " + ".join(f"{name} {format_size(size)}" for name, size in memory_terms(plan).items()):
         rows.append(("memory", known))
     if memory.budget_bytes is not None:
         held = f"; the cache holds {memory.capacity_tokens:,} tokens" if memory.capacity_tokens else ""
         rows.append(("budget", f"{format_size(memory.budget_bytes)}{held}"))
     return rows
+
+
+def memory_terms(plan: "Plan") -> dict[str, int]:
+    """The likely size of each term that is known."""
+    memory = plan.memory
+    terms = {
+        "weights": memory.weights.likely if memory.weights else None,
+        "cache": memory.kv_bytes,
+        "overhead": memory.overhead.likely if memory.overhead else None,
+    }
+    return {name: size for name, size in terms.items() if size is not None}

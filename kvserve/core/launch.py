@@ -13,6 +13,8 @@ class Launch:
     """The engine's variable -> the user's variable whose secret value it gets."""
     files: Mapping[str, str] = field(default_factory=dict)
     """Private files to write first, by the name that stands in argv. `${NAME}` is a variable's value."""
+    local_env: Mapping[str, str] = field(default_factory=dict)
+    """Variables that only `up` sets. `{scratch}` is a private folder that is empty at each start."""
 
     def as_json(self) -> dict[str, object]:
         return {

@@ -17,6 +17,15 @@ class Release:
     def __str__(self) -> str:
         return self.text
 
+    @property
+    def is_build(self) -> bool:
+        return self.order[0] == 0
+
+    @property
+    def series(self) -> tuple[int, ...]:
+        """The major and minor number."""
+        return self.order[1:3]
+
     def at_least(self, text: str) -> bool:
         return self >= release(text)
 

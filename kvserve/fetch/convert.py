@@ -116,7 +116,7 @@ def _write(
 def _interleave_halves(rows: Array, head_dim: int) -> Array:
     """The checkpoint rotates value i of a head with value i + half; llama.cpp rotates neighbours."""
     within_head = np.arange(head_dim).reshape(2, -1).T.ravel()
-    return rows[(np.arange(0, len(rows), head_dim)[:, None] + within_head).ravel()]
+    return np.take(rows, (np.arange(0, len(rows), head_dim)[:, None] + within_head).ravel(), axis=0)
 
 
 def _add_metadata(writer: Any, model: Model, vocabulary: Vocabulary) -> None:

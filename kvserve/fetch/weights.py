@@ -54,8 +54,8 @@ def _download(source: Source, report: Report) -> Path:
     except Exception as error:  # The hub client raises the errors of whichever HTTP library it uses.
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise ModelError(
-            f"Cannot download {source.text}: {cause}\nCheck the connection, HF_TOKEN and the free disk space; "
-            "a new start keeps the files that are complete."
+            f"Cannot download {source.text}: {cause}\n"
+            "Check the connection, HF_TOKEN and the free disk space; complete files are kept."
         ) from error
     return Path(str(folder))
 

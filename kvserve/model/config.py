@@ -45,6 +45,7 @@ def describe_config(
         weight_type=_weight_type(scheme) or _weight_type(modelopt),
         checkpoint_kv=_declared_cache(scheme) or _declared_cache(modelopt),
         config=text,
+        vision_config=outer.section("vision_config"),
     )
     try:
         model = replace(model, layers=layers_of(text, family))

@@ -33,7 +33,7 @@ def with_defaults(config: Metadata, family: str | None) -> Metadata:
 
 
 def layers_of(config: Metadata, family: str | None) -> tuple[Layer, ...]:
-    if family not in _READERS:
+    if family is None or family not in _READERS:
         raise NotUnderstood(f"kvserve has no cache formula for the architecture {family or '(not named)'}")
     return tuple(_READERS[family](config, family))
 
@@ -112,7 +112,7 @@ def _gated_delta_state(config: Metadata) -> RecurrentState:
     )
 
 
-def _latent(config: Metadata, _family: str) -> list[Layer]:
+def _latent(config: Metadata, family: str) -> list[Layer]:
     count = _count(config)
     base = latent_attention(
         config.number("num_attention_heads"), config.number("kv_lora_rank"), config.number("qk_rope_head_dim")
@@ -140,7 +140,7 @@ def nemotron_pattern(config: Metadata) -> str:
     return pattern
 
 
-def _nemotron(config: Metadata, _family: str) -> list[Layer]:
+def _nemotron(config: Metadata, family: str) -> list[Layer]:
     inner = config.number("mamba_num_heads") * config.number("mamba_head_dim")
     size = config.number("ssm_state_size")
     conv = (inner + 2 * config.number("n_groups") * size) * (config.number("conv_kernel") - 1)
@@ -158,7 +158,7 @@ _TRANSFORMERS = """
     smollm3 starcoder2 stablelm internlm2 internlm3 seed_oss gpt2 gpt_neox gpt_bigcode opt apertus nemotron
 """
 _LATENT = "deepseek_v2 deepseek_v3 deepseek_v32 kimi_k2 glm_moe_dsa glm4_moe_lite minicpm3"
-_READERS: dict[str | None, Callable[..., list[Layer]]] = {
+_READERS: dict[str, Callable[[Metadata, str], list[Layer]]] = {
     **dict.fromkeys(_TRANSFORMERS.split(), _transformer),
     **dict.fromkeys(_LATENT.split(), _latent),
     "nemotron_h": _nemotron,

@@ -96,6 +96,7 @@ class Model:
     """The cache type that the checkpoint declares, and has scales for."""
     config: dict[str, object] = field(default_factory=dict, compare=False, repr=False)
     """The text part of config.json, or a GGUF's metadata, for rules that need one more key."""
+    vision_config: dict[str, object] = field(default_factory=dict, compare=False, repr=False)
 
     @cached_property
     def attentions(self) -> tuple[Attention, ...]:

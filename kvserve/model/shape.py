@@ -21,7 +21,8 @@ def describe_shape(shape: Shape) -> Model:
         keys = base | {key: getattr(group, key) for key in group.model_fields_set & base.keys()}
         attends = group.state is None if group.attention is None else group.attention
         layer = Layer(
-            _attention(keys) if attends else None, group.state and RecurrentState(**dict(group.state))
+            _attention(keys) if attends else None,
+            RecurrentState(**dict(group.state)) if group.state else None,
         )
         for number in group.layers:
             layers[number] = layer

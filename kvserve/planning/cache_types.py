@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 from kvserve.backends.base import Backend
 from kvserve.backends.records import Request
@@ -40,7 +41,7 @@ def choose_types(backend: Backend, request: Request) -> tuple[Pair, list[Finding
     pairs = list(_candidates(backend, request, named)) or [(backend.automatic_type(request),) * 2]
     # A pair that was named and that the build has is honoured or refused, never replaced.
     tried = [named] if named in pairs else pairs
-    refusals = []
+    refusals: list[Finding] = []
     for pair in tried:
         refusal = backend.refusal(request, *pair)
         if refusal is None:
@@ -59,6 +60,20 @@ def working_pairs(backend: Backend, request: Request) -> list[Pair]:
         for name in reversed(PRECISION_CLASSES)
     )
     return [(kind, kind) for kind in working if kind]
+
+
+def pair_bits(pair: Pair) -> int:
+    return NOMINAL_BITS[pair[0]] + NOMINAL_BITS[pair[1]]
+
+
+def precision_ladder(backend: Backend, request: Request) -> list[Pair]:
+    """The working pairs from widest to narrowest, with 8-bit keys over 4-bit values where they mix."""
+    equal = working_pairs(backend, request)
+    mixed = [(wide[0], narrow[1]) for wide, narrow in pairwise(equal) if _bits(wide[0]) == 8]
+    kept = [
+        pair for pair in mixed if backend.keeps_pair(request, *pair) and not backend.refusal(request, *pair)
+    ]
+    return sorted(equal + kept, key=pair_bits, reverse=True)
 
 
 def changes_for(pair: Pair) -> Changes:

@@ -41,10 +41,10 @@ def choose_context(request: Request, decide: Decide) -> tuple[int, list[Finding]
     usual = min(
         AUTO_CONTEXT, limit or (AUTO_CONTEXT if request.model.layers else _CONTEXT_OF_AN_UNKNOWN_MODEL)
     )
-    context = _largest(lambda tokens: _is_possible(decide(tokens), surely=True), usual)
+    context = largest(lambda tokens: _is_possible(decide(tokens), surely=True), usual)
     context = (
         context
-        or _largest(lambda tokens: _is_possible(decide(tokens), surely=False), min(usual, 4096))
+        or largest(lambda tokens: _is_possible(decide(tokens), surely=False), min(usual, 4096))
         or usual
     )
     if wanted != "auto" and decide(context).memory.fits is not False:
@@ -58,7 +58,7 @@ def choose_context(request: Request, decide: Decide) -> tuple[int, list[Finding]
 
 def longest_context(request: Request, decide: Decide) -> int | None:
     """The longest that is sure to fit: 0 where none can, None where that is unknown."""
-    longest = _largest(
+    longest = largest(
         lambda tokens: decide(tokens).memory.fits is True, request.context_limit or _LONGEST_SEARCHED
     )
     return longest or (0 if decide(STEP).memory.fits is False else None)
@@ -68,12 +68,12 @@ def _is_possible(decision: Decision, *, surely: bool) -> bool:
     return decision.memory.fits is not False and not (surely and decision.memory.is_tight)
 
 
-def _largest(holds: Callable[[int], bool], ceiling: int) -> int:
-    """The ceiling, or else the largest multiple of STEP below it for which it holds; else 0."""
+def largest(holds: Callable[[int], bool], ceiling: int, step: int = STEP) -> int:
+    """The ceiling, or else the largest multiple of the step below it for which it holds; else 0."""
     if holds(ceiling):
         return ceiling
-    low, high = 0, ceiling // STEP
+    low, high = 0, ceiling // step
     while low < high:
         middle = (low + high + 1) // 2
-        low, high = (middle, high) if holds(middle * STEP) else (low, middle - 1)
-    return low * STEP
+        low, high = (middle, high) if holds(middle * step) else (low, middle - 1)
+    return low * step

@@ -70,7 +70,7 @@ DRIVER_FAULT = Rule(
     "gpu-hidden",
     Severity.WARNING,
     "A driver is installed, but shows no GPU",
-    "NVML failed, or CUDA_VISIBLE_DEVICES hides every GPU. After a driver upgrade, a reboot is the usual cure.",
+    "NVML failed, or CUDA_VISIBLE_DEVICES hides every GPU. After a driver upgrade, a reboot often helps.",
 )
 MEMORY_HELD = Rule(
     "gpu-memory-held",
@@ -170,7 +170,8 @@ def review_devices(backend: Backend, request: Request) -> Iterator[Finding]:
         yield OTHER_VENDOR.found(f"kvserve has no kernel or overhead rules for {gpus[0].name}.")
     elif engine.cuda and machine.cuda and machine.cuda[0] < engine.cuda[0]:
         yield DRIVER_TOO_OLD.found(
-            f"Driver {machine.driver} runs CUDA {machine.cuda[0]}, and {backend.title} needs CUDA {engine.cuda[0]}.",
+            f"Driver {machine.driver} runs CUDA {machine.cuda[0]}, and this {backend.title} was built for "
+            f"CUDA {engine.cuda[0]}.",
             fix=f"Upgrade the driver, or install a build for CUDA {machine.cuda[0]}.",
         )
     if len(gpus) > 1 and any(gpu.mig for gpu in gpus):
@@ -193,7 +194,8 @@ def review_devices(backend: Backend, request: Request) -> Iterator[Finding]:
 def describe_holders(gpu: Gpu) -> str:
     largest = sorted(gpu.holders, key=lambda holder: -(holder.used_bytes or 0))[:5]
     return ", ".join(
-        f"{holder.name} (pid {holder.pid}) holds {format_size(holder.used_bytes) if holder.used_bytes else 'some'}"
+        f"{holder.name} (pid {holder.pid}) holds "
+        + (format_size(holder.used_bytes) if holder.used_bytes else "an unknown amount")
         for holder in largest
     )
 
@@ -205,10 +207,11 @@ def _review_split(request: Request) -> Iterator[Finding]:
         whole = next(n for n in range(size, 0, -1) if split.tensor % n == 0 and divides_heads(request, n))
         attention = model.attentions[0]
         yield HEADS_DO_NOT_DIVIDE.found(
-            f"{attention.heads} query and {attention.kv_heads} K/V heads do not divide over {split.tensor} GPUs.",
+            f"{attention.heads} query heads and {attention.kv_heads} K/V heads do not divide over "
+            f"{split.tensor} GPUs.",
             field="parallel.tensor",
-            fix=f"Use tensor {size}; or tensor {whole} with pipeline {split.pipeline * split.tensor // whole}, "
-            "which keeps every GPU in use.",
+            fix=f"Use tensor {size}; or, to keep every GPU in use, tensor {whole} with pipeline "
+            f"{split.pipeline * split.tensor // whole}.",
             set={"parallel.tensor": size},
         )
     if 0 < len(model.layers) < split.pipeline:

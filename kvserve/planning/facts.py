@@ -4,8 +4,10 @@ import os
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
+from pathlib import Path
 
 from kvserve.backends.base import Backend
+from kvserve.backends.python_engine import is_python
 from kvserve.backends.records import Engine
 from kvserve.core.errors import UsageError
 from kvserve.core.releases import Release, release
@@ -52,6 +54,11 @@ class Gatherer:
 
         return local_machine()
 
+    def with_release(self, backends: list[Backend]) -> list[Backend]:
+        """Those whose numbering --engine-version is written in, if that tells them apart."""
+        wanted = self.release
+        return [each for each in backends if wanted and each.has_numbered(wanted)] or backends
+
     def engine(self, backend: Backend, options: Options) -> Engine:
         key = (backend.name, options.command)
         if key not in self._engines:
@@ -64,9 +71,11 @@ class Gatherer:
             return found
         # Of a local build, only the release says anything about another machine.
         assumed = backend.assume(self.release or (found.release if found else backend.newest))
-        if found and options.command:
-            return replace(assumed, command=found.command)
-        return replace(assumed, command=options.command + assumed.command[1:]) if options.command else assumed
+        if not options.command:
+            return assumed
+        return replace(
+            assumed, command=found.command if found else _completed(options.command, backend.command)
+        )
 
     def model(self, options: Options, *, prefers_gguf: bool) -> ModelFacts:
         model = options.model
@@ -83,3 +92,10 @@ class Gatherer:
         return Facts(
             self.machine, self.engine(backend, options), model, conversion, can_convert, frozenset(os.environ)
         )
+
+
+def _completed(given: tuple[str, ...], usual: tuple[str, ...]) -> tuple[str, ...]:
+    """A command that is not on this machine, with the words that follow the program as a rule."""
+    if len(given) == 1 and is_python(given[0]) and not is_python(usual[0]):
+        return (str(Path(given[0]).with_name(usual[0])), *usual[1:])
+    return given if "-m" in given or set(usual[1:]) <= set(given) else given + usual[1:]

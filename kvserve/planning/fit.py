@@ -1,16 +1,14 @@
 """Does it fit, and what would?"""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from kvserve.backends.base import Backend
 from kvserve.backends.records import Decision
-from kvserve.core.findings import Changes, Finding, Rule, Severity
+from kvserve.core.findings import Finding, Rule, Severity
 from kvserve.core.memory import Memory, Span
-from kvserve.core.names import NOMINAL_BITS
 from kvserve.core.units import MIB, format_size, round_up, size_literal
-from kvserve.planning.cache_types import changes_for, describe_pair, working_pairs
-from kvserve.planning.devices import describe_holders, divides_heads
-from kvserve.planning.plan import Plan
+from kvserve.planning.devices import describe_holders
+from kvserve.planning.remedies import Remedy, Replan, find_remedies
 
 DOES_NOT_FIT = Rule(
     "does-not-fit",
@@ -50,11 +48,7 @@ HOST_RAM = Rule(
     "More than the total is an error, and more than is free now is a warning.",
 )
 
-Replan = Callable[[Changes], Plan]
-Remedy = tuple[str, Changes]
-
-_USEFUL_CONTEXT = 2048
-_HIGHEST_SAFE_FRACTION = 0.95
+_FIT_CODES = {DOES_NOT_FIT.code, CACHE_TOO_SMALL.code}
 
 
 def review_fit(
@@ -62,20 +56,25 @@ def review_fit(
 ) -> Iterator[Finding]:
     memory, request = decision.memory, decision.request
     if memory.fits is False or memory.is_tight:
-        remedies = _remedies(backend, decision, longest, replan) if replan else []
+        remedies = find_remedies(backend, decision, longest, replan, _FIT_CODES) if replan else []
         rule = CACHE_TOO_SMALL if memory.cache_too_small else TIGHT if memory.is_tight else DOES_NOT_FIT
-        listed = "; or ".join(words for words, _ in remedies)
-        fix = (
-            f"It fits with {listed}."
-            if remedies
-            else "Use a smaller or more quantized model, or more memory."
+        yield rule.found(
+            _shortfall(decision),
+            field="kv_cache.size" if memory.cache_too_small else "context",
+            fix=_advice(remedies, memory),
+            set=remedies[0].changes if remedies else None,
         )
-        field = "kv_cache.size" if memory.cache_too_small else "context"
-        yield rule.found(_shortfall(decision), field=field, fix=fix, set=remedies[0][1] if remedies else None)
     elif memory.fits is None and request.model.layers:
         fix = "Give model.shape.weights." if memory.weights is None and not request.model.weights else None
         yield MEMORY_UNKNOWN.found(f"The fit is not checked: {_missing_term(decision)} is unknown.", fix=fix)
     yield from _review_host(decision)
+
+
+def _advice(remedies: list[Remedy], memory: Memory) -> str:
+    if remedies:
+        listed = "; or ".join(remedy.words for remedy in remedies)
+        return f"It {'fits' if remedies[0].is_sure else 'may fit'} with {listed}."
+    return "Try it, or use more memory." if memory.is_tight else "Use a smaller model, or more memory."
 
 
 def _missing_term(decision: Decision) -> str:
@@ -107,110 +106,6 @@ def _shortfall(decision: Decision) -> str:
     place = "of RAM" if not gpus else "on each GPU" if len(gpus) > 1 else "on the GPU"
     held = "".join(f" {describe_holders(gpu)}." for gpu in gpus if gpu.holders)
     return f"{total} ({', '.join(terms)}), and has {format_size(memory.budget_bytes or 0)} {place}.{held}"
-
-
-def _remedies(backend: Backend, decision: Decision, longest: int | None, replan: Replan) -> list[Remedy]:
-    """Single changes that are sure to fit; failing those, the first pile of changes that may."""
-    tolerated = {error.code for error in replan({}).errors} - {DOES_NOT_FIT.code, CACHE_TOO_SMALL.code}
-
-    def outcome(changes: Changes) -> Memory | None:
-        plan = replan(changes)
-        return plan.memory if {error.code for error in plan.errors} <= tolerated else None
-
-    def first_sure(steps: list[Remedy]) -> Remedy | None:
-        return next((step for step in steps if (memory := outcome(step[1])) and memory.fits), None)
-
-    ladders = _ladders(backend, decision, longest)
-    if singles := [remedy for steps in ladders if (remedy := first_sure(steps))]:
-        return singles
-    if decision.memory.is_tight:
-        return []
-    piles: list[Remedy] = [("", {})]
-    for steps in [*ladders, [("the longest context that fits", {"context": "auto"})]]:
-        piles += [
-            (f"{words}, {more}".strip(", "), {**pile, **changes})
-            for words, pile in piles
-            for more, changes in steps[-1:]
-        ]
-    piles.sort(key=lambda pile: len(pile[1]))
-    best = first_sure(piles) or next((pile for pile in piles if outcome(pile[1])), None)
-    return [best] if best else []
-
-
-def _ladders(backend: Backend, decision: Decision, longest: int | None) -> list[list[Remedy]]:
-    """For each kind of change, least harmful kind first, its steps from mild to drastic."""
-    request, settings, options = decision.request, decision.settings, decision.options
-    bits = NOMINAL_BITS[settings.k] + NOMINAL_BITS[settings.v]
-    equal = working_pairs(backend, request)
-    mixed = [(wide[0], narrow[1]) for wide, narrow in zip(equal[1:], equal[2:], strict=False)]
-    pairs = sorted(
-        equal + [pair for pair in mixed if backend.keeps_pair(request, *pair)],
-        key=lambda pair: -sum(map(NOMINAL_BITS.__getitem__, pair)),
-    )
-    types = [
-        (f"a cache of {describe_pair(pair)}", changes_for(pair))
-        for pair in pairs
-        if sum(map(NOMINAL_BITS.__getitem__, pair)) < bits
-    ]
-    # 4-bit keys can ruin answers, which is worse than any of the other changes.
-    mild = [step for step in types if NOMINAL_BITS[str(step[1]["kv_cache.precision"])] > 4]
-    fewer = [count for count in range(min(settings.concurrency - 1, 8), 0, -1)]
-    fewer = [
-        count for count in (settings.concurrency * 3 // 4, settings.concurrency // 2) if count > 8
-    ] + fewer
-    shorter = (
-        [longest]
-        if longest and min(_USEFUL_CONTEXT, settings.context // 2) <= longest < settings.context
-        else []
-    )
-    return [
-        [("a cache of just the needed size", {"kv_cache.size": "needed"})]
-        if isinstance(options.kv_cache.size, int)
-        else [],
-        [("sliding layers at their window", {"kv_cache.full_window": False})]
-        if options.kv_cache.full_window
-        else [],
-        mild,
-        [(f"a context of {tokens:,}", {"context": tokens}) for tokens in shorter],
-        [(f"concurrency {count}", {"concurrency": count}) for count in fewer],
-        _higher_fractions(backend, decision),
-        _more_gpus(backend, decision),
-        [step for step in types if step not in mild],
-        _fewer_gpu_layers(backend, decision),
-    ]
-
-
-def _higher_fractions(backend: Backend, decision: Decision) -> list[Remedy]:
-    fraction = decision.options.memory_fraction
-    if backend.reads_gguf:
-        return [("all free memory", {"memory_fraction": None})] if fraction else []
-    higher = [share for share in (0.8, 0.85, 0.9, 0.92, _HIGHEST_SAFE_FRACTION) if share > (fraction or 0)]
-    return [(f"a memory fraction of {share}", {"memory_fraction": share}) for share in higher]
-
-
-def _more_gpus(backend: Backend, decision: Decision) -> list[Remedy]:
-    request, split = decision.request, decision.options.parallel
-    present = len(request.machine.gpus)
-    if backend.reads_gguf or not request.gpus:
-        return [("every GPU", {"gpus": None})] if len(request.gpus) < present else []
-    sizes = range(split.tensor + 1, present * split.nodes // split.pipeline + 1)
-    return [
-        (f"{size * split.pipeline} GPUs", {"gpus": None, "parallel.tensor": size})
-        for size in sizes
-        if divides_heads(request, size)
-    ]
-
-
-def _fewer_gpu_layers(backend: Backend, decision: Decision) -> list[Remedy]:
-    layers, now = len(decision.request.model.layers), decision.options.gpu_layers
-    if not (backend.reads_gguf and decision.request.gpus):
-        return []
-    counts = dict.fromkeys(layers * eighths // 8 for eighths in range(7, -1, -1))
-    return [
-        (f"only {count} of {layers} layers on the GPU, which is slow", {"gpu_layers": count})
-        for count in counts
-        if now == "all" or count < now
-    ]
 
 
 def _review_host(decision: Decision) -> Iterator[Finding]:

@@ -1,5 +1,6 @@
 """Rules that hold for every engine."""
 
+import shlex
 from collections.abc import Iterator
 
 from kvserve.backends.base import Backend
@@ -9,6 +10,7 @@ from kvserve.core.names import NOMINAL_BITS
 from kvserve.core.network import is_loopback
 from kvserve.model.hub import HubUnreachable
 from kvserve.planning.facts import Facts
+from kvserve.profile.loading import Profile
 
 ENGINE_ASSUMED = Rule(
     "engine-assumed",
@@ -84,6 +86,12 @@ NOT_CONVERTIBLE = Rule(
     "This engine needs model.gguf",
     "llama.cpp loads GGUF files only, and kvserve's converter is narrow on purpose: a wrong conversion "
     "gives fluent, wrong answers.",
+)
+LEFT_BEHIND = Rule(
+    "engine-settings-left-behind",
+    Severity.WARNING,
+    "Settings of the profile's own engine are not carried over",
+    "`args`, `env` and `attention_backend` are in one engine's own terms, and have no equivalent in another.",
 )
 UNSUPPORTED = Rule(
     "setting-unsupported",
@@ -250,7 +258,7 @@ def review_options(backend: Backend, request: Request) -> Iterator[Finding]:
         )
     if not backend.reads_gguf and (options.memory_fraction or 0) > _HIGH_FRACTION:
         yield HIGH_FRACTION.found(
-            f"A fraction of {options.memory_fraction} leaves little room for what the engine takes beyond it.",
+            f"A fraction of {options.memory_fraction} leaves little room for what comes on top of it.",
             field="memory_fraction",
             fix="Use 0.95 or less.",
             set={"memory_fraction": _HIGH_FRACTION},
@@ -267,6 +275,24 @@ def review_options(backend: Backend, request: Request) -> Iterator[Finding]:
             field="server.host",
             fix="Listen on every address, if clients are outside.",
             set={"server.host": "0.0.0.0"},
+        )
+
+
+def review_move(backend: Backend, profile: Profile) -> Iterator[Finding]:
+    """What is lost when --backend takes a profile to another engine than it names."""
+    home = profile.written_for
+    if home in ("auto", backend.name):
+        return
+    own, here = profile.options(home), profile.options(backend.name)
+    lost = [shlex.join(own.args)] if own.args and not here.args else []
+    lost += [name for name in own.env if name not in here.env]
+    if own.attention_backend and not here.attention_backend:
+        lost.append(f"the attention backend {own.attention_backend}")
+    if lost:
+        yield LEFT_BEHIND.found(
+            f"{backend.title} gets no equivalent of these {home} settings: {', '.join(lost)}.",
+            field=f"backends.{home}",
+            fix=f"If they matter, write their counterparts under backends.{backend.name}.",
         )
 
 

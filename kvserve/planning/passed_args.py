@@ -36,6 +36,7 @@ BAD_VALUE = Rule(
     "word after a bare `-fa` as its value. Each flag and each value is one item of `args`.",
 )
 
+_ROPE = "model.rope_scaling"
 _TYPE_KEYS = ("kv_cache.precision", "kv_cache.k", "kv_cache.v")
 
 
@@ -47,15 +48,14 @@ class Absorbed:
     carriers: dict[PassedFlag, str] = field(default_factory=dict)
     """The flags that stand for a profile key, with that key."""
 
-    def repair(self, finding: Finding, backend: Backend) -> Finding:
-        """A fix that sets a key must also drop the flag that carries it, or the two would clash."""
-        changes = finding.set or {}
+    def completed(self, changes: Changes, backend: Backend) -> Changes:
+        """A change to a key must also drop the flag that carries it, or the two would clash."""
         stale = [
             flag for flag, key in self.carriers.items() if any(_overlap(key, other) for other in changes)
         ]
         if not stale or args_key(backend) in changes:
-            return finding
-        return replace(finding, set={**changes, **_dropping(backend, self.passed, *stale)})
+            return changes
+        return {**changes, **_dropping(backend, self.passed, *stale)}
 
 
 def args_key(backend: Backend) -> str:
@@ -95,7 +95,9 @@ def absorb(backend: Backend, engine: Engine, profile: Profile) -> Absorbed:
         try:
             profile = profile.with_changes({f"backends.{backend.name}.{key}": group[key] for key in group})
         except ProfileError as error:
-            flags = [flag for flag, key in result.carriers.items() if key in group]
+            flags = [
+                flag for flag, key in result.carriers.items() if any(_overlap(key, each) for each in group)
+            ]
             written = " ".join(word for flag in flags for word in flag.words)
             message = f"{written} stands for {str(error).splitlines()[0].partition(': ')[2]}."
             dropped = _dropping(backend, result.passed, *flags)
@@ -106,13 +108,9 @@ def absorb(backend: Backend, engine: Engine, profile: Profile) -> Absorbed:
 
 
 def _by_section(changes: Changes) -> list[dict[str, object]]:
-    scaling = {key: value for key, value in changes.items() if key.startswith("model.rope_scaling.")}
-    alone = [{key: value} for key, value in changes.items() if key not in scaling]
-    return (
-        [*alone, {"model.rope_scaling": {key.rpartition(".")[2]: scaling[key] for key in scaling}}]
-        if ("model.rope_scaling.factor" in scaling)
-        else alone
-    )
+    scaling = {key.rpartition(".")[2]: changes[key] for key in changes if key.startswith(_ROPE + ".")}
+    alone = [{key: value} for key, value in changes.items() if not key.startswith(_ROPE + ".")]
+    return [*alone, {_ROPE: scaling}] if "factor" in scaling else alone
 
 
 def _read(

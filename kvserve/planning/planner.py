@@ -10,7 +10,7 @@ from kvserve.planning import devices, fit, general
 from kvserve.planning.cache_types import choose_types
 from kvserve.planning.context import choose_context, longest_context
 from kvserve.planning.facts import Facts
-from kvserve.planning.passed_args import absorb
+from kvserve.planning.passed_args import CLASH, absorb
 from kvserve.planning.plan import Plan
 from kvserve.profile.loading import Profile
 
@@ -32,17 +32,17 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
         environment=facts.environment,
     )
     (k, v), type_findings = choose_types(backend, request)
-    decide = _decider(backend, request, k, v)
+    decide = decider(backend, request, k, v)
     context, context_findings = choose_context(request, decide)
     decision = decide(context)
     longest = longest_context(request, decide) if thorough else None
 
     def repaired(finding: Finding) -> Finding:
-        return absorbed.repair(finding, backend)
+        return replace(finding, set=absorbed.completed(finding.set, backend)) if finding.set else finding
 
     def replan(changes: Changes) -> Plan:
-        complete = repaired(Finding("", Severity.INFO, None, "", None, changes)).set or {}
-        return make_plan(profile.with_changes(complete), backend, facts, thorough=False)
+        changed = profile.with_changes(absorbed.completed(changes, backend))
+        return make_plan(changed, backend, facts, thorough=False)
 
     by_release = [*absorbed.findings, *type_findings, *backend.review(decision)]
     if not facts.engine.release_is_known or facts.engine.release < backend.oldest:
@@ -52,6 +52,7 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
         *gpu_findings,
         *devices.review_devices(backend, request),
         *general.review_options(backend, request),
+        *general.review_move(backend, profile),
         *by_release,
         *context_findings,
         *fit.review_fit(backend, decision, longest, replan if thorough else None),
@@ -63,7 +64,7 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
     return plan.with_weights_at(str(facts.conversion.target)) if facts.conversion else plan
 
 
-def _decider(backend: Backend, request: Request, k: str, v: str) -> Callable[[int], Decision]:
+def decider(backend: Backend, request: Request, k: str, v: str) -> Callable[[int], Decision]:
     def decide(context: int) -> Decision:
         settings = backend.settle(request, k, v, context)
         return Decision(request, settings, backend.memory(request, settings))
@@ -73,5 +74,5 @@ def _decider(backend: Backend, request: Request, k: str, v: str) -> Callable[[in
 
 def _softened(finding: Finding) -> Finding:
     """A rule of another release is no proof that this one fails."""
-    is_error = finding.severity is Severity.ERROR and finding.code != "args-clash"
+    is_error = finding.severity is Severity.ERROR and finding.code != CLASH.code
     return replace(finding, severity=Severity.WARNING, unknown=True) if is_error else finding

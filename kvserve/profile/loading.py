@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from pydantic import ValidationError
 
 from kvserve.core.errors import ProfileError, UsageError
 from kvserve.core.findings import Changes
-from kvserve.core.names import did_you_mean
+from kvserve.core.names import did_you_mean, parse_backend
 from kvserve.core.textfile import plain_spaces, read_text
 from kvserve.core.units import MIB
 from kvserve.profile import problems
@@ -34,6 +35,14 @@ class Profile:
     @property
     def name(self) -> str:
         return self.options().name or self._default_name
+
+    @property
+    def written_for(self) -> str:
+        """The backend that is named first, before any change."""
+        named = (layer.tree["backend"] for layer in self._layers if layer.tree.get("backend"))
+        with suppress(ValueError):
+            return parse_backend(next(named, "auto"))
+        return "auto"
 
     def options(self, backend: str | None = None) -> Options:
         """The settings for one engine, or those that all engines share."""

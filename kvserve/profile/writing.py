@@ -37,13 +37,25 @@ def _comment(text: str, indent: str) -> list[str]:
     plain = "".join(character if character.isprintable() else " " for character in text)
     start = f"{indent}# "
     wrapped = textwrap.wrap(
-        plain, _WIDTH, initial_indent=start, subsequent_indent=start, break_long_words=False, break_on_hyphens=False
+        plain,
+        _WIDTH,
+        initial_indent=start,
+        subsequent_indent=start,
+        break_long_words=False,
+        break_on_hyphens=False,
     )
     return wrapped or [start.rstrip()]
 
 
 def _inline(value: object) -> str:
-    text = yaml.dump([value], Dumper=_Dumper, default_flow_style=True, width=_NO_FOLDING, sort_keys=False, allow_unicode=True)
+    text = yaml.dump(
+        [value],
+        Dumper=_Dumper,
+        default_flow_style=True,
+        width=_NO_FOLDING,
+        sort_keys=False,
+        allow_unicode=True,
+    )
     return text.strip()[1:-1]
 
 

@@ -1,0 +1,89 @@
+"""Memory against context for each precision, as SVG or as a page."""
+
+import math
+from html import escape
+
+from kvserve.core.units import GIB, format_size, tokens_literal
+from kvserve.planning.cache_types import describe_pair
+from kvserve.planning.survey import PrecisionOption
+
+_WIDTH, _HEIGHT = 800, 480
+_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 776, 84, 424
+_CURVE = 'fill="none" stroke-width="2.5" clip-path="url(#plot)"'
+_COLOURS = ("#0072b2", "#009e73", "#e69f00", "#cc79a7", "#56b4e9")
+
+
+def memory_chart(options: list[PrecisionOption], title: str) -> str | None:
+    """None where the memory is unknown."""
+    plan = options[0].plan
+    limit, budget = plan.decision.request.context_limit, plan.memory.budget_bytes
+    reach = max(plan.settings.context, *(option.max_context or 0 for option in options))
+    longest = min(limit or 2 * reach, 2 ** math.ceil(math.log2(reach * 1.1)))
+    curves = [(option, points) for option in options if (points := option.curve(longest))]
+    if not curves:
+        return None
+    highest = max(size for _, points in curves for _, size in points)
+    lowest = min(size for _, points in curves for _, size in points)
+    top = (
+        max(min(highest, 1.5 * budget), 1.5 * lowest if lowest > budget else budget) * 1.08
+        if budget
+        else highest * 1.08
+    )
+
+    def x(tokens: float) -> float:
+        return round(_LEFT + (_RIGHT - _LEFT) * tokens / longest, 1)
+
+    def y(size: float) -> float:
+        return round(_BOTTOM - (_BOTTOM - _TOP) * size / top, 1)
+
+    parts = [_text(_LEFT, 28, title, 'font-size="16" font-weight="600"')]
+    step = _round_step(top / GIB) * GIB
+    for size in (step * count for count in range(int(top / step) + 1)):
+        parts += [
+            _level(y(size), 'stroke="#e4e4e4"'),
+            _text(_LEFT - 8, y(size) + 4, f"{size / GIB:g}", 'text-anchor="end"'),
+        ]
+    for tokens in range(0, longest + 1, max(1, 2 ** math.ceil(math.log2(longest / 8)))):
+        parts.append(_text(x(tokens), _BOTTOM + 18, tokens_literal(tokens), 'text-anchor="middle"'))
+    requests = f"Context in tokens, with {plan.settings.concurrency} at a time"
+    parts += [_text(_WIDTH / 2, _BOTTOM + 42, requests, 'text-anchor="middle"'), _text(24, _TOP - 12, "GiB")]
+    for at, (option, points) in enumerate(curves):
+        colour, left = _COLOURS[at % len(_COLOURS)], _LEFT + at * 144
+        path = " ".join(f"{x(tokens)},{y(size)}" for tokens, size in points)
+        parts += [
+            f'<polyline points="{path}" stroke="{colour}" {_CURVE}/>',
+            f'<rect x="{left}" y="46" width="16" height="4" fill="{colour}"/>',
+            _text(left + 22, 52, describe_pair(option.pair)),
+        ]
+    if budget:
+        parts.append(_level(y(budget), 'stroke="#c62828" stroke-width="1.5" stroke-dasharray="6 4"'))
+        parts.append(_text(_LEFT + 6, y(budget) - 6, f"limit: {format_size(budget)}", 'fill="#c62828"'))
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
+        f'font-family="system-ui, sans-serif" font-size="12" fill="#222"><title>{escape(title)}</title>\n'
+        f'<rect width="{_WIDTH}" height="{_HEIGHT}" fill="#fff"/><clipPath id="plot">'
+        f'<rect x="{_LEFT}" y="{_TOP}" width="{_RIGHT - _LEFT}" height="{_BOTTOM - _TOP}"/></clipPath>\n'
+        + "\n".join(parts)
+        + "\n</svg>\n"
+    )
+
+
+def chart_page(svg: str, title: str) -> str:
+    return (
+        '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
+        f'<meta name="viewport" content="width=device-width"><title>{escape(title)}</title>\n'
+        f'<body style="max-width: 60rem; margin: 2rem auto">\n{svg}</body></html>\n'
+    )
+
+
+def _round_step(span: float) -> float:
+    power = 10.0 ** math.floor(math.log10(span / 8))
+    return next(power * factor for factor in (1, 2, 5, 10) if span / (power * factor) <= 8)
+
+
+def _text(x: float, y: float, text: str, attributes: str = "") -> str:
+    return f'<text x="{x}" y="{y}" {attributes}>{escape(text)}</text>'
+
+
+def _level(y: float, attributes: str) -> str:
+    return f'<line x1="{_LEFT}" x2="{_RIGHT}" y1="{y}" y2="{y}" {attributes}/>'

@@ -1,0 +1,130 @@
+"""Changes that would make a profile fit, the least harmful first. Each one is planned in full."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from kvserve.backends.base import Backend
+from kvserve.backends.records import Decision
+from kvserve.core.findings import Changes
+from kvserve.core.names import NOMINAL_BITS
+from kvserve.planning.cache_types import changes_for, describe_pair, pair_bits, precision_ladder
+from kvserve.planning.devices import divides_heads
+from kvserve.planning.plan import Plan
+
+Replan = Callable[[Changes], Plan]
+
+FRACTIONS = (0.8, 0.85, 0.9, 0.92, 0.95)
+_USEFUL_CONTEXT = 2048
+
+
+class Remedy(NamedTuple):
+    words: str
+    changes: Changes
+    is_sure: bool = True
+
+
+def find_remedies(
+    backend: Backend, decision: Decision, longest: int | None, replan: Replan, fit_codes: set[str]
+) -> list[Remedy]:
+    """Every single change that is sure to fit; failing that, the smallest pile of changes that may."""
+    tolerated = {error.code for error in replan({}).errors} - fit_codes
+
+    def passes(plan: Plan) -> bool:
+        return {error.code for error in plan.errors} <= tolerated
+
+    def first_sure(steps: Iterable[Remedy]) -> Remedy | None:
+        return next(
+            (step for step in steps if passes(plan := replan(step.changes)) and plan.memory.fits), None
+        )
+
+    ladders = [steps for steps in _ladders(backend, decision, longest) if steps]
+    singles = [remedy for steps in ladders if (remedy := first_sure(steps))]
+    if singles or decision.memory.is_tight:
+        return singles
+    doubtful = None
+    for pile in _piles([steps[-1] for steps in ladders]):
+        plan = replan(pile.changes)
+        if passes(plan):
+            remedy = _with_context(pile, plan)
+            if remedy.is_sure:
+                return [remedy]
+            doubtful = doubtful or remedy
+    return [doubtful] if doubtful else []
+
+
+def _piles(steps: list[Remedy]) -> list[Remedy]:
+    """Combinations of the most drastic step of each kind, before any that takes a later kind."""
+    piles = [Remedy("", {})]
+    for step in steps:
+        piles += [Remedy(f"{pile.words}{step.words}, ", {**pile.changes, **step.changes}) for pile in piles]
+    shortened = (Remedy(pile.words, {**pile.changes, "context": "auto"}) for pile in piles)
+    return [pile for pair in zip(piles, shortened, strict=True) for pile in pair if pile.changes]
+
+
+def _with_context(pile: Remedy, plan: Plan) -> Remedy:
+    """Put the number that `auto` came to in its place."""
+    words, changes = pile.words.removesuffix(", "), pile.changes
+    if changes.get("context") == "auto":
+        context = plan.settings.context
+        words = f"{words} and a context of {context:,}".removeprefix(" and ")
+        changes = {**changes, "context": context}
+    return Remedy(words, changes, plan.memory.fits is True)
+
+
+def _ladders(backend: Backend, decision: Decision, longest: int | None) -> Iterator[list[Remedy]]:
+    """For each kind of change, its steps from mild to drastic."""
+    settings, cache = decision.settings, decision.options.kv_cache
+    could_shrink = decision.memory.cache_too_small or decision.request.model.is_recurrent
+    if isinstance(cache.size, int) or (could_shrink and cache.size is None):
+        yield [Remedy("a cache of just the needed size", {"kv_cache.size": "needed"})]
+    if cache.full_window:
+        yield [Remedy("sliding layers kept at their window", {"kv_cache.full_window": False})]
+    narrower = {
+        pair: Remedy(f"a cache of {describe_pair(pair)}", changes_for(pair))
+        for pair in precision_ladder(backend, decision.request)
+        if pair_bits(pair) < pair_bits((settings.k, settings.v))
+    }
+    yield [remedy for pair, remedy in narrower.items() if NOMINAL_BITS[pair[0]] > 4]
+    if longest and min(_USEFUL_CONTEXT, settings.context // 2) <= longest < settings.context:
+        yield [Remedy(f"a context of {longest:,}", {"context": longest})]
+    counts = {settings.concurrency * eighths // 8 for eighths in range(8)} | {1}
+    fewer = sorted((count for count in counts if 0 < count < settings.concurrency), reverse=True)
+    yield [Remedy(f"concurrency {count}", {"concurrency": count}) for count in fewer]
+    yield _higher_fractions(backend, decision)
+    yield _more_gpus(backend, decision)
+    # 4-bit keys can ruin answers, and layers on the CPU ruin the speed.
+    yield [remedy for pair, remedy in narrower.items() if NOMINAL_BITS[pair[0]] <= 4]
+    yield _fewer_gpu_layers(backend, decision)
+
+
+def _higher_fractions(backend: Backend, decision: Decision) -> list[Remedy]:
+    fraction = decision.options.memory_fraction
+    if backend.reads_gguf:
+        return [Remedy("all free memory", {"memory_fraction": None})] if fraction else []
+    higher = [share for share in FRACTIONS if share > (fraction or 0)]
+    return [Remedy(f"a memory fraction of {share}", {"memory_fraction": share}) for share in higher]
+
+
+def _more_gpus(backend: Backend, decision: Decision) -> list[Remedy]:
+    request, split = decision.request, decision.options.parallel
+    present = len(request.machine.gpus)
+    if backend.reads_gguf or not request.gpus:
+        return [Remedy("every GPU", {"gpus": None})] if len(request.gpus) < present else []
+    sizes = range(split.tensor + 1, present * split.nodes // split.pipeline + 1)
+    return [
+        Remedy(f"{size * split.pipeline} GPUs", {"gpus": None, "parallel.tensor": size})
+        for size in sizes
+        if divides_heads(request, size)
+    ]
+
+
+def _fewer_gpu_layers(backend: Backend, decision: Decision) -> list[Remedy]:
+    layers, now = len(decision.request.model.layers), decision.options.gpu_layers
+    if not (backend.reads_gguf and decision.request.gpus):
+        return []
+    counts = dict.fromkeys(layers * sixteenths // 16 for sixteenths in range(15, -1, -1))
+    return [
+        Remedy(f"only {count} of {layers} layers on the GPU (slow)", {"gpu_layers": count})
+        for count in counts
+        if now == "all" or count < now
+    ]

@@ -1,0 +1,165 @@
+import json
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from kvserve import KvserveError
+from kvserve.hardware import nvidia
+from kvserve.hardware.catalogue import named_machine
+from kvserve.hardware.detect import amd_gpus, local_machine
+from kvserve.hardware.host import host_memory
+from kvserve.hardware.machine import Machine
+from tests.support import reference
+
+MIB, GIB = 2**20, 2**30
+HOST = Machine(is_local=True, ram_bytes=120 * GIB, free_ram_bytes=100 * GIB)
+
+
+def refuse(code=pynvml.NVML_ERROR_NOT_SUPPORTED):
+    raise pynvml.NVMLError(code)
+
+
+def h100(uuid, **changes):
+    """The figures that NVML gave for an H100 80GB with driver 580."""
+    memory = pynvml.c_nvmlMemory_v2_t(total=85520809984, reserved=503316480, free=85017493504)
+    return SimpleNamespace(**{"uuid": uuid, "memory": memory, "parts": [], "processes": []} | changes)
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    def install(*cards, visible=None):
+        answers = {
+            "Init": lambda: None,
+            "Shutdown": lambda: None,
+            "SystemGetDriverVersion": lambda: "580.178.04",
+            "SystemGetCudaDriverVersion": lambda: 13000,
+            "SystemGetProcessName": lambda pid: "/usr/bin/python3 -m train",
+            "DeviceGetCount": lambda: len(cards),
+            "DeviceGetHandleByIndex": lambda index: cards[index],
+            "DeviceGetName": lambda card: "NVIDIA H100 80GB HBM3",
+            "DeviceGetUUID": lambda card: card.uuid,
+            "DeviceGetCudaComputeCapability": lambda card: (9, 0),
+            "DeviceGetMigMode": lambda card: [1, 1] if card.parts else refuse(),
+            "DeviceGetMaxMigDeviceCount": lambda card: 7,
+            "DeviceGetMigDeviceHandleByIndex": lambda card, at: (
+                card.parts[at] if card.parts[at:] else refuse()
+            ),
+            "DeviceGetMemoryInfo": lambda card, version=None: card.memory or refuse(),
+            "DeviceGetComputeRunningProcesses": lambda card: card.processes,
+            "DeviceGetGraphicsRunningProcesses": lambda card: refuse(),
+        }
+        for name, answer in answers.items():
+            monkeypatch.setattr(pynvml, f"nvml{name}", answer)
+        monkeypatch.setattr(nvidia, "_driver_library_loads", lambda: True)
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        if visible is not None:
+            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        return nvidia.read_nvidia(HOST)
+
+    return install
+
+
+def test_the_total_is_the_one_that_cuda_reports(driver):
+    machine = driver(h100("GPU-aa", processes=[SimpleNamespace(pid=7, usedGpuMemory=GIB)]))
+    (gpu,) = machine.gpus
+    assert (gpu.total_bytes, gpu.nominal_bytes // MIB, gpu.capability) == (85017493504, 81559, (9, 0))
+    assert (machine.cuda, gpu.holders[0].name, gpu.holders[0].used_bytes) == ((13, 0), "python3", GIB)
+
+
+@pytest.mark.parametrize(
+    ("visible", "expected"),
+    [(None, "abc"), ("2,0", "ca"), ("GPU-b", "b"), ("1,7,0", "b"), ("-1", ""), ("", ""), ("0,0", "")],
+)
+def test_cuda_visible_devices(driver, visible, expected):
+    machine = driver(*(h100(f"GPU-{letter * 4}") for letter in "abc"), visible=visible)
+    assert "".join(gpu.handle[-1] for gpu in machine.gpus) == expected
+    assert bool(machine.gpu_fault) == (not expected)
+
+
+def test_mig_instances_stand_for_their_card(driver):
+    card = h100("GPU-aa", parts=[h100("MIG-one"), h100("MIG-two")])
+    assert [(gpu.handle, gpu.mig) for gpu in driver(card, visible="MIG-two").gpus] == [("MIG-two", True)]
+
+
+def test_unified_memory_is_the_hosts(driver):
+    (gpu,) = driver(h100("GPU-aa", memory=None)).gpus
+    assert (gpu.unified, gpu.total_bytes, gpu.free_bytes) == (True, 120 * GIB, 100 * GIB)
+
+
+def test_a_broken_driver_is_told_from_none(driver, monkeypatch):
+    driver()
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: refuse(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH))
+    assert "mismatch" in nvidia.read_nvidia(HOST).gpu_fault
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: refuse(pynvml.NVML_ERROR_DRIVER_NOT_LOADED))
+    assert nvidia.read_nvidia(HOST) == HOST
+
+
+def test_this_machine():
+    machine = local_machine()
+    assert 0 < machine.free_ram_bytes <= machine.ram_bytes
+
+
+def lay_out(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(str(text))
+
+
+@pytest.mark.parametrize(
+    "cgroup",
+    [
+        {"proc/self/cgroup": "0::/pod/app\n", "sys/fs/cgroup/pod/app/memory.max": "max"}
+        | {"sys/fs/cgroup/pod/memory.max": 8 * GIB, "sys/fs/cgroup/pod/memory.current": 5 * GIB}
+        | {"sys/fs/cgroup/pod/memory.stat": f"anon 1\ninactive_file {2 * GIB}\n"},
+        {"proc/self/cgroup": "3:cpu:/x\n2:memory:/docker/1\n"}
+        | {"sys/fs/cgroup/memory/memory.limit_in_bytes": 8 * GIB, "sys/fs/cgroup/memory/memory.stat": ""}
+        | {"sys/fs/cgroup/memory/memory.usage_in_bytes": 3 * GIB},
+    ],
+)
+def test_ram_is_bounded_by_the_cgroup(tmp_path, cgroup):
+    lay_out(tmp_path, {"proc/meminfo": f"MemTotal: {64 * MIB} kB\nMemAvailable: {60 * MIB} kB\n"})
+    assert host_memory(tmp_path) == (64 * GIB, 60 * GIB)
+    lay_out(tmp_path, cgroup)
+    assert host_memory(tmp_path) == (8 * GIB, 5 * GIB)
+
+
+def test_amd_cards_are_recognised(tmp_path):
+    figures = {"vendor": "0x1002\n", "mem_info_vram_total": 24 * GIB, "mem_info_vram_used": GIB}
+    lay_out(tmp_path, {f"renderD128/device/{name}": text for name, text in figures.items()})
+    assert [(gpu.vendor, gpu.free_bytes) for gpu in amd_gpus(tmp_path)] == [("amd", 23 * GIB)]
+
+
+@pytest.mark.parametrize(
+    ("spellings", "count", "capability", "nominal_gib"),
+    [
+        (["rtx4090", "RTX 4090", "4090", "NVIDIA GeForce RTX 4090", "rtx-4090", "4090 24GB"], 1, (8, 9), 24),
+        (["2xh100", "2 x H100", "h100x2", "2\u00d7H100 SXM", "h100+h100"], 2, (9, 0), 80),
+        (["sm86:24GiB", "SM_86:24G", "cc8.6:24GB"], 1, (8, 6), 24),
+        (["a100-40gb", "A100 40GB", "NVIDIA A100-SXM4-40GB", "a100:40G"], 1, (8, 0), 40),
+        (["4090:48G", "NVIDIA GeForce RTX 4090 D (48 GB)"], 1, (8, 9), 48),
+        (["dgx-spark", "DGX Spark", "gb10"], 1, (12, 1), 122),
+        (["7900 XTX", "rx7900xtx"], 1, None, 24),
+    ],
+)
+def test_names_are_forgiving(spellings, count, capability, nominal_gib):
+    for spelling in spellings:
+        gpus = named_machine(spelling).gpus
+        assert (len(gpus), gpus[0].capability) == (count, capability), spelling
+        assert round(gpus[0].nominal_bytes / GIB) == nominal_gib, spelling
+
+
+@pytest.mark.parametrize("name", ["", "rtx9999", "sm86", "0xh100", "h100:lots", "999xh100+999xh100"])
+def test_a_bad_name_says_what_to_write(name):
+    with pytest.raises(KvserveError, match=r"write|add the memory"):
+        named_machine(name)
+
+
+def test_the_catalogue_agrees_with_reported_cards():
+    for card in json.loads(reference("field/gpus.json").read_text())["gpus"]:
+        (gpu,) = named_machine(card["name"]).gpus
+        if gpu.vendor == "nvidia" and card["compute_capability"]:
+            assert gpu.capability_text == card["compute_capability"], card["name"]
+        seen = [total["value"] * (MIB if total["unit"] == "MiB" else GIB) for total in card["engine_totals"]]
+        if seen and gpu.vendor != "apple":
+            assert gpu.total_bytes == pytest.approx(seen[0], rel=0.001), card["name"]
