@@ -1,0 +1,137 @@
+"""Other people's llama-server commands (llama.cpp b5649 to 1.0.0, common/arg.cpp and preset.cpp)."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+from kvserve.backends.arguments import Passed, PassedFlag
+from kvserve.backends.recognition import CommandLine, Default, FromVariables, truth
+from kvserve.core.releases import Release
+
+_PREFIX = "LLAMA_ARG_"
+# Every other variable is the flag's name in capitals.
+_IRREGULAR = {
+    "BATCH": "batch-size",
+    "UBATCH": "ubatch-size",
+    "N_PARALLEL": "parallel",
+    "ROPE_SCALING_TYPE": "rope-scaling",
+    "STATIC_PATH": "path",
+    "ENDPOINT_METRICS": "metrics",
+    "ENDPOINT_PROPS": "props",
+    "ENDPOINT_SLOTS": "slots",
+    "THINK": "reasoning-format",
+    "THINK_BUDGET": "reasoning-budget",
+}
+_ROUTER_KEYS = ("load-on-startup", "stop-timeout")
+_HUB_FILE = re.compile(r"https://huggingface\.co/([^/]+/[^/]+)/resolve/main/([^?]+)(\?.*)?")
+
+
+class LlamaCppCommandLine(CommandLine):
+    program = r"(ik[_-])?llama[-_]server([-_.].*)?(?<!\.sh)(?<!\.log)(?<!\.bat)(?<!\.service)"
+    image = r"(ik[_-])?llama[._-]?(cpp|server)(?![._-]python)(-.*)?"
+    image_env: ClassVar = {"LLAMA_ARG_HOST": "0.0.0.0", "LLAMA_ARG_PORT": "8080"}
+    model_flags = ("--model", "--hf-repo", "--hf-file", "--model-url")
+    key_variable = "LLAMA_API_KEY"
+    config_flag = "--models-preset"
+    config_is_ini = True
+
+    def model(self, passed: Passed) -> str | None:
+        repo, file = passed.value("--hf-repo"), passed.value("--hf-file")
+        if repo:
+            return f"{repo.partition(':')[0]}:{file}" if file else repo
+        if on_hub := _HUB_FILE.fullmatch(passed.value("--model-url") or ""):
+            return f"{on_hub[1]}:{on_hub[2]}"
+        return as_path(passed.value("--model"))
+
+    def from_variables(self, env: Mapping[str, str]) -> FromVariables:
+        found = FromVariables()
+        for name, value in env.items():
+            key = self._key_of(name)
+            if key and f"--{key}" in self.grammar:
+                # The NO_ form of a switch counts whatever its value.
+                found.weak += self.setting_words(key, "true" if key.startswith("no-") else value)
+                found.names.add(name)
+        return found
+
+    def _key_of(self, variable: str) -> str | None:
+        stem = variable.removeprefix(_PREFIX)
+        return None if stem == variable else _IRREGULAR.get(stem, stem.lower().replace("_", "-"))
+
+    def setting_words(self, key: str, value: object) -> list[str]:
+        words = super().setting_words(self._key_of(key) or key, value)
+        if words[:1] in (["--flash-attn"], ["-fa"]) and (is_on := truth(words[-1])) is not None:
+            return [words[0], "on" if is_on else "off"]
+        return words
+
+    def servers_in(self, config: Mapping[str, Any]) -> list[tuple[str | None, Mapping[str, Any]]]:
+        servers: list[tuple[str | None, Mapping[str, Any]]] = []
+        for name, section in config.items():
+            if name == "*":
+                continue
+            settings = {**config.get("*", {}), **section}
+            settings = {key: value for key, value in settings.items() if key not in _ROUTER_KEYS}
+            words = [word for key, value in settings.items() for word in self.setting_words(key, value)]
+            named = {} if self.grammar.split(words).last(*self.model_flags) else {"hf-repo": name}
+            servers.append((name, {**named, "alias": name, **settings}))
+        return servers
+
+    def defaults(self, passed: Passed, release: Release | None) -> Iterable[Default]:
+        build = release or self.backend.newest
+        if build.at_least("b7423"):
+            yield Default("context", "max", "Without -c, llama-server takes the longest context that fits.")
+            reason = (
+                "Without -ngl, llama-server leaves layers on the CPU unasked; `kvserve check` tells first."
+            )
+            yield Default("gpu_layers", "all", reason)
+        else:
+            slots = 1 if passed.is_on("--kv-unified") else max(1, passed.number("--parallel") or 1)
+            yield Default(
+                "context", max(1, 4096 // slots), f"Without -c, llama-server {build} has 4096 cells."
+            )
+        if build.at_least("b6999"):
+            if (passed.number("--parallel") or -1) < 0:
+                yield Default("max_requests", 4, "Without -np, llama-server has 4 slots that share one pool.")
+            yield Default(
+                "kv_cache.offload", "8GiB", "Without -cram, llama-server keeps 8 GiB of prompts in RAM."
+            )
+        if not build.at_least("b6402"):
+            yield Default("flash_attention", "off", f"Without -fa, llama-server {build} has it off.")
+            yield Default(
+                "kv_cache.overflow", "shift", f"llama-server {build} shifts the context by default."
+            )
+            yield Default("gpu_layers", 0, f"Without -ngl, llama-server {build} uses no GPU.")
+        if passed.is_on("--context-shift") or not build.at_least("b6402"):
+            yield Default("kv_cache.keep_tokens", 0, "Without --keep, a shift keeps no tokens.")
+        if release and release.at_least("1.0.0"):
+            yield Default("server.port", 9931, f"Without --port, llama-server {release} listens on 9931.")
+        else:
+            yield Default(
+                "server.port", 8080, "Without --port, llama-server listens on 8080 (9931 from 1.0)."
+            )
+
+    def nearest(self, settings: Mapping[str, object]) -> Iterable[Default]:
+        slots = settings.get("concurrency")
+        if settings.get("context") == "model" and isinstance(slots, int) and slots > 1:
+            reason = (
+                f"-c 0 gives each of the {slots} slots 1/{slots} of the model's context, which a profile "
+                "cannot say. Here the slots share a pool of that same size. For separate slots, "
+                f"set context to the model's limit / {slots}, and concurrency to {slots}."
+            )
+            yield Default("concurrency", None, "")
+            yield Default("max_requests", slots, reason)
+
+    def fault_in(self, flag: PassedFlag) -> str | None:
+        if flag.is_called("--cache-type-k", "--cache-type-v"):
+            return f"{flag.value} is not a cache type of mainline llama.cpp, so the profile has f16 there"
+        number = re.match(r"\d+", flag.value)
+        if number and flag.is_called("--ctx-size", "--parallel", "--cache-ram", "--ubatch-size", "--port"):
+            return f"llama-server reads that as {number[0]}; write a plain whole number"
+        return None
+
+
+def as_path(file: str | None) -> str | None:
+    """A profile would take `models/name` for a hub id."""
+    return f"./{file}" if file and re.fullmatch(r"\w[\w.-]*/\w[\w.:-]*(?<!\.gguf)", file) else file
+
+
+COMMAND_LINE = LlamaCppCommandLine

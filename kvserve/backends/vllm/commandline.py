@@ -1,0 +1,34 @@
+"""Other people's vLLM commands (vLLM 0.13 to 0.35, entrypoints/cli/serve.py and envs.py)."""
+
+from collections.abc import Iterable, Mapping
+
+from kvserve.backends.arguments import Passed
+from kvserve.backends.recognition import CommandLine, Default, FromVariables
+from kvserve.core.releases import Release
+
+_BACKEND_VARIABLE = "VLLM_ATTENTION_BACKEND"
+
+
+class VllmCommandLine(CommandLine):
+    program = r"vllm"
+    subcommand = "serve"
+    module = r"vllm\.entrypoints\.(cli\.main|(\w+\.)*api_server(\.\w+)?)"
+    image = r"(.*-)?vllm(-.*)?"
+    model_flags = ("--model",)
+    has_positional_model = True
+    serves_under_path = True
+    key_variable = "VLLM_API_KEY"
+    config_flag = "--config"
+
+    def from_variables(self, env: Mapping[str, str]) -> FromVariables:
+        if not env.get(_BACKEND_VARIABLE):
+            return FromVariables()
+        return FromVariables(["--attention-backend", env[_BACKEND_VARIABLE]], names={_BACKEND_VARIABLE})
+
+    def defaults(self, passed: Passed, release: Release | None) -> Iterable[Default]:
+        yield Default("context", "model", "Without --max-model-len, vLLM serves the model's whole context.")
+        yield Default("kv_cache.precision", "auto", "Without --kv-cache-dtype, the checkpoint decides.")
+        yield Default("server.host", "0.0.0.0", "Without --host, vLLM listens on every interface.")
+
+
+COMMAND_LINE = VllmCommandLine

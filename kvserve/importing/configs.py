@@ -1,0 +1,66 @@
+"""An engine's own config file: named by a command, or given by itself."""
+
+import posixpath
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from kvserve.backends.recognition import CommandLine, command_line
+from kvserve.core.errors import UsageError
+from kvserve.importing import documents, engines
+from kvserve.importing.flags import flags_of
+from kvserve.importing.paths import on_host
+from kvserve.importing.records import Place, Reading, Server, warning
+from kvserve.importing.variables import shown
+
+
+def with_config(server: Server, reading: Reading) -> list[Server]:
+    """A config file may hold several servers."""
+    line, place = command_line(server.backend), server.place
+    path = flags_of(server).passed.value(line.config_flag) if server.config is None else None
+    if not path:
+        return [server]
+    outside = on_host(path, place)
+    text = place.files.get(path) or reading.neighbour(outside or posixpath.basename(path))
+    if text is None:
+        note = warning(
+            f"{shown(path)} is not here, so its settings are neither imported nor checked, and kvserve's "
+            "own flags would override them. Import where that file is, or import the file itself."
+        )
+        return [replace(server, place=place.noting(note))]
+    if line.config_is_ini:
+        config: Any = documents.ini_sections(text, shown(path))
+    else:
+        config = next(documents.yaml_documents(text, shown(path)), {})
+    if not isinstance(config, dict):
+        raise UsageError(f"{shown(path)}: expected keys named like {line.backend.title}'s flags")
+    return list(_servers(line, config, server)) or [server]
+
+
+def config_servers(config: Mapping[str, Any], reading: Reading, *, is_ini: bool = False) -> list[Server]:
+    lines = [line for line in engines.command_lines() if line.config_is_ini == is_ini]
+    if reading.backend:
+        lines = [line for line in lines if line.backend.name == reading.backend]
+    else:
+        lines = [line for line in lines if line in engines.engines_with_flags(_names(line, config))]
+    if len(lines) > 1:
+        choices = " or ".join(f"--backend {line.backend.name}" for line in lines)
+        raise UsageError(f"{reading.source}: these settings fit more than one engine; add {choices}")
+    return [
+        server
+        for line in lines
+        for server in _servers(line, config, Server(line.backend.name, (), Place("config")))
+    ]
+
+
+def _names(line: CommandLine, config: Mapping[str, Any]) -> list[str]:
+    keys = (key for _, settings in line.servers_in(config)[:20] for key in settings)
+    spelt = (line.setting_words(key, "1")[0] if line.config_is_ini else f"--{key}" for key in keys)
+    return list(dict.fromkeys(spelt))
+
+
+def _servers(line: CommandLine, config: Mapping[str, Any], server: Server) -> Iterator[Server]:
+    for name, settings in line.servers_in(config):
+        words = tuple(word for key, value in settings.items() for word in line.setting_words(key, value))
+        place = replace(server.place, label=f"model {name}", name=name) if name else server.place
+        yield replace(server, config=words, place=place)

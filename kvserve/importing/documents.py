@@ -1,0 +1,70 @@
+"""YAML and INI text as plain data, and safe ways into data of unknown shape."""
+
+import configparser
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from kvserve.core.errors import ProfileError, UsageError
+from kvserve.core.textfile import plain_spaces
+from kvserve.profile.yamltext import parse_yaml
+
+# YAML cannot hold the NUL that marks an unresolved reference.
+_STAND_IN = "\U000f0000"
+
+
+def yaml_documents(text: str, source: str) -> Iterator[Any]:
+    line = 0
+    for part in re.split(r"(?m)^(?=---(?:\s|$))", plain_spaces(text).replace("\0", _STAND_IN)):
+        # Only a failure needs the true line numbers, which cost a pass over what came before.
+        try:
+            data = parse_yaml(part, source).data
+        except ProfileError:
+            data = parse_yaml("\n" * line + part, source).data
+        line += part.count("\n")
+        if data is not None:
+            yield map_text(data, lambda scalar: scalar.replace("\0", "").replace(_STAND_IN, "\0"))
+
+
+def ini_sections(text: str, source: str) -> dict[str, dict[str, str]]:
+    """Keys above the first section say nothing of a server."""
+    parser = configparser.ConfigParser(
+        delimiters=("=",), inline_comment_prefixes=(";", "#"), interpolation=None, strict=False
+    )
+    parser.optionxform = str  # type: ignore[method-assign, assignment]
+    lines = [line.strip() for line in plain_spaces(text).split("\n")]
+    try:
+        parser.read_file(["[ ]", *lines], source)
+    except configparser.ParsingError as error:
+        raise UsageError(f"{source}:{error.errors[0][0] - 1}: expected [section] or key = value") from None
+    return {name: dict(parser[name]) for name in parser.sections()[1:]}
+
+
+def map_text(data: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(data, dict):
+        return {key.replace("\0", ""): map_text(value, change) for key, value in data.items()}
+    if isinstance(data, list):
+        return [map_text(item, change) for item in data]
+    return change(data) if isinstance(data, str) else data
+
+
+def mapping(data: Any, *keys: str) -> dict[str, Any]:
+    for key in keys:
+        data = data.get(key) if isinstance(data, dict) else None
+    return data if isinstance(data, dict) else {}
+
+
+def items(data: Any) -> list[Any]:
+    return data if isinstance(data, list) else [] if data is None else [data]
+
+
+def mappings(data: Any) -> list[dict[str, Any]]:
+    return [item for item in items(data) if isinstance(item, dict)]
+
+
+def texts(data: Any) -> list[str]:
+    return [item for item in items(data) if isinstance(item, str)]
+
+
+def text_of(data: Any) -> str:
+    return data if isinstance(data, str) else ""

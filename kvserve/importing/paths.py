@@ -1,0 +1,36 @@
+"""A command's paths, as they are seen from outside its folder and its container."""
+
+import posixpath
+import re
+
+from kvserve.importing.records import Place
+
+
+def is_path(text: str, *, is_file: bool = False) -> bool:
+    """Rather than a hub id. `is_file` says that a name ending in .gguf is one too."""
+    is_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*(:[\w./-]+)?)?", text, re.ASCII)
+    return not is_id or (is_file and text.lower().endswith(".gguf") and ":" not in text)
+
+
+def is_windows_path(text: str) -> bool:
+    return bool(re.match(r"[A-Za-z]:[\\/]|[\w.~ -]*\\\w", text))
+
+
+def on_host(path: str, place: Place) -> str | None:
+    """None where only the container has it."""
+    if place.folder and not (path.startswith(("/", "~", "\0")) or is_windows_path(path)):
+        path = posixpath.join(place.folder, path.removeprefix("./"))
+    if place.container is None:
+        return path
+    return mounted(path, place)
+
+
+def mounted(path: str, place: Place) -> str | None:
+    mounts = place.container.mounts if place.container else {}
+    target = max(
+        (each for each in mounts if each and f"{path}/".startswith(f"{each}/")), key=len, default=None
+    )
+    if target is None:
+        return None
+    source = re.sub(r"^\0\$PWD\0", ".", mounts[target])
+    return (source.rstrip("/") + path[len(target) :]) or "/"
