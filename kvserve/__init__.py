@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from kvserve.planning.api import plan
     from kvserve.planning.plan import Plan
     from kvserve.profile.loading import Profile, load_profile
+    from kvserve.supervise.api import Server, serve
 
 __version__ = "0.1.0"
 
@@ -20,8 +21,10 @@ __all__ = [
     "Plan",
     "Profile",
     "ProfileError",
+    "Server",
     "load_profile",
     "plan",
+    "serve",
 ]
 
 # Loaded on first use, so that `kvserve --help` and `kvserve health` pay for none of it.
@@ -33,8 +36,10 @@ _HOMES = {
     "Plan": "planning.plan",
     "Profile": "profile.loading",
     "ProfileError": "core.errors",
+    "Server": "supervise.api",
     "load_profile": "profile.loading",
     "plan": "planning.api",
+    "serve": "supervise.api",
 }
 
 

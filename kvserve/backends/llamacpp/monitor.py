@@ -1,0 +1,162 @@
+"""Reading llama-server. No endpoint tells the cache's types or place, so most comes from the log."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import ClassVar
+
+from kvserve.backends.monitoring import FLAG_FIX, PORT_FIX, SHRINK, Ask, Monitor, Samples
+from kvserve.core.observation import Counters, Observed
+from kvserve.core.units import MIB
+
+_NAMES = {"f8_e4m3": "fp8_e4m3"}
+# With these the user puts work on the CPU, and the graph's splits no longer tell where attention runs.
+_CPU_ON_PURPOSE = (
+    *("-nkvo", "--no-kv-offload", "--offload-kqv", "-ot", "--override-tensor"),
+    *("-cmoe", "--cpu-moe", "-ncmoe", "--n-cpu-moe"),
+)
+_REFETCH = "The file is damaged or no GGUF; download it again."
+
+
+class LlamaServerMonitor(Monitor):
+    has_workers = False
+    key_variable = "LLAMA_API_KEY"
+    patterns: ClassVar = {
+        "cache": r"size = +[\d.]+ MiB \( *(\d+) cells, +(\d+) layers, +\d+(?:/(\d+))? seqs\), "
+        r"K \((\w+)\): +[\d.]+ MiB, V \((\w+)\)",
+        "buffer": r": +(\S+) (model|KV|RS) buffer size = +([\d.]+) MiB",
+        "layers": r"offloaded (\d+)/(\d+) layers to GPU",
+        "flash": r"llama_context: flash_attn += (\w+)",
+        "resolved": r"Flash Attention (?:(?:was auto|not supported), set to )?(enabled|disabled)",
+        "splits": r"graph.{0,80}splits = (?:\d+ / |\d+ \(with bs=\d+\), )?(\d+)",
+        "pool": r"llama_context: n_ctx += (\d+)",
+        "slot": r"(?:n_ctx_slot|new slot, n_ctx) = (\d+)",
+        "slots": r"(?:n_slots|n_seq_max) += (\d+)",
+    }
+    phases: ClassVar = {
+        "loading model": "loading weights",
+        "constructing llama_context": "allocating the cache",
+        "warming up the model": "warming up",
+    }
+    causes: ClassVar = {
+        r"V cache (?:quantization )?requires flash_attn": "Set flash_attention: on, or keep kv_cache.v at f16.",
+        r"cache type \w+ with block size \d+ does not divide": (
+            "This model's head size rules out that cache type; set kv_cache.precision: 16bit."
+        ),
+        r"does not support different K": "Give kv_cache.k and kv_cache.v the same type.",
+        r"Unsupported cache type|FP8 cache is not supported": "Choose another kv_cache.precision, such as q8_0.",
+        r"cudaMalloc failed|failed to allocate|insufficient memory": f"{SHRINK}; or free some memory.",
+        r"failed to open GGUF file|Model path does not exist": "Check the path in model.gguf, and its permissions.",
+        r"invalid magic characters|not within the file bounds": _REFETCH,
+        r"unknown model architecture|unknown pre-tokenizer": "This model needs a newer llama.cpp.",
+        r"not available in cache|failed to download model|failed to load model ''": (
+            "The model could not be downloaded; check its name and the connection, or name a local file."
+        ),
+        r"couldn't bind HTTP server socket": PORT_FIX,
+        r"error: invalid argument|error while handling argument": FLAG_FIX,
+    }
+
+    def __init__(self, argv: Sequence[str] = ()) -> None:
+        super().__init__(argv)
+        self._reads_draft = False
+        if self.value_of("--sleep-idle-seconds") not in (None, "-1"):
+            self.metrics_path = None  # a scrape counts as work, and would keep it awake
+
+    def read(self, line: str) -> None:
+        if line.startswith('{"type":"log"'):
+            with suppress(ValueError, KeyError):
+                line = str(json.loads(line)["msg"])
+        if "loading draft model" in line:
+            self._reads_draft = True
+        elif "n_slots" in line:
+            self._reads_draft = False
+        if self._reads_draft:
+            self._look_for_cause(line)
+            return
+        if "loading model tensors" in line:
+            self._found.clear()  # what came before was a trial run of --fit
+        super().read(line)
+
+    def observe(self, ask: Ask, model: str) -> Observed:
+        context = ask("/props").number_at("default_generation_settings", "n_ctx") or self._count("slot")
+        return replace(self._from_log(context), prefix_caching=self._reuses_prefix(ask, model))
+
+    def _reuses_prefix(self, ask: Ask, model: str) -> bool | None:
+        """No line or endpoint says so; but the cache is still empty, so a trial evicts nothing."""
+        request = {"model": model, "prompt": "1 2 3 4 5 6", "max_tokens": 1, "temperature": 0}
+        first, second = (ask("/v1/completions", request).number_at("timings", "prompt_n") for _ in range(2))
+        if first is None or second is None:
+            return None
+        # Recurrent and sliding layers reuse a prefix only from a checkpoint, which a short prompt lacks.
+        is_dense = len(self._all("cache")) == 1 and not self._buffers("RS")
+        return True if second < first else (False if is_dense else None)
+
+    def _from_log(self, context: int | None) -> Observed:
+        cache = next(iter(self._all("cache")), None)
+        pool = int(cache[1]) * int(cache[3] or 1) if cache else self._count("pool")
+        slots = self._count("slots")
+        fused = self._last("resolved") or self._last("flash")
+        return Observed(
+            k=_NAMES.get(cache[4], cache[4]) if cache else None,
+            v=_NAMES.get(cache[5], cache[5]) if cache else None,
+            context=context,
+            capacity_tokens=pool,
+            concurrency=min(pool / context, slots or pool) if pool and context else None,
+            flash_attention={"enabled": True, "1": True, "disabled": False, "0": False}.get(fused or ""),
+            attention_on_gpu=self._attention_on_gpu(),
+            gpu_layers=self._gpu_layers(),
+            weights_bytes=self._fullest("model"),
+            kv_bytes=self._fullest("KV", "RS"),
+        )
+
+    def _buffers(self, *kinds: str) -> dict[str, float]:
+        """MiB by device, with every kind of host memory as CPU."""
+        sizes: dict[str, float] = {}
+        for name, kind, size in (match.groups() for match in self._all("buffer")):
+            if kind in kinds:
+                on_host = name.startswith(("CPU", "BLAS", "AMX")) or name.endswith("_Host")
+                device = "CPU" if on_host else name.partition("_")[0]
+                sizes[device] = sizes.get(device, 0) + float(size)
+        return sizes
+
+    def _fullest(self, *kinds: str) -> int | None:
+        sizes = self._buffers(*kinds)
+        on_gpus = [size for device, size in sizes.items() if device != "CPU"]
+        return round(max(on_gpus or sizes.values()) * MIB) if sizes else None
+
+    def _gpu_layers(self) -> int | str | None:
+        # A build that finds no GPU may still claim to have offloaded every layer.
+        if set(self._buffers("model")) == {"CPU"}:
+            return 0
+        for offloaded, total in (match.groups() for match in self._all("layers")):
+            return "all" if offloaded == total else int(offloaded)
+        return None
+
+    def _attention_on_gpu(self) -> bool | None:
+        if self._gpu_layers() == 0:
+            return False
+        if self._gpu_layers() != "all" or any(self.value_of(flag) is not None for flag in _CPU_ON_PURPOSE):
+            return None
+        if "CPU" in self._buffers("KV"):
+            return False
+        splits, layers = self._count("splits"), sum(int(match[2]) for match in self._all("cache"))
+        # The input and each GPU make one split; a layer whose attention goes to the CPU adds two.
+        extra = splits - len({"CPU", *self._buffers("model")}) if splits else None
+        if extra is None or 0 < extra < 2 * layers:
+            return None
+        return extra <= 0
+
+    def counters(self, text: str) -> Counters:
+        samples = Samples(text, "llamacpp:")
+        cached, computed = samples.total("prompt_tokens_cached_total"), samples.total("prompt_tokens_total")
+        return Counters(
+            running=samples.total("requests_processing"),
+            waiting=samples.total("requests_deferred"),
+            prefix_queries=None if cached is None or computed is None else cached + computed,
+            prefix_hits=cached,
+            progress=(computed, samples.total("n_decode_total"), samples.total("tokens_predicted_total")),
+        )
+
+
+MONITOR = LlamaServerMonitor

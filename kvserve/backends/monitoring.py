@@ -1,0 +1,214 @@
+"""The contract between supervision and an engine's `monitor.py`: how to read its log and endpoints.
+
+A supervisor holds these modules for as long as it runs, so they import nothing of planning.
+"""
+
+import json
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+from kvserve.core.observation import Counters, Observed
+
+_LONGEST_QUOTE = 400
+_PREFIX = re.compile(
+    r"(?:\(\w+ pid=\d+\) ?)?(?:[A-Z]+ \d\d-\d\d [\d:]+ \[[^\]]*\] |\[\d{4}-[^\]]*\] |\d+(?:\.\d+){3} [A-Z] )?"
+)
+_WARNING = re.compile(r"(?:\(\w+ pid=\d+\) ?)?(?:WARNING|INFO) |\d+(?:\.\d+){3} W ")
+_SOME_ERROR = re.compile(r"[\w.]*(?:Error|Exception)(?::|$)|(?:\S+ ){0,4}?(?i:error|fatal)\b ?[:\w]")
+_SAMPLE = re.compile(r'([\w:]+)(?:\{((?:[^"}]|"(?:[^"\\]|\\.)*+")*+)\})? (\S+)')
+_LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int | None
+    """None where no answer came."""
+    text: str = ""
+    timed_out: bool = False
+
+    def at(self, *path: str | int) -> Any:
+        """The value at this place in a successful JSON reply, or None."""
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            value = json.loads(self.text) if self.status == 200 else None
+            for step in path:
+                value = value[step]  # type: ignore[index]
+            return value
+        return None
+
+    def number_at(self, *path: str | int) -> int | None:
+        value = self.at(*path)
+        return value if isinstance(value, int) else None
+
+
+class Ask(Protocol):
+    def __call__(self, path: str, body: Mapping[str, object] | None = None) -> Reply:
+        """GET, or POST with a body. It never raises."""
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    line: str
+    """The engine's own words."""
+    fix: str | None = None
+
+
+SHRINK = "Lower context or concurrency, or choose a smaller kv_cache.precision"
+PORT_FIX = "Stop the program that holds the port, or set another server.port."
+FLAG_FIX = "This release of the engine does not take that argument; correct it under backends.NAME.args."
+_COMMON_CAUSES = {
+    r"(?i:address already in use)": PORT_FIX,
+    r"CUDA out of memory|HIP out of memory": (
+        "Lower memory_fraction, so that more is left beside the cache, or stop other programs on the GPU."
+    ),
+    r"error: (?:unrecognized arguments|argument |the following arguments|ambiguous option)": FLAG_FIX,
+    r"is greater than the derived (?:max_model_len|context_length)": (
+        "Lower context to the model's limit, or raise that limit with model.rope_scaling."
+    ),
+    r"GatedRepoError|RepositoryNotFoundError": "Check the model's name, and set HF_TOKEN if it is gated.",
+    r"Please pass the argument `trust_remote_code": (
+        "If you trust the model's own code, add --trust-remote-code under backends.NAME.args."
+    ),
+    r"error while loading shared libraries": "The engine's installation is incomplete; install it again.",
+    r"No space left on device": "Free some disk space; in a container, also raise the size of /dev/shm.",
+}
+
+
+class Samples:
+    """The Prometheus samples with a prefix. A general parser would triple the cost of idle supervision."""
+
+    def __init__(self, text: str, prefix: str) -> None:
+        self._text, self._prefix = "\n" + text, prefix
+
+    def each(self, name: str) -> list[tuple[dict[str, str], float]]:
+        found, start, head = [], 0, f"\n{self._prefix}{name}"
+        while start := self._text.find(head, start) + 1:
+            sample = _SAMPLE.match(self._text, start)
+            with suppress(ValueError):
+                if sample and sample[1] == head[1:] and math.isfinite(value := float(sample[3])):
+                    found.append((dict(_LABEL.findall(sample[2] or "")), value))
+        return found
+
+    def total(self, name: str) -> float | None:
+        return self._joined(name, sum)
+
+    def highest(self, name: str) -> float | None:
+        return self._joined(name, max)
+
+    def _joined(self, name: str, join: Callable[[list[float]], float]) -> float | None:
+        values = [value for _, value in self.each(name)]
+        return join(values) if values else None
+
+
+class Monitor(ABC):
+    """Follows one start of an engine."""
+
+    ready_path: ClassVar[str] = "/health"
+    """Gives 200, with no key, once the engine serves."""
+    alive_path: ClassVar[str] = "/health"
+    """Answers while the engine is busy, and disturbs no request."""
+    has_workers: ClassVar[bool]
+    """The process that answers HTTP is not the one that computes, so its answers prove little."""
+    key_flag: ClassVar[str] = "--api-key"
+    key_variable: ClassVar[str | None] = None
+    patterns: ClassVar[Mapping[str, str]]
+    """Log lines to keep, by a name of the monitor's choice."""
+    phases: ClassVar[Mapping[str, str]]
+    """Text in the log -> what the engine is doing from then on."""
+    causes: ClassVar[Mapping[str, str]]
+    """Pattern of an error line -> its fix."""
+
+    def __init__(self, argv: Sequence[str] = ()) -> None:
+        self.argv = tuple(argv)
+        self.phase = "starting the engine"
+        self.metrics_path: str | None = "/metrics"
+        self._found: dict[str, list[re.Match[str]]] = {}
+        self._patterns = [(name, re.compile(pattern)) for name, pattern in self.patterns.items()]
+        self._causes = [(re.compile(text), fix) for text, fix in {**self.causes, **_COMMON_CAUSES}.items()]
+        self._known: Diagnosis | None = None
+        self._first_error: str | None = None
+        self.last_line = ""
+
+    def read(self, line: str) -> None:
+        """Take the next line of the engine's output."""
+        for name, pattern in self._patterns:
+            if (match := pattern.search(line)) and len(kept := self._found.setdefault(name, [])) < 64:
+                kept.append(match)
+        self.phase = next((phase for text, phase in self.phases.items() if text in line), self.phase)
+        if self._known is None and not _WARNING.match(line):
+            self._look_for_cause(_PREFIX.sub("", line, count=1))
+
+    def _look_for_cause(self, text: str) -> None:
+        quote = " ".join(text[:_LONGEST_QUOTE].split()) + (" ..." if len(text) > _LONGEST_QUOTE else "")
+        self.last_line = quote or self.last_line
+        # A traceback also quotes source lines, which hold messages that were never raised.
+        if text.startswith("    ") and not quote.startswith("assert "):
+            return
+        if fix := next((fix for pattern, fix in self._causes if pattern.search(text)), None):
+            self._known = Diagnosis(quote, fix)
+        elif self._first_error is None and _SOME_ERROR.match(text):
+            self._first_error = quote
+
+    def diagnosis(self) -> Diagnosis | None:
+        """The first error with a known cause, or else the first error of any kind."""
+        return self._known or (Diagnosis(self._first_error) if self._first_error else None)
+
+    @abstractmethod
+    def observe(self, ask: Ask, model: str) -> Observed:
+        """Called once, after the first token."""
+
+    def counters(self, text: str) -> Counters | None:
+        """Read the body of `metrics_path`."""
+        return None
+
+    def may_probe(self, clients_wait: Callable[[], bool]) -> bool:
+        """Whether `probe` is harmless now."""
+        return False
+
+    def probe(self, ask: Ask, model: str) -> Reply:
+        """Have the engine compute one token."""
+        return ask("/v1/completions", {"model": model, "prompt": "1", "max_tokens": 1, "temperature": 0})
+
+    def api_key(self, environment: Mapping[str, str]) -> str | None:
+        """The key that reaches the engine past the profile's `api_key_env`, if any."""
+        if file := self.value_of("--api-key-file"):
+            with suppress(OSError, ValueError, StopIteration):
+                return next(line for line in Path(file).read_text().splitlines() if line and line[0] != "#")
+        return self.value_of(self.key_flag) or environment.get(self.key_variable or "") or None
+
+    @property
+    def uses_tls(self) -> bool:
+        return any(map(self.value_of, ("--ssl-certfile", "--ssl-cert-file")))
+
+    def value_of(self, flag: str) -> str | None:
+        for word, following in reversed(list(zip(self.argv, (*self.argv[1:], ""), strict=False))):
+            name, equals, value = word.partition("=")
+            if name.replace("_", "-") == flag:
+                return value if equals else following
+        return None
+
+    def _all(self, name: str) -> list[re.Match[str]]:
+        return self._found.get(name, [])
+
+    def _last(self, name: str) -> str | None:
+        return self._found[name][-1][1] if self._found.get(name) else None
+
+    def _count(self, name: str) -> int | None:
+        return whole(self._last(name))
+
+
+def whole(text: object) -> int | None:
+    digits = str(text).replace(",", "")
+    return int(digits) if digits.isdecimal() else None
+
+
+def new_monitor(backend: str, argv: Sequence[str] = ()) -> Monitor:
+    """`backend` is one of `core.names.BACKENDS`."""
+    monitor: Monitor = import_module(f"kvserve.backends.{backend.replace('-', '_')}.monitor").MONITOR(argv)
+    return monitor

@@ -1,0 +1,123 @@
+"""Reading SGLang. Its /health computes a token, and gives 503 after any 20 s with no output."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+from kvserve.backends.monitoring import FLAG_FIX, SHRINK, Ask, Monitor, Reply, Samples
+from kvserve.core.names import NOMINAL_BITS
+from kvserve.core.observation import Counters, Observed
+from kvserve.core.units import GIB
+
+_TORCH_NAMES = {
+    "bfloat16": "bf16",
+    "float16": "f16",
+    "float32": "f32",
+    "float8_e4m3fn": "fp8_e4m3",
+    "float8_e4m3fnuz": "fp8_e4m3",
+    "float8_e5m2": "fp8_e5m2",
+}
+_OTHER_BACKEND = "Choose another attention_backend or kv_cache.precision, or leave both to kvserve."
+
+
+class SglangMonitor(Monitor):
+    alive_path = "/v1/models"
+    has_workers = True
+    patterns: ClassVar = {
+        "dtype": r"(?:KV Cache is allocated\. dtype|Using KV cache dtype): torch\.(\w+)",
+        "tokens": r"max_total_num_tokens=(\d+), chunked_prefill_size",
+        "context": r"max_running_requests=\d+, context_len=(\d+)",
+        "device": r"context_len=\d+, available_(cpu|gpu)_mem",
+        "weights": r"Load weight end\..{0,200} mem usage=([\d.]+) GB",
+    }
+    phases: ClassVar = {
+        "server_args=": "starting workers",
+        "Load weight begin": "loading weights",
+        "Load weight end": "allocating the cache",
+        "graph begin": "capturing graphs",
+        "Uvicorn running": "warming up",
+    }
+    causes: ClassVar = {
+        r"Loaded weights leave no GPU memory|Not enough memory\. Please try to increase": (
+            "The weights leave no room for a cache; raise memory_fraction, add GPUs or take a smaller model."
+        ),
+        r"Capture (?:cuda|prefill CUDA) graph failed": "Lower memory_fraction, so that the graphs have room.",
+        r"chunked_prefill_size must be divisible": "Make chunked_prefill a multiple of kv_cache.block_size.",
+        r"are mutually exclusive": "Take one of the two settings out of the profile.",
+        r"was removed in SGLang": FLAG_FIX,
+        r"KV4 MHA expects|TRTLLM MHA backend for|requires Blackwell SM|Backend requires SM": _OTHER_BACKEND,
+        r"fp8e4nv not supported in this architecture": _OTHER_BACKEND,
+        r"cannot hold even one request|state cache is too small": f"{SHRINK}; or raise memory_fraction.",
+        r"Not enough host memory available": "Lower kv_cache.offload.",
+        r"The memory capacity is unbalanced": "Another program holds memory on one of the GPUs; stop it.",
+    }
+
+    def observe(self, ask: Ask, model: str) -> Observed:
+        info = ask("/server_info")
+        info = ask("/get_server_info") if info.status == 404 else info
+        kind = self._cache_type(info.at("kv_cache_dtype"))
+        tokens = info.number_at("max_total_num_tokens") or self._count("tokens")
+        promised = self._count("context") or ask("/v1/models").number_at("data", 0, "max_model_len")
+        # It starts with a pool below the context, and then refuses the requests that do not fit.
+        context = min(promised, tokens) if promised and tokens else None
+        on_gpu = None if self._last("device") is None else self._last("device") == "gpu"
+        no_radix, weights = info.at("disable_radix_cache"), self._last("weights")
+        return Observed(
+            k=kind,
+            v=kind,
+            context=context,
+            capacity_tokens=tokens,
+            concurrency=tokens / context if tokens and context else None,
+            attention_backend=info.at("attention_backend") or info.at("decode_attention_backend"),
+            attention_on_gpu=on_gpu,
+            block_size=info.number_at("page_size"),
+            prefix_caching=None if no_radix is None else not no_radix,
+            gpu_layers=None if on_gpu is None else "all" if on_gpu else 0,
+            # On the CPU that figure is a difference of free host RAM, which others change too.
+            weights_bytes=round(float(weights) * GIB) if weights and on_gpu else None,
+            kv_bytes=self._cache_bytes(ask, info),
+        )
+
+    def _cache_type(self, asked: object) -> str | None:
+        stored = self._last("dtype")
+        if stored and asked in NOMINAL_BITS and asked not in _TORCH_NAMES.values():
+            return str(asked)  # block-scaled types are logged as the type that their bytes are kept in
+        return _TORCH_NAMES.get(stored or "")
+
+    def _cache_bytes(self, ask: Ask, info: Reply) -> int | None:
+        exact = Samples(ask("/metrics").text, "sglang:").highest("kv_cache_memory_usage_gb")
+        size = exact or info.at("internal_states", 0, "memory_usage", "kvcache")
+        return round(size * GIB) if isinstance(size, float) else None
+
+    def counters(self, text: str) -> Counters:
+        samples = Samples(text, "sglang:")
+        prompts, usage = samples.total("prompt_tokens_total"), samples.highest("token_usage")
+
+        def since_start(name: str) -> float | None:
+            """Such a counter has no sample until it first counts."""
+            return None if prompts is None else samples.total(name) or 0
+
+        return Counters(
+            cache_usage=usage,
+            running=samples.total("num_running_reqs"),
+            waiting=samples.total("num_queue_reqs"),
+            requests=samples.total("num_requests_total"),
+            prefix_queries=prompts,
+            prefix_hits=since_start("cached_tokens_total"),
+            preemptions=since_start("num_retracted_requests_total"),
+            evicted_tokens=since_start("evicted_tokens_total"),
+            progress=(
+                prompts,
+                usage,
+                *map(samples.total, ("generation_tokens_total", "realtime_tokens_total")),
+            ),
+        )
+
+    def may_probe(self, clients_wait: Callable[[], bool]) -> bool:
+        return True
+
+    def probe(self, ask: Ask, model: str) -> Reply:
+        """Its own probe, which the scheduler drops while it has work for users."""
+        return ask("/health_generate")
+
+
+MONITOR = SglangMonitor

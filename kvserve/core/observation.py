@@ -1,0 +1,54 @@
+"""What a running engine says of itself. None always means that it did not say."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Observed:
+    """The settings in effect, read back from the engine's log and endpoints."""
+
+    k: str | None = None
+    v: str | None = None
+    context: int | None = None
+    """The most tokens that one request can get."""
+    capacity_tokens: int | None = None
+    concurrency: float | None = None
+    """Requests of that length that fit at once."""
+    flash_attention: bool | None = None
+    attention_backend: str | None = None
+    attention_on_gpu: bool | None = None
+    block_size: int | None = None
+    prefix_caching: bool | None = None
+    gpu_layers: int | str | None = None
+    """A number, or `all`."""
+    weights_bytes: int | None = None
+    kv_bytes: int | None = None
+    """Like `weights_bytes`: on the fullest GPU, or in host RAM where none is used."""
+
+
+@dataclass(frozen=True)
+class Verified:
+    """One setting, as requested and as in effect. `ok` is None where it could not be read."""
+
+    setting: str
+    requested: object
+    effective: object
+    ok: bool | None
+
+
+@dataclass(frozen=True)
+class Counters:
+    """One reading of an engine's metrics. The totals count from the engine's start."""
+
+    cache_usage: float | None = None
+    running: float | None = None
+    waiting: float | None = None
+    requests: float | None = None
+    prefix_queries: float | None = None
+    prefix_hits: float | None = None
+    preemptions: float | None = None
+    evicted_tokens: float | None = None
+    progress: tuple[float | None, ...] = ()
+    """Figures that change whenever the engine gets work done."""
+    asleep: bool = False
+    """It was told to pause, so it owes no answers."""

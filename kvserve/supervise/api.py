@@ -1,0 +1,127 @@
+"""Serve a profile for the length of a `with` block."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kvserve.core.errors import CheckFailed, EngineFailed
+from kvserve.core.observation import Observed, Verified
+from kvserve.fetch.weights import fetch_weights
+from kvserve.planning.api import plan as make_plan
+from kvserve.planning.plan import Plan
+from kvserve.profile.loading import Profile
+from kvserve.runstate.claim import Claim
+from kvserve.runstate.record import Folder, Record, State
+from kvserve.supervise.prepare import make_job, require_launchable, require_port
+from kvserve.supervise.supervisor import Event, Observer, Supervisor, clear_leftovers
+
+
+class Server:
+    """A running server. Its properties follow it through restarts."""
+
+    def __init__(self, plan: Plan, supervisor: Supervisor) -> None:
+        self.plan = plan
+        self.name: str = supervisor.job.name
+        self.model: str = supervisor.job.model
+        """What clients send as "model"."""
+        self.url: str = supervisor.record.url or ""
+        """Without /v1."""
+        self.log_path: Path = supervisor.folder.log
+        self._supervisor = supervisor
+
+    @property
+    def engine_pid(self) -> int | None:
+        return self._supervisor.record.engine_pid
+
+    @property
+    def verified(self) -> tuple[Verified, ...]:
+        return self._supervisor.verified
+
+    @property
+    def observed(self) -> Observed:
+        return self._supervisor.observed
+
+    def status(self) -> dict[str, Any]:
+        """What `kvserve status NAME --json` prints."""
+        return self._supervisor.record.as_json()
+
+
+class _Progress(Observer):
+    def __init__(self, report: Callable[[str], None]) -> None:
+        self._report = report
+        self.settled = threading.Event()
+        self.ended = threading.Event()
+        self.failure: Exception | None = None
+        self.was_ready = False
+
+    def event(self, event: Event, record: Record) -> None:
+        self._report(event.message)
+        if event.kind == State.READY:
+            self.was_ready = True
+            self.settled.set()
+
+    def supervise(self, supervisor: Supervisor) -> None:
+        try:
+            supervisor.run()
+        except Exception as error:
+            self.failure = error
+        finally:
+            self.ended.set()
+            self.settled.set()
+
+
+@contextmanager
+def serve(
+    profile: Plan | Profile | str | os.PathLike[str],
+    *,
+    verify: bool = True,
+    force: bool = False,
+    probes: bool = True,
+    name: str | None = None,
+    report: Callable[[str], None] = lambda step: None,
+) -> Iterator[Server]:
+    """Check, start, verify and supervise a server; on leaving the block, stop all its processes.
+
+    Raises CheckFailed if the check has errors, unless `force`. Raises EngineFailed if the server does not
+    start or, unless `verify` is off, runs with other settings; and on leaving, if it failed for good meanwhile.
+    With `probes` off, kvserve sends a ready engine nothing: it notices an exit, but no hang.
+    `report` is told each step, from another thread.
+    """
+    plan = profile if isinstance(profile, Plan) else make_plan(profile)
+    if not (plan.ok or force):
+        raise CheckFailed(plan.errors)
+    job = make_job(plan, name=name)
+    require_launchable(plan, job)
+    progress = _Progress(report)
+    with ExitStack() as cleanup:
+        claim = Claim.take(job.name)
+        cleanup.callback(claim.release)
+        clear_leftovers(Folder(job.name))
+        require_port(job)
+        plan = fetch_weights(plan, report)
+        job = replace(make_job(plan, name=name), verify=verify, probes=probes)
+        supervisor = Supervisor(job, progress, owns_process=False)
+        cleanup.callback(claim.listen(supervisor.request_stop))
+        threading.Thread(target=progress.supervise, args=(supervisor,), daemon=True).start()
+        cleanup.callback(_stop, supervisor, progress.ended)
+        progress.settled.wait()
+        if not progress.was_ready:
+            raise progress.failure or EngineFailed(f"{job.name} was stopped before it was ready.")
+        yield Server(plan, supervisor)
+    if progress.failure:
+        raise progress.failure
+
+
+def _stop(supervisor: Supervisor, ended: threading.Event) -> None:
+    supervisor.request_stop()
+    try:
+        ended.wait()
+    except BaseException:
+        # A second Ctrl-C hurries the stop, and must not abandon it.
+        supervisor.request_stop()
+        ended.wait()
+        raise

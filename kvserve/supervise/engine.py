@@ -1,0 +1,106 @@
+"""One run of an engine: its processes, its output, and the way to its port."""
+
+import os
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from kvserve.backends.monitoring import Diagnosis, new_monitor
+from kvserve.core.errors import EngineFailed
+from kvserve.core.network import local_url
+from kvserve.supervise import secrets
+from kvserve.supervise.client import Client
+from kvserve.supervise.drain import Drain
+from kvserve.supervise.job import Job
+from kvserve.supervise.tree import Tree
+
+
+def url_of(job: Job) -> str:
+    monitor, url = new_monitor(job.backend, job.launch.argv), local_url(job.host, job.port)
+    url += (monitor.value_of("--api-prefix") or "").rstrip("/")
+    return url.replace("http", "https", 1) if monitor.uses_tls else url
+
+
+def key_of(job: Job) -> str | None:
+    if job.key_variable:
+        return secrets.secret(job.key_variable)
+    return new_monitor(job.backend, job.launch.argv).api_key(secrets.environment_for(job.launch))
+
+
+def mask_for(job: Job) -> secrets.Mask:
+    return secrets.Mask((key_of(job), secrets.environment_for(job.launch).get("HF_TOKEN", "").strip()))
+
+
+class Engine:
+    def __init__(
+        self, job: Job, folder: Path, store: Callable[[bytes], None], on_change: Callable[[], None]
+    ) -> None:
+        self.job = job
+        self.monitor = new_monitor(job.backend, job.launch.argv)
+        self.was_ready = False
+        self._url, self._key = url_of(job), key_of(job)
+        files = secrets.write_files(job.launch, folder)
+        self._files = list(files.values())
+        argv = [str(files.get(word, word)) for word in job.launch.argv]
+        self.output = Drain(mask_for(job), store, self.monitor.read)
+        try:
+            environment = secrets.environment_for(job.launch)
+            self.tree = Tree(argv, environment, self._files, self.output.engine_end, on_change)
+        except EngineFailed:
+            self._remove_files()
+            raise
+        finally:
+            os.close(self.output.engine_end)
+
+    def client(self, timeout: float | None, *, with_key: bool = True) -> Client:
+        return Client(self._url, timeout, self._key if with_key else None)
+
+    def mark_ready(self) -> None:
+        self.was_ready = True
+        self.output.read = None
+        if self.job.serves_api:
+            self._remove_files()
+
+    def close(self) -> None:
+        self.output.finish()
+        self.tree.close()
+        self._remove_files()
+
+    def _remove_files(self) -> None:
+        for path in self._files:
+            with suppress(OSError):
+                path.unlink()
+
+    def how_it_ended(self) -> str:
+        code = self.tree.exit_code
+        if code is None:
+            return "was killed"
+        if code >= 0:
+            return f"exited with code {code}"
+        try:
+            return f"was killed by {signal.Signals(-code).name}"
+        except ValueError:
+            return f"was killed by signal {-code}"
+
+    def diagnosis(self, *, died: bool) -> Diagnosis | None:
+        """Before it was ready, from all its output; later, from the last of it."""
+        monitor = self.monitor
+        if self.was_ready:
+            monitor = new_monitor(self.job.backend, self.job.launch.argv)
+            for line in self.output.last_words():
+                monitor.read(line)
+        found = monitor.diagnosis()
+        if found and found.fix:
+            return found
+        line = found.line if found else "" if self.was_ready else monitor.last_line
+        fix = _FIXES.get(self.tree.exit_code or 0) if died and not found else None
+        return Diagnosis(line, fix) if line or fix else None
+
+
+_FIXES = {
+    -9: "If nobody killed it, the system may have run out of memory; `dmesg` would say so.",
+    -4: "The engine was built for a newer CPU; install a build for this one.",
+    -11: "It crashed before it could log a reason; try kv_cache.precision: 16bit, or a newer release.",
+    -6: "It aborted; check the values under backends.NAME.args, or try a newer release.",
+}

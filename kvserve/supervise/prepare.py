@@ -1,0 +1,82 @@
+"""From a plan to a job: refuse what cannot start, before anything is downloaded."""
+
+import os
+from dataclasses import replace
+
+from kvserve.core.errors import EngineFailed, UsageError
+from kvserve.planning.plan import Plan
+from kvserve.supervise.job import Job, Policy, Wanted
+from kvserve.supervise.ports import require_free_port
+
+
+def require_launchable(plan: Plan, job: Job) -> None:
+    if not plan.facts.engine.is_installed:
+        named = plan.decision.options.command
+        where = f"at {named[0]}" if named else "on PATH or in this Python"
+        raise EngineFailed(
+            f"{job.title} was not found {where}. {plan.backend.install_advice.rstrip('.')}, "
+            f"or say where it is with backends.{job.backend}.command."
+        )
+    if job.key_variable:
+        key = os.environ.get(job.key_variable, "").strip()
+        if not key:
+            raise UsageError(
+                f"server.api_key_env names {job.key_variable}, which is empty or not set; export the key in it"
+            )
+        if not (key.isascii() and key.isprintable()):
+            raise UsageError(
+                f"{job.key_variable} must hold one line of ASCII, as clients send it in a header"
+            )
+
+
+def require_port(job: Job) -> None:
+    if job.serves_api:
+        require_free_port(job.host, job.port)
+
+
+def make_job(plan: Plan, *, name: str | None = None, rank: int | None = None, head: str | None = None) -> Job:
+    options, request = plan.decision.options, plan.decision.request
+    job = Job(
+        name=name or plan.profile.name,
+        backend=plan.backend.name,
+        title=plan.backend.title,
+        model=request.served_name,
+        launch=plan.launch,
+        host=options.server.host,
+        port=options.server.port,
+        key_variable=options.server.api_key_env,
+        policy=Policy(**options.health.model_dump(), **options.restart.model_dump()),
+        wanted=_wanted(plan),
+        gpu_handles=tuple(gpu.handle for gpu in request.gpus if gpu.vendor == "nvidia"),
+    )
+    if rank is None and head is None:
+        passed = next((index for index, word in enumerate(options.args) if "node-rank" in word), None)
+        if passed is not None:
+            words = "=".join(options.args[passed : passed + 2]).split("=")
+            return replace(job, serves_api=words[1:2] == ["0"])
+        if options.parallel.nodes == 1:
+            return job
+    if rank is None or head is None:
+        raise UsageError("a server on several machines needs both --node-rank R and --head HOST:PORT on each")
+    from kvserve.backends.cluster import node_launch
+
+    launch = node_launch(plan.decision, plan.backend, rank, head)
+    # The machines of a cluster often share their home, and so the state folder.
+    return replace(
+        job, launch=launch, serves_api=not rank, name=f"{job.name}-rank{rank}" if rank else job.name
+    )
+
+
+def _wanted(plan: Plan) -> Wanted:
+    options = plan.decision.options
+    k, v = options.wanted_types
+    is_open = {
+        "k": k == "auto",
+        "v": v == "auto",
+        "flash_attention": options.flash_attention == "auto",
+        "attention_backend": options.attention_backend is None,
+        "block_size": options.kv_cache.block_size == "auto",
+    }
+    layers = options.gpu_layers if plan.backend.reads_gguf else "all"
+    left_open = frozenset(setting for setting, holds in is_open.items() if holds)
+    return Wanted(plan.settings, plan.memory, layers if plan.decision.request.gpus else 0, left_open)

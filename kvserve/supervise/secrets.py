@@ -1,0 +1,57 @@
+"""Hand secrets to the engine outside its arguments, and keep them out of everything else."""
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from kvserve.core.errors import EngineFailed
+from kvserve.core.launch import Launch
+from kvserve.core.storage import write_atomically
+
+MASK = "***"
+# The service manager's line belongs to the supervisor.
+_NOT_INHERITED = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
+
+
+def secret(variable: str) -> str:
+    """A key that comes from a file often ends in a line break, which no client can send."""
+    return os.environ.get(variable, "").strip()
+
+
+def environment_for(launch: Launch) -> dict[str, str]:
+    dropped = {*launch.unset_env, *_NOT_INHERITED}
+    inherited = {name: value for name, value in os.environ.items() if name not in dropped}
+    return inherited | dict(launch.env) | {name: secret(source) for name, source in launch.env_from.items()}
+
+
+def write_files(launch: Launch, folder: Path) -> dict[str, Path]:
+    """The launch's private files, by the names that stand for them in its arguments."""
+    paths = {name: folder / name for name in launch.files}
+    try:
+        for name, text in launch.files.items():
+            write_atomically(paths[name], re.sub(r"\$\{(\w+)\}", lambda match: secret(match[1]), text), 0o600)
+    except OSError as error:
+        raise EngineFailed(f"Cannot write to {folder} ({error.strerror}); set KVSERVE_STATE_DIR.") from None
+    return paths
+
+
+class Mask:
+    def __init__(self, secrets: Iterable[str | None]) -> None:
+        # Engines print their settings through repr or JSON, which escape quotes and backslashes.
+        forms = {
+            form
+            for each in filter(None, secrets)
+            for form in (each, repr(each)[1:-1], json.dumps(each)[1:-1], each.replace("'", "\\'"))
+        }
+        self._forms = [os.fsencode(form) for form in sorted(forms, key=len, reverse=True)]
+        self.longest = max(map(len, self._forms), default=0)
+
+    def data(self, data: bytes) -> bytes:
+        for form in self._forms:
+            data = data.replace(form, MASK.encode())
+        return data
+
+    def text(self, text: str) -> str:
+        return self.data(text.encode(errors="replace")).decode(errors="replace")

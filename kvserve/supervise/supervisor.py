@@ -1,0 +1,359 @@
+"""The state machine. One thread runs it and changes the state; all others only wake it."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from queue import Empty, SimpleQueue
+from typing import TypeVar
+
+from kvserve.backends.monitoring import new_monitor
+from kvserve.core.errors import EngineFailed, ExitCode
+from kvserve.core.observation import Counters, Observed, Verified
+from kvserve.runstate.logfile import LogFile
+from kvserve.runstate.record import Folder, Record, State
+from kvserve.supervise import startup, verify
+from kvserve.supervise.cache_health import advise, metrics_from
+from kvserve.supervise.calls import Call
+from kvserve.supervise.engine import Engine, mask_for, url_of
+from kvserve.supervise.gpus import GpuMemory
+from kvserve.supervise.hangs import HangDetector
+from kvserve.supervise.job import Job
+from kvserve.supervise.ports import port_taken, require_free_port
+from kvserve.supervise.probes import Prober
+from kvserve.supervise.restarts import RestartBudget
+from kvserve.supervise.tree import kill_recorded, stamp_of
+
+Result = TypeVar("Result")
+
+TRANSITIONS = {
+    State.STARTING: {State.READY, State.STOPPING},
+    State.READY: {State.UNHEALTHY, State.RESTARTING, State.STOPPING},
+    State.UNHEALTHY: {State.READY, State.RESTARTING, State.STOPPING},
+    State.RESTARTING: {State.READY, State.RESTARTING, State.STOPPING},
+    State.STOPPING: {State.STOPPED, State.FAILED},
+}
+_PULSE_SECONDS = 1.0
+_ORPHAN_GRACE_SECONDS = 0.5
+"""For the workers of an engine that has died. They serve nobody, and hold the GPU."""
+_KILL_SECONDS = 60.0
+_GPU_SETTLE_SECONDS = 0.5
+_WORKER_NODE_SECONDS = 2.0
+"""A node with no API counts as started once it has lived this long."""
+
+
+class GaveUp(EngineFailed):
+    """The engine kept failing, and the profile's restarts are used up."""
+
+    exit_code = ExitCode.GAVE_UP
+
+
+class _Contradiction(EngineFailed):
+    """The engine runs with other settings. It would do so again."""
+
+
+class _StopRequested(Exception):
+    pass
+
+
+class _EngineExited(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: str
+    """A state's name, or phase, verified or warning."""
+    message: str
+
+
+class Observer:
+    """Told what happens. No method may block."""
+
+    pulse_seconds = _PULSE_SECONDS
+
+    def event(self, event: Event, record: Record) -> None:
+        pass
+
+    def pulse(self, record: Record) -> None:
+        """The state machine is running."""
+
+    def output(self, data: bytes) -> None:
+        """Whole lines of the engine's output, with secrets masked."""
+
+
+class Supervisor:
+    def __init__(self, job: Job, observer: Observer, *, owns_process: bool) -> None:
+        self.job, self._observer = job, observer
+        self.folder = Folder(job.name)
+        self.record = first_record(job, owns_process=owns_process)
+        self.observed = Observed()
+        self.verified: tuple[Verified, ...] = ()
+        self._engine: Engine | None = None
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
+        self._stop_requests = 0
+        self._mask = mask_for(job)
+        self._gpus = GpuMemory(job.gpu_handles)
+        self._log = LogFile(self.folder.log, lambda text: observer.event(Event("warning", text), self.record))
+        self._saved: dict[str, object] = {}
+        self._advised: set[str] = set()
+
+    def request_stop(self) -> None:
+        """Safe in any thread and in a signal handler. A second request kills without waiting."""
+        self._stop_requests += 1
+        self._wake()
+
+    def run(self) -> None:
+        """Return after a requested stop, or raise EngineFailed. Either way no process is left."""
+        try:
+            self._emit(State.STARTING, f"Starting {self.job.title}")
+            self._keep_alive()
+        except _StopRequested:
+            self._shut_down(State.STOPPED, "Stopped")
+        except EngineFailed as error:
+            kind = GaveUp if isinstance(error, GaveUp) else EngineFailed
+            failure = kind(self._mask.text(f"{error}\nLog: {self.folder.log}"))
+            self._shut_down(State.FAILED, str(failure))
+            raise failure from None
+        finally:
+            if self._engine:
+                self._engine.tree.kill()
+            self._log.close()
+
+    def _keep_alive(self) -> None:
+        policy, budget = self.job.policy, RestartBudget(self.job.policy)
+        while True:
+            cause, was_ready = self._run_once()
+            self.record.last_failure = cause = self._mask.text(cause)
+            if self.record.state is State.STARTING or policy.policy == "never":
+                raise EngineFailed(cause)
+            delay = budget.next_delay(time.monotonic(), was_ready=was_ready)
+            if delay is None:
+                raise GaveUp(f"Gave up after {self.record.restarts} restarts. {cause}")
+            self.record.restarts += 1
+            self._enter(State.RESTARTING, f"{cause}\nRestarting" + (f" in {delay:g} s." if delay else "."))
+            self._end_engine()
+            self._wait(delay)
+
+    def _run_once(self) -> tuple[str, bool]:
+        """Why the engine must go, and whether it had been ready."""
+        title, has_died = self.job.title, False
+        try:
+            cause = f"{title} hangs: {self._watch(*self._start())}."
+        except _Contradiction:
+            raise
+        except EngineFailed as error:
+            cause = str(error)
+        except _EngineExited:
+            assert self._engine
+            has_died, when = True, "" if self._engine.was_ready else f" while {self._engine.monitor.phase}"
+            cause = f"{title} {self._engine.how_it_ended()}{when}."
+        if not (engine := self._engine):
+            return cause, False
+        engine.output.catch_up()
+        if "\nFix:" not in cause and (found := engine.diagnosis(died=has_died)):
+            cause += f"\nIt said: {found.line}" if found.line else ""
+            cause += f"\nFix: {found.fix.replace('.NAME.', f'.{self.job.backend}.')}" if found.fix else ""
+        return cause, engine.was_ready
+
+    def _start(self) -> tuple[Engine, Counters | None]:
+        job, began = self.job, time.monotonic()
+        self._wait(0)
+        if job.serves_api:
+            require_free_port(job.host, job.port)
+        self._gpus.mark()
+        engine = self._engine = Engine(job, self.folder.path, self._store_output, self._wake)
+        self.record.engine_pid, self.record.processes = engine.tree.pid, engine.tree.stamps()
+        if not job.serves_api:
+            self._wait(_WORKER_NODE_SECONDS)
+            engine.mark_ready()
+            self._enter(State.READY, "This node is running; clients talk to rank 0")
+            return engine, None
+        self._while_loading(engine, began, lambda: startup.await_health(engine))
+        if not engine.tree.owns(job.port):
+            self._wait(_ORPHAN_GRACE_SECONDS)  # it may just have died
+            raise port_taken(job.port)
+        engine.monitor.phase = "computing a first token"
+        proof = self._while_loading(engine, began, lambda: startup.prove(engine))
+        self.record.processes = engine.tree.stamps()
+        self._verify(proof.observed)
+        engine.mark_ready()
+        self._publish(proof.counters, proof.counters)
+        self._enter(State.READY, f"Ready after {time.monotonic() - began:.1f} s at {self.record.url}")
+        return engine, proof.counters
+
+    def _while_loading(self, engine: Engine, began: float, work: Callable[[], Result]) -> Result:
+        call, limit, told = Call(work, self._wake), self.job.policy.startup_timeout, began
+        while not self._wait(0.25, lambda: call.is_done):
+            now, phase = time.monotonic(), engine.monitor.phase
+            if now - began > limit:
+                raise EngineFailed(
+                    f"{self.job.title} was not ready after {limit:g} s, and still {phase}. "
+                    "If it is only slow, raise health.startup_timeout."
+                )
+            if phase != self.record.detail or now - told >= 30:
+                self.record.detail, told = phase, now
+                self._emit("phase", f"{phase.capitalize()} ({now - began:.0f} s)")
+        return call.result()
+
+    def _verify(self, observed: Observed) -> None:
+        wanted, earlier = self.job.wanted, self.verified
+        self.observed, self.verified = observed, verify.verify(wanted, observed)
+        self.record.verified = [asdict(row) for row in self.verified]
+        self.record.memory = verify.memory_rows(wanted, observed, self._gpu_bytes())
+        if self.verified != earlier:
+            listed = (f"{row.setting} {verify.shown(row.effective)}" for row in self.verified)
+            self._emit("verified", f"In effect: {', '.join(listed)}")
+        if self.job.verify and (cause := verify.contradiction(self.verified)):
+            raise _Contradiction(f"{cause} To serve all the same, pass --no-verify.")
+        for row in self.verified:
+            if row.ok is False:
+                self._emit("warning", f"{verify.difference(row)}.")
+
+    def _watch(self, engine: Engine, at_start: Counters | None) -> str:
+        """Return only when the engine hangs."""
+        policy = self.job.policy
+        while not (self.job.probes and self.job.serves_api):
+            self._wait(policy.interval)
+            self._save()
+        prober = Prober(engine, at_start, self._wake)
+        detector = HangDetector(policy, on_gpu=self.job.wanted.gpu_layers == "all")
+        while True:
+            self._wait(policy.interval)
+            calls = prober.begin_round()
+            alive = calls[0]
+            self._wait(policy.timeout, lambda: all(call.is_done for call in calls))  # noqa: B023
+            self._wait(float("inf"), lambda: alive.is_done)  # noqa: B023
+            reading = prober.reading(alive.result())
+            if cause := detector.judge(reading):
+                return cause
+            self._publish(prober.counters, prober.own_traffic)
+            if detector.failures and self.record.state is State.READY:
+                self._enter(State.UNHEALTHY, f"{self.job.title} is unhealthy: {reading.fault}.")
+            elif not detector.failures and self.record.state is State.UNHEALTHY:
+                self._enter(State.READY, f"{self.job.title} answers again.")
+            self._save()
+
+    def _publish(self, counters: Counters | None, own: Counters | None) -> None:
+        self.record.metrics = metrics_from(counters, own) | {
+            "capacity_tokens": self.observed.capacity_tokens,
+            "gpu_memory_bytes": self._gpu_bytes(),
+            "restarts_total": self.record.restarts,
+        }
+        advice = advise(self.record.metrics)
+        self.record.advice = list(advice.values())
+        for subject in advice.keys() - self._advised:
+            self._advised.add(subject)
+            self._emit("warning", advice[subject])
+
+    def _gpu_bytes(self) -> int | None:
+        return self._gpus.taken_by(set(map(int, self.record.processes)))
+
+    def _shut_down(self, final: State, message: str) -> None:
+        self._enter(State.STOPPING, f"Stopping {self.job.title}")
+        with suppress(EngineFailed):
+            self._end_engine()
+        self.record.pid = self.record.stamp = None
+        self._enter(final, message)
+
+    def _end_engine(self) -> None:
+        """TERM and CONT, TERM again, then KILL; and wait until the processes and their GPU memory are gone."""
+        if not (engine := self._engine):
+            return
+        tree, timeout = engine.tree, self.job.policy.stop_timeout
+        self._engine, pids = None, {process.pid for process in tree.refresh()} | {tree.pid}
+
+        def is_pointless() -> bool:
+            return tree.has_exited or self._stop_requests > 1
+
+        if not tree.has_exited:
+            tree.ask_to_end(everyone=False)
+            self._idle(timeout / 4, is_pointless)
+        # A wrapper may exit at once, and leave the server under it to end in its own time.
+        tree.ask_to_end(everyone=True)
+        self._idle(timeout * 3 / 4, is_pointless)
+        self._idle(min(timeout, _ORPHAN_GRACE_SECONDS), lambda: tree.is_gone)
+        tree.kill()
+        is_gone = self._idle(_KILL_SECONDS, lambda: tree.is_gone and not self._gpus.is_held_by(pids))
+        engine.close()
+        if not is_gone:
+            raise EngineFailed(f"{self.job.title} outlived SIGKILL. A driver or a network disk may be stuck.")
+        # Where NVML names no pid of ours, wait until the memory is back, or has stopped coming back.
+        used = None
+        while not self._gpus.is_as_before() and (used is None or sum(self._gpus.in_use() or ()) < used):
+            used = sum(self._gpus.in_use() or ())
+            self._idle(_GPU_SETTLE_SECONDS, self._gpus.is_as_before)
+        self.record.engine_pid, self.record.processes, self.record.advice = None, {}, []
+        self.record.metrics = metrics_from(None, None) | {"restarts_total": self.record.restarts}
+
+    def _wait(self, seconds: float, until: Callable[[], bool] = lambda: False) -> bool:
+        """Like `_idle`, but a stop request or the engine's exit breaks in."""
+
+        def check() -> bool:
+            if self._stop_requests:
+                raise _StopRequested
+            if self._engine and self._engine.tree.has_exited:
+                raise _EngineExited
+            return until()
+
+        return self._idle(seconds, check, self._observer.pulse_seconds)
+
+    def _idle(self, seconds: float, until: Callable[[], bool], step: float = 0.02) -> bool:
+        """Whether `until` came true in time."""
+        deadline = time.monotonic() + seconds
+        while not until():
+            self._observer.pulse(self.record)
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            with suppress(Empty):
+                self._wakeups.get(timeout=min(left, step))
+        return True
+
+    def _wake(self) -> None:
+        self._wakeups.put(None)
+
+    def _enter(self, state: State, message: str) -> None:
+        assert state in TRANSITIONS[self.record.state], (self.record.state, state)
+        self.record.state, self.record.since = state, time.time()
+        self.record.detail = message if state in (State.UNHEALTHY, State.RESTARTING, State.FAILED) else None
+        self._emit(state, message)
+
+    def _emit(self, kind: str, message: str) -> None:
+        self._save()
+        stamp = time.strftime("%Y-%m-%d %H:%M:%S")
+        self._log.write("".join(f"[kvserve {stamp}] {line}\n" for line in message.splitlines()).encode())
+        self._observer.event(Event(str(kind), message), self.record)
+
+    def _store_output(self, data: bytes) -> None:
+        self._log.write(data)
+        self._observer.output(data)
+
+    def _save(self) -> None:
+        """A full disk must not stop the server; the next round tries again."""
+        if (current := asdict(self.record)) != self._saved:
+            with suppress(OSError):
+                self.folder.write(self.record)
+                self._saved = current
+
+
+def first_record(job: Job, *, owns_process: bool) -> Record:
+    url = url_of(job) if job.serves_api else None
+    return Record(
+        name=job.name,
+        since=time.time(),
+        backend=job.backend,
+        model=job.model,
+        url=url,
+        pid=os.getpid(),
+        metrics=metrics_from(None, None) | {"restarts_total": 0},
+        alive_url=url and url + new_monitor(job.backend).alive_path,
+        stop_timeout=job.policy.stop_timeout,
+        stamp=stamp_of(os.getpid()) if owns_process else None,
+    )
+
+
+def clear_leftovers(folder: Folder) -> None:
+    """Engine processes survive only if their keeper was killed along with their supervisor."""
+    if record := folder.read():
+        kill_recorded(record.processes.items())
