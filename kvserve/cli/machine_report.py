@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from kvserve.backends import get_backend
 from kvserve.backends.base import Backend
 from kvserve.backends.records import Engine
 from kvserve.cli.output import paint, print_json, print_table, wrap
@@ -25,7 +24,7 @@ def report_machine(
     """Print the report, and give the verdict on `required`."""
     profile, gatherer = probe_profile().with_changes(changes), Gatherer(gpu, engine_version)
     machine, chosen = gatherer.machine, profile.options().backend
-    backends = gatherer.with_release([get_backend(name) for name in BACKENDS if chosen in ("auto", name)])
+    backends = gatherer.backends(BACKENDS if chosen == "auto" else [chosen])
     engines = {backend: gatherer.engine(backend, profile.options(backend.name)) for backend in backends}
     grid = {
         kind: {

@@ -1,22 +1,25 @@
 """The `kvserve` command. Each command's module imports what it needs when it runs."""
 
+import gc
 import os
 import sys
 from importlib import import_module
+from keyword import iskeyword
 from typing import Annotated
 
 import typer
 
 from kvserve import __version__
+from kvserve.cli.output import report_error
 from kvserve.core.errors import KvserveError
 
 # In the order of the help text. Each is a module here with a function `run`.
 COMMANDS = (
-    "up",
-    "check",
-    "render",
-    "schema",
+    *("init", "check", "plan", "up", "status", "logs", "health", "down"),
+    *("render", "import", "compare", "explain", "schema"),
 )
+
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 
 app = typer.Typer(
     help="Write KV-cache settings once; check, launch, verify and supervise vLLM, SGLang or llama.cpp.",
@@ -43,16 +46,31 @@ def _options(
 
 
 def main() -> None:
-    from kvserve.cli.output import report_error
-
-    asked = [name for name in COMMANDS if sys.argv[1:2] == [name]]
-    for name in asked or COMMANDS:
-        module = import_module(f"kvserve.cli.{'import_' if name == 'import' else name}")
-        app.command(name)(module.run)
+    # Imports are most of a command's time, and they make no garbage worth collecting.
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     try:
-        app(prog_name="kvserve")
+        _dispatch(sys.argv[1:])
     except KvserveError as error:
         report_error(error, as_json="--json" in sys.argv)
         sys.exit(error.exit_code)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    finally:
+        gc.freeze()
+
+
+def _dispatch(arguments: list[str]) -> None:
+    asked = [name for name in COMMANDS if arguments[:1] == [name]]
+    commands = {
+        name: import_module(f"kvserve.cli.{name}{'_' * iskeyword(name)}").run for name in asked or COMMANDS
+    }
+    if asked == ["health"] and len(arguments) <= 2 and not arguments[-1].startswith("-"):
+        # Containers run this every few seconds, and typer loads pydantic to read any argument.
+        try:
+            commands["health"](*arguments[1:])
+        except typer.Exit as end:
+            sys.exit(end.exit_code)
+        return
+    for name, run in commands.items():
+        app.command(name)(run)
+    app(prog_name="kvserve")

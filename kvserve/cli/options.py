@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kvserve.core.errors import UsageError
+from kvserve.core.names import BACKENDS
 
 if TYPE_CHECKING:
     from kvserve.planning.plan import Plan
@@ -16,7 +17,12 @@ PROFILE_HELP = "A YAML file, the name of a shipped profile, or - for standard in
 ProfileArgument = Annotated[str, typer.Argument(metavar="PROFILE", help=PROFILE_HELP, show_default=False)]
 BackendOption = Annotated[
     str | None,
-    typer.Option("--backend", metavar="NAME", help="vllm, sglang, llamacpp, llamacpp-python or auto."),
+    typer.Option(
+        "--backend",
+        metavar="NAME",
+        help=f"{', '.join(BACKENDS)} or auto.",
+        autocompletion=lambda: [*BACKENDS, "auto"],
+    ),
 ]
 SetOption = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change one profile key. Repeatable.")

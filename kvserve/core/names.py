@@ -3,7 +3,10 @@
 import re
 from collections.abc import Iterable
 
-BACKENDS = ("vllm", "sglang", "llamacpp", "llamacpp-python")
+# In the order in which `backend: auto` tries them. Named here so that it loads only those that it tries.
+CHECKPOINT_BACKENDS: tuple[str, ...] = ("vllm", "sglang")
+GGUF_BACKENDS: tuple[str, ...] = ("llamacpp", "llamacpp-python")
+BACKENDS = CHECKPOINT_BACKENDS + GGUF_BACKENDS
 
 _BACKEND_SPELLINGS = {
     "vllm": "vllm",

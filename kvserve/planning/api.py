@@ -1,10 +1,11 @@
 """Plan a profile: pick the engine, gather the facts, run the planner."""
 
 import os
+from collections.abc import Iterator
 
 from kvserve.backends import get_backend
 from kvserve.backends.base import Backend
-from kvserve.core.names import BACKENDS
+from kvserve.core.names import CHECKPOINT_BACKENDS, GGUF_BACKENDS
 from kvserve.planning.facts import Gatherer
 from kvserve.planning.plan import Plan
 from kvserve.planning.planner import make_plan
@@ -35,15 +36,24 @@ def plan_with(profile: Profile, gatherer: Gatherer) -> Plan:
     return plans[0]
 
 
-def candidate_backends(profile: Profile, gatherer: Gatherer) -> list[Backend]:
+def candidate_backends(profile: Profile, gatherer: Gatherer) -> Iterator[Backend]:
+    """The installed engines that could serve it, best first; where there is none, all that could."""
     options, machine = profile.options(), gatherer.machine
     if options.backend != "auto":
-        return [get_backend(options.backend)]
+        yield get_backend(options.backend)
+        return
     has_gpu = bool(machine.gpus) and options.gpus != () and machine.gpus[0].vendor != "apple"
-    gguf_first = bool(options.model.gguf) or not has_gpu
-    backends = sorted(map(get_backend, BACKENDS), key=lambda backend: backend.reads_gguf != gguf_first)
     if not options.model.hf:
-        backends = [backend for backend in backends if backend.reads_gguf]
-    backends = gatherer.with_release(backends)
-    installed = [each for each in backends if gatherer.engine(each, profile.options(each.name)).is_installed]
-    return installed or backends
+        names = GGUF_BACKENDS
+    elif options.model.gguf or not has_gpu:
+        names = GGUF_BACKENDS + CHECKPOINT_BACKENDS
+    else:
+        names = CHECKPOINT_BACKENDS + GGUF_BACKENDS
+    absent = []
+    for backend in gatherer.backends(names):
+        if gatherer.engine(backend, profile.options(backend.name)).is_installed:
+            yield backend
+        else:
+            absent.append(backend)
+    if len(absent) == len(list(gatherer.backends(names))):
+        yield from absent

@@ -1,11 +1,13 @@
 """Gather what planning needs to know. This is its only I/O."""
 
 import os
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 
+from kvserve.backends import get_backend
 from kvserve.backends.base import Backend
 from kvserve.backends.python_engine import is_python
 from kvserve.backends.records import Engine
@@ -54,10 +56,11 @@ class Gatherer:
 
         return local_machine()
 
-    def with_release(self, backends: list[Backend]) -> list[Backend]:
-        """Those whose numbering --engine-version is written in, if that tells them apart."""
+    def backends(self, names: Sequence[str]) -> Iterable[Backend]:
+        """With --engine-version, only those whose numbering it is written in, if that tells them apart."""
         wanted = self.release
-        return [each for each in backends if wanted and each.has_numbered(wanted)] or backends
+        owners = [each for each in map(get_backend, names) if each.has_numbered(wanted)] if wanted else []
+        return owners or map(get_backend, names)
 
     def engine(self, backend: Backend, options: Options) -> Engine:
         key = (backend.name, options.command)

@@ -1,0 +1,30 @@
+"""Print the accuracy table of docs/memory.md.
+
+usage: python -m tests.accuracy
+"""
+
+import os
+import sys
+import tempfile
+
+import pytest
+
+from tests.accuracy import llamacpp, models, sglang, vllm
+from tests.tools.make_docs import table
+
+
+def main():
+    try:
+        rows = [row for source in (llamacpp, vllm, sglang, models) for row in source.rows()]
+    except pytest.skip.Exception as missing:
+        sys.exit(f"cannot measure: {missing}")
+    lines = [(row.reference, row.cases, row.bar, row.result, "yes" if row.holds else "NO") for row in rows]
+    print(table(("Reference", "Cases", "Bar", "Result", "Holds"), lines))
+    for row in rows:
+        if row.notes:
+            print(f"\n{row.reference}:\n\n" + "\n".join(f"- {note}" for note in row.notes))
+    sys.exit(not all(row.holds for row in rows))
+
+
+with tempfile.TemporaryDirectory() as os.environ["KVSERVE_CACHE_DIR"]:
+    main()
