@@ -1,0 +1,1 @@
+"""Measure cache settings against a baseline: memory, speed and quality."""

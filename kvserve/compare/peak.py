@@ -1,0 +1,54 @@
+"""The most memory that an engine's processes hold while they are measured."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from kvserve.compare.hosting import Host
+from kvserve.compare.results import Outcome
+
+_INTERVAL = 0.5
+
+
+@contextmanager
+def watching_memory(host: Host, into: Outcome) -> Iterator[None]:
+    done = threading.Event()
+    on_gpu = bool(host.server.plan.decision.request.gpus)
+
+    def sample() -> None:
+        tree = _tree(host.server.engine_pid)
+        used = host.gpu_memory.taken_by({process.pid for process in tree}) if on_gpu else _rss(tree)
+        if used and used > (into.peak_memory_bytes or 0):
+            into.peak_memory_bytes, into.peak_memory_kind = used, "gpu" if on_gpu else "rss"
+
+    def watch() -> None:
+        while not done.wait(_INTERVAL):
+            sample()
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+        sample()
+    finally:
+        done.set()
+        watcher.join()
+    if into.peak_memory_bytes is None:
+        into.unavailable["peak_memory_bytes"] = "NVML gives no figure for this GPU"
+
+
+def _tree(pid: int | None) -> list[psutil.Process]:
+    try:
+        return [root := psutil.Process(pid), *root.children(recursive=True)] if pid else []
+    except psutil.Error:
+        return []
+
+
+def _rss(tree: Sequence[psutil.Process]) -> int:
+    total = 0
+    for process in tree:
+        with suppress(psutil.Error):
+            total += process.memory_info().rss
+    return total
