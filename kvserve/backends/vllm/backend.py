@@ -1,17 +1,30 @@
 """vLLM behind the backend contract."""
 
+import platform
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
 from typing import ClassVar
 
 from kvserve.backends import hf_engine
+from kvserve.backends.arguments import Passed
 from kvserve.backends.base import Backend, device_environment
 from kvserve.backends.records import Decision, Engine, Request
+from kvserve.backends.vllm import choices, kernels, memory, refusals, rules
 from kvserve.backends.vllm.flags import TABLE
-from kvserve.core.findings import Finding
+from kvserve.backends.vllm.pages import layout_of
+from kvserve.backends.vllm.review import computes_in_fp8, review_settings
+from kvserve.backends.vllm.review_memory import review_memory
+from kvserve.backends.vllm.review_passed import CPU_CACHE_VARIABLE, KEY_VARIABLE, neutralised, review_passed
+from kvserve.core.findings import Finding, rules_in
 from kvserve.core.launch import Launch
 from kvserve.core.memory import Memory
+from kvserve.core.names import NOMINAL_BITS
 from kvserve.core.releases import release
 from kvserve.core.settings import Settings
+from kvserve.core.units import GIB, ceil_div
 from kvserve.profile.schema import Options
 
 
@@ -24,8 +37,12 @@ class Vllm(Backend):
     install_advice = "Install kvserve's vllm extra"
     reads_gguf = False
     table = TABLE
-    rules = ()
-    classes: ClassVar = {"16bit": ("bf16", "f16"), "8bit": ("fp8_e4m3",), "4bit": ("nvfp4",)}
+    rules = rules_in(rules)
+    classes: ClassVar = {
+        "16bit": ("bf16", "f16"),
+        "8bit": ("fp8_e4m3", "int8_per_token_head", "fp8_ds_mla"),
+        "4bit": ("nvfp4", "int4_per_token_head", "turboquant_4bit_nc", "nvfp4_ds_mla"),
+    }
     unsupported: ClassVar = {
         "kv_cache.overflow": "it ends a request at the end of its context",
         "kv_cache.keep_tokens": "it never shifts the context",
@@ -34,35 +51,90 @@ class Vllm(Backend):
 
     def find(self, options: Options) -> Engine | None:
         module = ("-m", "vllm.entrypoints.cli.main", "serve")
-        return hf_engine.find_engine(options.command, "vllm", module, self.newest)
+        engine = hf_engine.find_engine(options.command, "vllm", module, self.newest)
+        return replace(engine, traits=_cpu_traits()) if engine and engine.accelerator == "cpu" else engine
+
+    def combine(self, read: dict[str, object], passed: Passed, concurrency: int) -> dict[str, object]:
+        switch = passed.last("--no-enable-chunked-prefill")
+        return (
+            {**read, "chunked_prefill": "off"}
+            if switch and switch.is_negated and "chunked_prefill" in read
+            else read
+        )
 
     def cache_types(self, request: Request) -> Sequence[str]:
-        return (self.automatic_type(request), "fp8_e4m3", "fp8_e5m2")
+        return (choices.model_dtype(request), *choices.quantized_types(request))
 
     def automatic_type(self, request: Request) -> str:
-        return "f16" if request.model.dtype == "f16" else "bf16"
+        return choices.automatic_type(request)
 
     def refusal(self, request: Request, k: str, v: str) -> Finding | None:
-        return None
+        return refusals.refusal(request, k)
+
+    def remark(self, request: Request, kind: str) -> str:
+        backend = choices.attention_backend(request, kind)
+        if backend is None or NOMINAL_BITS[kind] >= 16:
+            return backend or ""
+        is_native = kind in kernels.FP8 or (
+            kind.startswith("nvfp4") and choices.capabilities(request)[:1] >= [100]
+        )
+        return f"{'native' if is_native and computes_in_fp8(request, backend) else 'storage only'}, {backend}"
 
     def settle(self, request: Request, k: str, v: str, context: int) -> Settings:
-        options = request.options
-        return Settings(context, options.concurrency, k, v, None, options.kv_cache.prefix_caching)
+        backend = choices.attention_backend(request, k)
+        layout = layout_of(request, k, backend)
+        return Settings(
+            context=context,
+            concurrency=request.options.concurrency,
+            k=k,
+            v=v,
+            flash_attention=True,
+            prefix_caching=choices.caches_prefixes(request),
+            attention_backend=backend,
+            block_size=layout.block_size if layout else choices.given_block(request),
+        )
 
     def memory(self, request: Request, settings: Settings) -> Memory:
-        return Memory()
+        return memory.forecast(request, settings).memory
 
     def review(self, decision: Decision) -> Iterable[Finding]:
-        return ()
+        return chain(review_settings(decision), review_memory(decision), review_passed(decision.request))
 
     def launch(self, decision: Decision) -> Launch:
         request, key = decision.request, decision.options.server.api_key_env
+        env = _devices(request)
+        if memory.sizes_cpu_cache_by_variable(request) and decision.cache_size:
+            env[CPU_CACHE_VARIABLE] = str(ceil_div(decision.cache_size, GIB))
         return Launch(
             argv=(*request.engine.command, request.source.text, *self._flags(decision)),
-            env=device_environment(request) | decision.options.env,
-            unset_env=tuple(sorted({"VLLM_ATTENTION_BACKEND"} & request.environment)),
-            env_from={"VLLM_API_KEY": key} if key else {},
+            env=env | decision.options.env,
+            unset_env=tuple(sorted(neutralised(request).keys() - env.keys())),
+            env_from={KEY_VARIABLE: key} if key else {},
         )
+
+
+def _cpu_traits() -> dict[str, object]:
+    """Whether this CPU can run an FP8 cache. Left out where that cannot be told."""
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return {"avx512": False}
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        flags = next((line.split() for line in lines if line.startswith("flags")), [])
+        return {"avx512": "avx512f" in flags}
+    return {}
+
+
+def _devices(request: Request) -> dict[str, str]:
+    """Data parallelism takes further GPUs, beyond those of the one copy that was planned."""
+    if choices.data_parallel(request) == 1 or not request.gpus:
+        return device_environment(request)
+    present, listed = request.machine.gpus, request.options.gpus or range(len(request.machine.gpus))
+    matches = (
+        gpu
+        for entry in listed
+        for at, gpu in enumerate(present)
+        if entry == at or (isinstance(entry, str) and gpu.handle.lower().startswith(entry.lower()))
+    )
+    return device_environment(replace(request, gpus=tuple(dict.fromkeys(matches)) or request.gpus))
 
 
 BACKEND = Vllm()

@@ -13,28 +13,54 @@ from kvserve.backends.table import (
     as_text,
     explicit,
 )
-from kvserve.core.names import NOMINAL_BITS, parse_precision
+from kvserve.backends.vllm import choices, memory
+from kvserve.backends.vllm.review import calculates_scales
+from kvserve.core.names import parse_precision
 from kvserve.core.releases import Releases
 from kvserve.core.units import GIB
 
-_SPELLINGS = {"f16": "float16", "bf16": "bfloat16"}
 _count = as_suffixed({"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30})
-
-
-def _write_type(decision: Decision) -> str:
-    kind = decision.settings.k
-    # `auto` is the one spelling of 16 bits that every release runs, unless the checkpoint redefines it.
-    is_plain = NOMINAL_BITS[kind] >= 16 and not decision.request.model.checkpoint_kv
-    return "auto" if is_plain or "auto" in decision.options.wanted_types else _SPELLINGS.get(kind, kind)
 
 
 def _read_context(flag: PassedFlag) -> int | str:
     return "max" if flag.value in ("auto", "-1") else _count(flag)
 
 
+def _write_override(decision: Decision) -> str | None:
+    # From 0.30 YaRN no longer multiplies the limit, so the limit itself is raised.
+    return hf_engine.write_rope_override(decision, states_limit=decision.request.release.at_least("0.30"))
+
+
+def _read_skipped(flag: PassedFlag) -> list[str]:
+    if not all(value == "sliding_window" or value.isdecimal() for value in flag.values):
+        raise ValueError("vLLM ignores all but layer numbers and sliding_window, each as an item of its own")
+    return list(flag.values)
+
+
+def _write_size(decision: Decision) -> int | None:
+    return None if memory.sizes_cpu_cache_by_variable(decision.request) else decision.cache_size
+
+
+def _write_requests(decision: Decision) -> int | None:
+    request = decision.request
+    requests = memory.forecast(request, decision.settings).batch.requests
+    default = choices.default_batch(request).requests
+    is_default = requests == min(default, choices.given_chunk(request) or default)
+    return None if is_default and not decision.options.max_requests else requests
+
+
 def _write_chunk(decision: Decision) -> int | None:
-    chunk = decision.options.chunked_prefill
-    return max(decision.settings.context, 2048) if chunk == "off" else explicit(chunk)
+    request, context = decision.request, decision.settings.context
+    tokens = choices.batch_limits(request, context).tokens
+    default = max(
+        choices.default_batch(request).tokens, context * (decision.options.chunked_prefill == "off")
+    )
+    return explicit(decision.options.chunked_prefill) or (tokens if tokens > default else None)
+
+
+def _write_backend(decision: Decision) -> str | None:
+    name = (decision.options.attention_backend or "auto").upper()
+    return None if name == "AUTO" else name
 
 
 TABLE = (
@@ -48,11 +74,11 @@ TABLE = (
     Flag("--host", "server.host", lambda d: d.options.server.host, as_text),
     Flag("--port", "server.port", lambda d: d.options.server.port, as_int),
     Flag("--max-model-len", "context", lambda d: d.settings.context, _read_context),
-    Flag("--hf-overrides", "model.rope_scaling", hf_engine.write_rope_override, hf_engine.read_rope_override),
+    Flag("--hf-overrides", "model.rope_scaling", _write_override, hf_engine.read_rope_override),
     Flag(
         "--kv-cache-dtype",
         "kv_cache.precision",
-        _write_type,
+        lambda d: choices.own_spelling(d.request, d.settings.k),
         lambda flag: parse_precision(flag.value),
         "One type for K and V.",
     ),
@@ -60,13 +86,13 @@ TABLE = (
         "--kv-cache-dtype-skip-layers",
         "kv_cache.skip_layers",
         lambda d: [str(layer) for layer in d.options.kv_cache.skip_layers],
-        lambda flag: list(flag.values),
+        _read_skipped,
         releases=Releases(since="0.19"),
     ),
     Flag(
         "--calculate-kv-scales",
         "kv_cache.scales",
-        lambda d: d.options.kv_cache.scales == "calculate",
+        calculates_scales,
         lambda flag: "checkpoint" if flag.is_negated else "calculate",
         releases=Releases(before="0.28"),
     ),
@@ -75,23 +101,29 @@ TABLE = (
     ),
     Flag("--no-enable-prefix-caching", "kv_cache.prefix_caching", lambda d: not d.settings.prefix_caching),
     Flag("--gpu-memory-utilization", "memory_fraction", lambda d: d.options.memory_fraction, as_float),
-    Flag("--kv-cache-memory-bytes", "kv_cache.size", lambda d: d.cache_size, lambda flag: f"{_count(flag)}B"),
+    Flag("--kv-cache-memory-bytes", "kv_cache.size", _write_size, lambda flag: f"{_count(flag)}B"),
     Flag("--block-size", "kv_cache.block_size", lambda d: explicit(d.options.kv_cache.block_size), as_int),
     Flag(
         "--kv-offloading-size",
         "kv_cache.offload",
-        lambda d: d.options.kv_cache.offload / GIB or None,
+        lambda d: choices.offload_bytes(d.request) / GIB or None,
         lambda flag: f"{round(as_float(flag) * GIB)}B",
         "In GiB.",
     ),
-    Flag("--kv-offloading-backend", None, lambda d: "native" if d.options.kv_cache.offload else None),
+    Flag("--kv-offloading-backend", None, lambda d: "native" if choices.offload_bytes(d.request) else None),
     Flag(
         "--disable-hybrid-kv-cache-manager",
         "kv_cache.full_window",
-        lambda d: d.options.kv_cache.full_window,
+        lambda d: d.options.kv_cache.full_window and not d.request.model.is_recurrent,
         as_switch,
     ),
-    Flag("--max-num-seqs", "max_requests", lambda d: d.options.max_requests, as_int),
+    Flag(
+        "--max-num-seqs",
+        "max_requests",
+        _write_requests,
+        as_int,
+        "Unset, it is raised to the concurrency, or lowered to the blocks of recurrent state.",
+    ),
     Flag(
         "--no-enable-chunked-prefill",
         "chunked_prefill",
@@ -103,12 +135,12 @@ TABLE = (
         "chunked_prefill",
         _write_chunk,
         _count,
-        "With chunking off, it is raised to the context.",
+        "With chunking off, vLLM raises it to the context.",
     ),
     Flag(
         "--attention-backend",
         "attention_backend",
-        lambda d: d.options.attention_backend and d.options.attention_backend.upper(),
+        _write_backend,
         as_text,
     ),
     Flag("--tensor-parallel-size", "parallel.tensor", lambda d: above_one(d.options.parallel.tensor), as_int),
@@ -119,5 +151,11 @@ TABLE = (
         as_int,
     ),
     Flag("--nnodes", "parallel.nodes", lambda d: above_one(d.options.parallel.nodes), as_int),
+    Flag(
+        "--enforce-eager",
+        None,
+        lambda d: not d.request.gpus,
+        note="On the CPU, which else compiles for minutes.",
+    ),
     Flag("--enable-prompt-tokens-details", None, lambda _: True, note="Replies count their cached tokens."),
 )

@@ -1,0 +1,204 @@
+"""What vLLM takes on one GPU besides the cache. These terms are measured, so they are spans.
+
+The figures are fitted to runs of 0.26 on an H100 and an H200, and widened by public logs of other cards.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from kvserve.backends.records import Request
+from kvserve.backends.vllm import choices, kernels
+from kvserve.backends.vllm.choices import Batch
+from kvserve.backends.vllm.pages import stage_sizes
+from kvserve.core.memory import Span
+from kvserve.core.units import GIB, MIB
+
+NOTHING = Span.exactly(0)
+
+_BUFFERS = 48 * MIB
+_USUAL_VOCABULARY = Span(32_000, 152_000, 262_144)
+_PROFILED_SAMPLER_BYTES = Span(14, 15, 17)
+_SORTING_SAMPLER_BYTES = Span(30, 37, 40)
+_WARMED_SAMPLER_BYTES = Span(15, 27, 35)
+"""For each request and vocabulary entry."""
+_MULTIPROCESSORS = {70: (80, 80), 75: (40, 72), 80: (56, 108), 86: (28, 84), 89: (24, 142), 90: (114, 132)}
+
+
+def largest(*spans: Span) -> Span:
+    return Span(max(s.low for s in spans), max(s.likely for s in spans), max(s.high for s in spans))
+
+
+def _mib(low: int, likely: int, high: int) -> Span:
+    return Span(low, likely, high) * MIB
+
+
+def _scaled(span: Span, low: float, likely: float, high: float) -> Span:
+    return Span(round(span.low * low), round(span.likely * likely), round(span.high * high))
+
+
+def offloaded_weights(request: Request) -> int:
+    with suppress(ValueError, OverflowError):
+        return max(0, int(float(request.passed.value("--cpu-offload-gb") or 0) * GIB))
+    return 0
+
+
+def weights(request: Request) -> Span | None:
+    """On the fullest GPU; or on the CPU, where all workers share the RAM."""
+    model, split = request.model, request.options.parallel
+    if model.weights is None:
+        return None
+    size = Span.around(model.weights.total_bytes, model.weights.error)
+    if model.quantization or model.weight_type:
+        # Kernels repack quantized weights, with wider scales and padding.
+        size = _scaled(size, 1, 1.02, 1.08 if model.weight_type == "mxfp4" else 1.03)
+    elif request.passed.last("--quantization"):
+        size = _scaled(size, 0.25, 0.57, 1)
+    elif (model.dtype == "f32") != (choices.model_dtype(request) == "f32"):
+        size *= 0.5 if model.dtype == "f32" else 2
+    # The files may hold an image encoder or draft layers that are not loaded.
+    has_draft = model.config.get("num_nextn_predict_layers") or model.config.get("mtp_num_hidden_layers")
+    if model.multimodal and request.passed.is_on("--language-model-only"):
+        size = _scaled(size, 0.85, 0.985, 1)
+    elif has_draft and not model.weights.error:
+        size = _scaled(size, 0.95, 0.98, 1)
+    if not request.gpus:
+        return size
+    if model.experts and (copies := choices.data_parallel(request)) > 1:
+        size = _scaled(size, 1 / copies, 0.97 / copies + 0.03, 0.85 / copies + 0.15)
+    if split.pipeline > 1:
+        layers = max(len(model.layers), split.pipeline)
+        ends = min((model.vocab_size or 0) * (model.hidden_size or 0) * 2, size.low // 2)
+        share = max(stage_sizes(layers, split.pipeline)) / layers
+        body = (size + -ends * (1 if model.tied_embeddings else 2)) * share
+        size = Span(
+            size.low // split.pipeline, body.likely + ends, max(body.high + ends, size.high // split.pipeline)
+        )
+    if split.tensor > 1:
+        size = _scaled(size * (1 / split.tensor), 1, 1, 1.03)
+    return largest(size + -offloaded_weights(request), NOTHING) + Span(0, _BUFFERS, 2 * _BUFFERS)
+
+
+@dataclass(frozen=True)
+class Overheads:
+    profiled: Span
+    """What vLLM measures, and subtracts from its share of the GPU to size the cache."""
+    context: Span
+    """Taken before vLLM looks at the free memory: the CUDA context, and NCCL's buffers."""
+    resident: Span
+    """All that stays allocated once it serves, but for weights, cache and context."""
+    transient: Span
+    """The peak of one step."""
+    workspace: Span
+    """The part of `resident` that TRITON_MLA reserves."""
+    workspace_is_profiled: bool
+
+    @property
+    def total(self) -> Span:
+        return self.context + self.resident + self.transient
+
+
+def _uses_second_runner(request: Request) -> bool:
+    """Model runner V2 profiles without the sampler."""
+    model, release = request.model, request.release
+    if forced := request.options.env.get("VLLM_USE_V2_MODEL_RUNNER"):
+        return forced != "0"
+    if release.at_least("0.29") or not release.at_least("0.22"):
+        return release.at_least("0.29")
+    early = ("qwen3", "llama", "mistral") if release.at_least("0.23") else ("qwen3",)
+    is_dense = release.at_least("0.25") and not model.experts and not model.is_recurrent
+    is_listed = release.at_least("0.24") and model.family in ("deepseek_v2", "qwen2_moe", "granitemoe")
+    return is_dense or is_listed or model.family in early
+
+
+def _widths(request: Request) -> tuple[Span, Span, Span]:
+    """Hidden, feed-forward and vocabulary size. A shape may leave them out."""
+    model = request.model
+    first = model.attentions[0] if model.attentions else None
+    queries = first.heads * (128 if first.is_mla else first.head_dim) if first else 4096
+    hidden = (
+        Span.exactly(model.hidden_size)
+        if model.hidden_size
+        else Span(queries // 2, queries, queries * 3 // 2)
+    )
+    ffn = Span.exactly(model.ffn_size) if model.ffn_size else _scaled(hidden, 2.5, 3.5, 5.5)
+    return hidden, ffn, Span.exactly(model.vocab_size) if model.vocab_size else _USUAL_VOCABULARY
+
+
+def _times(one: Span, other: Span) -> Span:
+    return Span(one.low * other.low, one.likely * other.likely, one.high * other.high)
+
+
+def forward_pass(request: Request, batch: Batch, context: int) -> Span:
+    model, tensor = request.model, request.options.parallel.tensor
+    hidden, ffn, _ = _widths(request)
+    peak = _scaled((hidden + ffn * (1 / tensor)) * (6 * batch.tokens), 0.9, 1, 1.6 if model.experts else 1.15)
+    if model.is_mla:
+        # Prefill expands up to 64k cached latents into whole keys and values.
+        expanded = min(max(8 * context, 64 * batch.requests), 65536)
+        peak += expanded * (model.attentions[0].heads // tensor) * 512
+    if model.is_sparse:
+        peak += _mib(200, 1500, 5000)
+    if model.multimodal and not request.passed.is_on("--language-model-only"):
+        peak = largest(peak, _mib(200, 1500, 3500))
+    return peak + 32 * MIB
+
+
+def _triton_workspace(request: Request, batch: Batch, context: int) -> Span:
+    """Partial results for each request, head and split of the longest context, in float32."""
+    gpu, attention = request.gpus[0], request.model.attentions[0]
+    is_h20 = "H20" in gpu.name.split()
+    fewest, most = (78, 78) if is_h20 else _MULTIPROCESSORS.get(choices.capabilities(request)[0], (36, 188))
+    splits = 1 << (max(1, context // 512) - 1).bit_length()
+    each = (
+        batch.requests
+        * (attention.heads // request.options.parallel.tensor)
+        * ((attention.latent_rank or 0) + 1)
+        * 4
+    )
+    return Span(min(splits, 2 * fewest), min(splits, 2 * most), min(splits, 2 * most)) * each
+
+
+def on_gpu(request: Request, batch: Batch, context: int, backend: str | None) -> Overheads:
+    release, split, gpus = request.release, request.options.parallel, choices.capabilities(request)
+    hidden, _, vocabulary = _widths(request)
+    is_eager, is_second = choices.is_eager(request), _uses_second_runner(request)
+    logits = vocabulary * batch.requests
+    forward = forward_pass(request, batch, context)
+    per_logit = _PROFILED_SAMPLER_BYTES if release.at_least("0.21") else _SORTING_SAMPLER_BYTES
+    peak = largest(forward, logits * 2 + 32 * MIB if is_second else _times(logits, per_logit))
+    transient = largest(peak, _times(logits, _WARMED_SAMPLER_BYTES)) if is_second else peak
+    if is_second and not is_eager:
+        # A first start compiles the model, and tunes kernels on a copy of the embedding.
+        cold = _times(hidden, vocabulary) * (2 / split.tensor) + hidden * (4 * batch.tokens)
+        peak = largest(peak, Span(0, cold.likely, cold.high))
+    is_recent = not gpus or gpus[0] >= 90
+    libraries = _mib(200, 232, 350) if is_recent else _mib(20, 64, 350)
+    graphs = (
+        NOTHING
+        if is_eager
+        else _mib(100, 130 + 2 * min(batch.requests, 230), 400 + 4 * min(batch.requests, 220))
+    )
+    counts_graphs = release.at_least("0.29" if is_second else "0.20") and not is_eager
+    is_triton_mla = (
+        backend == kernels.TRITON_MLA and release.at_least("0.25") and request.model.is_mla and gpus
+    )
+    workspace = _triton_workspace(request, batch, context) if is_triton_mla else NOTHING
+    context_bytes = _mib(450, 527, 650) if is_recent else _mib(250, 420, 530)
+    if split.tensor * split.pipeline > 1:
+        context_bytes += _mib(100, 500, 1800)
+    flashinfer = _mib(0, 394, 394) if backend == kernels.FLASHINFER else NOTHING
+    return Overheads(
+        profiled=peak + libraries + (graphs + workspace if counts_graphs else NOTHING),
+        context=context_bytes,
+        resident=libraries + graphs + workspace + flashinfer,
+        transient=transient,
+        workspace=workspace,
+        workspace_is_profiled=counts_graphs,
+    )
+
+
+def on_cpu(request: Request, batch: Batch, context: int) -> Span:
+    """Four Python processes with torch came to 2.1 GiB in a run of 0.32."""
+    split = request.options.parallel
+    worker = _mib(500, 800, 1500) + forward_pass(request, batch, context)
+    return _mib(1000, 1400, 1800) + worker * (split.tensor * split.pipeline)

@@ -1,0 +1,236 @@
+"""How vLLM cuts the cache into blocks, after v1/core/kv_cache_utils.py and platforms/interface.py.
+
+Layers of one kind form groups. All groups draw blocks of one size in bytes from one pool.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import lru_cache
+from math import lcm
+
+from kvserve.backends.records import Request
+from kvserve.backends.vllm import choices
+from kvserve.core.releases import Release
+from kvserve.core.units import ceil_div, round_up
+from kvserve.model.description import Attention, Layer, RecurrentState
+
+_VALUE_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "fp8_e4m3": 1, "fp8_e5m2": 1, "fp8_inc": 1}
+_VALUE_BYTES_WITH_SCALES = {"nvfp4": 9 / 16, "nvfp4_4over6": 9 / 16}
+_PER_TOKEN_BITS = {"int8_per_token_head": 8, "fp8_per_token_head": 8, "int4_per_token_head": 4}
+_TURBOQUANT_BITS = {
+    "turboquant_k8v4": (8, 4),
+    "turboquant_4bit_nc": (4, 4),
+    "turboquant_k3v4_nc": (3, 4),
+    "turboquant_3bit_nc": (3, 3),
+}
+_PACKED_LATENT_BYTES = {"fp8_ds_mla": 656, "nvfp4_ds_mla": 352}
+_SIZED = {
+    *_VALUE_BYTES,
+    *_VALUE_BYTES_WITH_SCALES,
+    *_PER_TOKEN_BITS,
+    *_TURBOQUANT_BITS,
+    *_PACKED_LATENT_BYTES,
+}
+_STATE_DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+_SMALLEST_KERNEL_BLOCK = 16
+
+
+def token_bytes(attention: Attention, kind: str, tensor: int) -> int:
+    """What one token takes in one layer on one GPU, scales included."""
+    keys, values = attention.head_dim, attention.v_head_dim
+    if kind in _PACKED_LATENT_BYTES:
+        head = _PACKED_LATENT_BYTES[kind]
+    elif kind in _PER_TOKEN_BITS:
+        head = (keys + values) * _PER_TOKEN_BITS[kind] // 8 + 8
+    elif kind in _TURBOQUANT_BITS:
+        key_bits, value_bits = _TURBOQUANT_BITS[kind]
+        norm = 2 if key_bits < 8 else 0
+        head = round_up(ceil_div(keys * key_bits, 8) + norm + ceil_div(values * value_bits, 8) + 4, 2)
+    else:
+        head = max(1, int((keys + values) * (_VALUE_BYTES_WITH_SCALES.get(kind) or _VALUE_BYTES[kind])))
+    # The indexer's keys are always FP8, with one float32 scale for 128 values.
+    index = attention.index_head_dim or 0
+    return max(1, attention.kv_heads // tensor) * head + index + 4 * ceil_div(index, 128)
+
+
+@dataclass(frozen=True)
+class Group:
+    """`count` groups of layers that keep the same tokens."""
+
+    count: int
+    block: int
+    window: int | None = None
+    chunked: bool = False
+    state_blocks: int | None = None
+    """Recurrent state takes a fixed number of blocks, unless every block's state is kept."""
+
+    def blocks(self, context: int, in_flight: int) -> int:
+        if self.state_blocks:
+            return self.state_blocks
+        if self.window is None:
+            return ceil_div(context, self.block)
+        if self.chunked:
+            return ceil_div(min(self.window + in_flight, context), self.block)
+        return ceil_div(min(self.window - 1 + in_flight, context), self.block) + 1
+
+
+@dataclass(frozen=True)
+class Layout:
+    block_size: int
+    block_bytes: int
+    """Of one block of the pool, on the fullest GPU."""
+    groups: tuple[Group, ...]
+
+    def request_blocks(self, context: int, in_flight: int) -> int:
+        return sum(group.count * group.blocks(context, in_flight) for group in self.groups)
+
+    @property
+    def bytes_per_token(self) -> float:
+        growing = (group for group in self.groups if not (group.window or group.state_blocks))
+        return sum(group.count * self.block_bytes / group.block for group in growing)
+
+    def reported_tokens(self, blocks: int, context: int, in_flight: int, release: Release) -> int:
+        if release.at_least("0.20"):
+            return blocks * context // self.request_blocks(context, in_flight)
+        groups = sum(group.count for group in self.groups)
+        return blocks // groups * min(group.block for group in self.groups)
+
+
+@dataclass(frozen=True)
+class _Cache:
+    """All that a layout depends on, so that it is worked out once for each search."""
+
+    release: Release
+    layers: tuple[Layer, ...]
+    kind: str
+    dtype: str
+    skipped: frozenset[int]
+    block: int
+    tensor: int
+    pipeline: int
+    keeps_windows: bool
+    conv_dtype: str
+    ssm_dtype: str | None
+    state_blocks: int | None
+    state_alignment: int
+
+
+def layout_of(request: Request, kind: str, backend: str | None) -> Layout | None:
+    model, split = request.model, request.options.parallel
+    if kind not in _SIZED or not any(layer.cache or layer.state for layer in model.layers):
+        return None
+    dtype = choices.model_dtype(request)
+    state = next((layer.state for layer in model.layers if layer.state), None) if model.is_recurrent else None
+    conv_dtype = _STATE_DTYPES.get(request.passed.value("--mamba-cache-dtype") or "", dtype)
+    return _lay_out(
+        _Cache(
+            request.release,
+            model.layers,
+            choices.stored_type(kind, backend),
+            dtype,
+            choices.skipped_layers(request, kind),
+            choices.base_block(request, backend),
+            split.tensor,
+            split.pipeline,
+            choices.keeps_windows(request),
+            conv_dtype,
+            state and _ssm_dtype(request, state),
+            *(_state_keeping(request, state) if state else (1, 1)),
+        )
+    )
+
+
+def _ssm_dtype(request: Request, state: RecurrentState) -> str | None:
+    passed = _STATE_DTYPES.get(request.passed.value("--mamba-ssm-cache-dtype") or "")
+    is_wide = request.model.family == "nemotron_h" and request.release.at_least("0.20")
+    return passed or state.ssm_dtype or ("f32" if is_wide else None)
+
+
+def keeps_every_state(request: Request) -> bool:
+    """Mamba's prefix caching kept the state at the end of every block, until 0.28 changed the default."""
+    mode = request.passed.value("--mamba-cache-mode")
+    is_asked = mode == "all" if mode in ("all", "align") else not request.release.at_least("0.28")
+    is_mamba = any(layer.state and layer.state.kind == "mamba" for layer in request.model.layers)
+    return is_asked and is_mamba and choices.caches_prefixes(request) and not request.release.at_least("0.33")
+
+
+def _state_keeping(request: Request, state: RecurrentState) -> tuple[int | None, int]:
+    """The blocks of state that a request holds, and what the block size must be a multiple of."""
+    if not choices.caches_prefixes(request):
+        return 1, 1
+    if keeps_every_state(request):
+        chunk = request.model.config.get("chunk_size")
+        return None, chunk if isinstance(chunk, int) and chunk > 0 else 128
+    if request.release.at_least("0.33"):
+        return 3, 64 if state.kind == "gated-delta" else 1
+    return 2, 1
+
+
+@lru_cache(maxsize=32)
+def _lay_out(cache: _Cache) -> Layout:
+    windows_kept = cache.keeps_windows or len({each.cache.window for each in cache.layers if each.cache}) < 2
+    pages: dict[int, tuple[int | None, bool, int]] = {}
+    for at, layer in enumerate(cache.layers):
+        if attention := layer.cache:
+            is_local = windows_kept and (cache.release.at_least("0.14") or not attention.chunked)
+            size = token_bytes(attention, cache.dtype if at in cache.skipped else cache.kind, cache.tensor)
+            pages[at] = (attention.window, attention.chunked, size) if is_local else (None, False, size)
+    states = [layer.state for layer in cache.layers if layer.state]
+    if not states and len({page[:2] for page in pages.values()}) == 1:
+        window, chunked, _ = next(iter(pages.values()))
+        fullest = max(sum(pages[at][2] for at in stage if at in pages) for stage in _stages(cache))
+        return Layout(cache.block, cache.block * fullest, (Group(1, cache.block, window, chunked),))
+    return _grouped(cache, pages, states)
+
+
+def stage_sizes(layers: int, pipeline: int) -> list[int]:
+    """The remainder goes to the stages before the last, which has the output layer to carry."""
+    each, extra = divmod(layers, pipeline)
+    return [each + (pipeline - 1 - extra <= stage < pipeline - 1) for stage in range(pipeline)]
+
+
+def _stages(cache: _Cache) -> list[range]:
+    sizes = stage_sizes(len(cache.layers), cache.pipeline)
+    return [range(sum(sizes[:stage]), sum(sizes[: stage + 1])) for stage in range(len(sizes))]
+
+
+def _state_bytes(cache: _Cache, state: RecurrentState) -> int:
+    conv, ssm = _VALUE_BYTES[cache.conv_dtype], _VALUE_BYTES[cache.ssm_dtype or cache.conv_dtype]
+    return ceil_div(state.conv_values * conv + state.ssm_values * ssm, cache.tensor)
+
+
+def _grouped(
+    cache: _Cache, pages: dict[int, tuple[int | None, bool, int]], states: list[RecurrentState]
+) -> Layout:
+    sizes = [size for _, _, size in pages.values()]
+    primary = max((pages[at][2] for at in pages if at not in cache.skipped), default=max(sizes, default=0))
+    state_page = max((_state_bytes(cache, state) for state in states), default=0)
+    block = cache.block
+    if state_page and primary:
+        is_mla = any(layer.cache and layer.cache.is_mla for layer in cache.layers)
+        block = round_up(ceil_div(state_page, primary), lcm(max(block, 128 * is_mla), cache.state_alignment))
+    # From 0.25 a skipped sliding layer gets shorter blocks. Before, the quantized layers got longer ones.
+    shrinks = bool(cache.skipped) and cache.release.at_least("0.25")
+    if shrinks and primary:
+        block = round_up(max(block, ceil_div(max(sizes) * _SMALLEST_KERNEL_BLOCK, primary)), cache.block)
+    counted = [
+        size for at, (window, _, size) in pages.items() if not (shrinks and window and at in cache.skipped)
+    ]
+    page = max(state_page, block * max([primary, *counted]))
+
+    def block_of(size: int) -> int:
+        if size * block > page:
+            return page // size // _SMALLEST_KERNEL_BLOCK * _SMALLEST_KERNEL_BLOCK
+        return page // size if page % (size * block) == 0 else block
+
+    buckets = Counter(pages.values())
+    counts = [*buckets.values(), *([len(states)] if states else [])]
+    slack = 1.5 if cache.release.at_least("0.18") else 1.25
+    width = max(counts) if max(counts) < min(counts) * slack else min(counts)
+    groups = [
+        Group(ceil_div(count, width), block_of(size), window, chunked)
+        for (window, chunked, size), count in buckets.items()
+    ]
+    if states:
+        groups.append(Group(ceil_div(len(states), width), block, state_blocks=cache.state_blocks))
+    return Layout(block, ceil_div(width, cache.pipeline) * page, tuple(groups))

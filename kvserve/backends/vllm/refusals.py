@@ -1,0 +1,280 @@
+"""The cache types that this GPU, model or other setting rules out, and those that are only in doubt."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from kvserve.backends.arguments import PassedFlag
+from kvserve.backends.records import Request
+from kvserve.backends.vllm import choices, kernels, rules
+from kvserve.backends.vllm.choices import Pick
+from kvserve.backends.vllm.kernels import BLACKWELL, E4M3, FLASH, FLASHINFER, HOPPER, TRITON, TRITON_MLA, Case
+from kvserve.core.findings import Changes, Finding, Severity
+from kvserve.core.names import NOMINAL_BITS
+
+ARGS = "backends.vllm.args"
+_FIELD = "kv_cache.precision"
+_OLD_BLOCK_SIZES = (1, 8, 16, 32, 64, 128, 256)
+_USUAL_LAYERS = ((kernels.DENSE, 128), (kernels.DENSE, 96), (kernels.MLA, 576), (kernels.SPARSE, 576))
+
+
+def dropping(request: Request, flag: PassedFlag) -> Changes:
+    return {ARGS: request.passed.words_without(flag)}
+
+
+def unforcing(request: Request) -> Changes:
+    changes: dict[str, object] = {"backends.vllm.attention_backend": None}
+    if choices.BACKEND_VARIABLE in request.options.env:
+        changes[f"backends.vllm.env.{choices.BACKEND_VARIABLE}"] = None
+    configured = choices.attention_config(request, "backend")
+    return {**changes, **dropping(request, configured[0])} if configured else changes
+
+
+def refusal(request: Request, kind: str) -> Finding | None:
+    error = _error(request, kind)
+    if error is None:
+        # A type that the profile names gets the benefit of the doubt. One that stands in for it does not.
+        is_wanted = kind in request.options.wanted_types or kind == choices.automatic_type(request)
+        doubt = None if is_wanted or NOMINAL_BITS[kind] >= 16 else next(doubts(request, kind), None)
+        return doubt and replace(doubt, severity=Severity.ERROR)
+    return error if error.set else _with_cure(request, kind, error)
+
+
+def _with_cure(request: Request, kind: str, error: Finding) -> Finding:
+    """Giving up a block size or a forced backend is milder than giving up the cache type."""
+    has_block, is_forced = bool(choices.given_block(request)), bool(choices.forced_backend(request))
+    cures = (
+        [(False, True)] * has_block + [(True, False)] * is_forced + [(True, True)] * (has_block and is_forced)
+    )
+    cure = next(
+        (
+            pair
+            for pair in cures
+            if not _error(choices.without(request, backend=pair[0], block=pair[1]), kind)
+        ),
+        None,
+    )
+    if cure is None and cures and _error(request, choices.model_dtype(request)):
+        cure = cures[-1]
+    if cure is None:
+        return error
+    unforces, unblocks = cure
+    what = " and ".join(["the attention backend"] * unforces + ["the block size"] * unblocks)
+    changes = {
+        **(unforcing(request) if unforces else {}),
+        **({"kv_cache.block_size": "auto"} if unblocks else {}),
+    }
+    field = "attention_backend" if unforces else "kv_cache.block_size"
+    if not unforces:
+        error = rules.BLOCK_REFUSED.found(error.message)
+    return replace(error, field=field, fix=f"Let vLLM choose {what}.", set=changes)
+
+
+def _error(request: Request, kind: str) -> Finding | None:
+    checks = (_name_errors, _block_errors, _checkpoint_errors, _gpu_errors if request.gpus else _cpu_errors)
+    return next((error for check in checks for error in check(request, kind)), None)
+
+
+def _name_errors(request: Request, kind: str) -> Iterator[Finding]:
+    name, engine = choices.spelling(request, kind), f"vLLM {request.release}"
+    is_old_gpu = any(gpu < 80 for gpu in choices.capabilities(request))
+    if is_old_gpu and choices.passed_dtype(request) == "bf16" and (flag := request.passed.last("--dtype")):
+        message = f"{request.gpus[0].name} cannot compute in bfloat16."
+        yield rules.BFLOAT16_OLD_GPU.found(
+            message, field=ARGS, fix="Drop --dtype.", set=dropping(request, flag)
+        )
+    if name not in ("bfloat16", "float16"):
+        return
+    is_passed = name != choices.own_spelling(request, kind)
+    is_other = name != {"bf16": "bfloat16", "f16": "float16"}.get(choices.model_dtype(request))
+    if not kernels.takes_name(request.release, name):
+        error = rules.TYPE_NAME.found(f"{engine} does not start with a cache named {name}.")
+    elif is_old_gpu and name == "bfloat16" and request.release.at_least("0.24"):
+        error = rules.BFLOAT16_OLD_GPU.found(f"{request.gpus[0].name} cannot keep a cache of bfloat16.")
+    elif is_other and request.release.at_least("0.33"):
+        error = rules.TYPE_NAME.found(f"{engine} refuses a cache of {name} for a model in another type.")
+    else:
+        return
+    respelled = replace(error, field=_FIELD, fix="Ask for 16bit in the profile.", set={_FIELD: "16bit"})
+    yield respelled if is_passed else error
+
+
+def _block_errors(request: Request, _kind: str) -> Iterator[Finding]:
+    block, release = choices.given_block(request), request.release
+    if not block:
+        return
+    if not release.at_least("0.18"):
+        takes = None if block in _OLD_BLOCK_SIZES else "a power of two up to 256"
+    elif not request.gpus:
+        takes = (
+            "a multiple of 32 on the CPU"
+            if release.at_least("0.29") and block % 32 and not request.model.is_mla
+            else None
+        )
+    else:
+        is_sparse = request.model.is_sparse and choices.capabilities(request)
+        takes = "a multiple of 64 for sparse MLA" if is_sparse and block % choices.SPARSE_BLOCK else None
+    if takes:
+        yield rules.BLOCK_REFUSED.found(
+            f"vLLM {release} refuses a block size of {block}: it takes {takes}.",
+            field="kv_cache.block_size",
+            fix="Let vLLM choose the block size.",
+            set={"kv_cache.block_size": "auto"},
+        )
+
+
+def _checkpoint_errors(request: Request, kind: str) -> Iterator[Finding]:
+    model, release = request.model, request.release
+    method = model.quantization or ("fp8" if model.weight_type == "fp8" else "")
+    is_compressed = method == "compressed-tensors"
+    if (
+        is_compressed
+        and model.checkpoint_kv
+        and release in rules.CHECKPOINT_FORCES.releases
+        and kind != "fp8_e4m3"
+    ):
+        yield rules.CHECKPOINT_FORCES.found(
+            f"vLLM {release} gives this checkpoint an FP8 cache, whatever is asked."
+        )
+    carries_scales = method.startswith(("fp8", "modelopt", "quark")) or (
+        is_compressed and (model.checkpoint_kv or not release.at_least("0.24"))
+    )
+    if kind == "fp8_e5m2" and carries_scales:
+        yield rules.E5M2_CHECKPOINT.found(
+            f"vLLM refuses an fp8_e5m2 cache with a checkpoint in {method} format."
+        )
+
+
+def _cpu_errors(request: Request, kind: str) -> Iterator[Finding]:
+    model, release, is_quantized = request.model, request.release, NOMINAL_BITS[kind] < 16
+    if model.is_sparse or (model.is_mla and not release.at_least("0.28")):
+        lack = "sparse MLA" if model.is_sparse else "MLA"
+    elif not is_quantized:
+        return
+    elif kind not in kernels.FP8 or not release.at_least("0.21"):
+        lack = f"{kind} cache"
+    elif request.engine.traits.get("avx512") is False:
+        lack = "FP8 cache without AVX-512"
+    elif any(attention.head_dim % 32 for attention in model.attentions):
+        lack = "FP8 cache for this head size"
+    else:
+        return
+    yield rules.CPU_CACHE.found(f"On the CPU, vLLM {release} has no {lack}.")
+
+
+def _gpu_errors(request: Request, kind: str) -> Iterator[Finding]:
+    if request.model.layers:
+        yield from filter(None, (_pick_error(request, pick) for pick in choices.picks(request, kind)))
+        return
+    # Of an unknown model, only what holds for every usual kind of layer is known.
+    forced, cache, dtype = (
+        choices.forced_backend(request),
+        choices.spelling(request, kind),
+        choices.model_dtype(request),
+    )
+    for gpu in choices.capabilities(request) if forced in (None, *kernels.KERNELS) else ():
+        cases = (
+            Case(request.release, gpu, *layer, cache, dtype, block=choices.given_block(request))
+            for layer in _USUAL_LAYERS
+        )
+        errors = [_pick_error(request, Pick(case, forced)) for case in cases]
+        if all(errors) and errors[0]:
+            yield errors[0]
+
+
+def _gpu_name(request: Request, case: Case) -> str:
+    name = next(gpu.name for gpu in request.gpus if gpu.capability == divmod(case.gpu, 10))
+    return f"{name} (compute capability {case.gpu / 10})"
+
+
+def _pick_error(request: Request, pick: Pick) -> Finding | None:
+    case, backend = pick.case, pick.backend
+    if backend is None:
+        return _unselected(request, pick)
+    if backend in (TRITON, TRITON_MLA) and case.cache.startswith("fp8") and case.gpu < 89:
+        others = [] if pick.forced or backend == TRITON_MLA else list(kernels.objections(FLASHINFER, case))
+        why = f", as FLASHINFER does not take {others[0]}" if others else ""
+        origin = (
+            "The checkpoint asks for an FP8 cache. "
+            if choices.checkpoint_type(request) and case.cache in E4M3
+            else ""
+        )
+        return rules.TRITON_FP8.found(
+            f"{origin}On {_gpu_name(request, case)} this model runs on {backend}{why}, "
+            "and Triton has FP8 only from 8.9."
+        )
+    if case.cache == "fp8_e5m2" and _quantizes_queries(request, case, backend):
+        return rules.E5M2_CRASH.found(
+            f"On {_gpu_name(request, case)}, {backend} accepts an fp8_e5m2 cache and then crashes."
+        )
+    if backend == FLASH and case.cache in ("fp8_inc", "fp8_ds_mla"):
+        return rules.NO_BACKEND.found(
+            f"FLASH_ATTN accepts a cache of {case.cache}, and has no kernel for it."
+        )
+    if (
+        backend == FLASH
+        and case.gpu in HOPPER
+        and case.cache in E4M3
+        and case.dtype == "f16"
+        and case.head <= 256
+    ):
+        return rules.FP8_FLOAT16.found(
+            f"On {_gpu_name(request, case)}, FLASH_ATTN crashes with an FP8 cache and a float16 model."
+        )
+    return None
+
+
+def _quantizes_queries(request: Request, case: Case, backend: str) -> bool:
+    if backend != FLASHINFER:
+        return True
+    switch = choices.attention_config(request, "disable_flashinfer_q_quantization")
+    if switch and str(switch[1]).lower() not in ("false", "0"):
+        return False
+    return case.gpu in BLACKWELL or (case.gpu in HOPPER and case.release.at_least("0.25"))
+
+
+def _unselected(request: Request, pick: Pick) -> Finding:
+    case, where = pick.case, f"vLLM {request.release} on {_gpu_name(request, pick.case)}"
+    if pick.forced:
+        reasons = " or ".join(kernels.objections(pick.forced, case))
+        if choices.forced_backend(request):
+            return rules.FORCED_BACKEND.found(f"In {where}, {pick.forced} does not take {reasons}.")
+        return rules.NO_BACKEND.found(
+            f"{where} runs this model on {pick.forced}, which does not take {reasons}."
+        )
+    by_reason: dict[str, list[str]] = {}
+    for name, objections in kernels.nearest_misses(case):
+        by_reason.setdefault(" or ".join(objections), []).append(name)
+    causes = "; ".join(f"{', '.join(names)} cannot take {reason}" for reason, names in by_reason.items())
+    return rules.NO_BACKEND.found(
+        f"{where} has no backend for {f'this: {causes}' if causes else case.attention}."
+    )
+
+
+def doubts(request: Request, kind: str) -> Iterator[Finding]:
+    """What passes vLLM's own checks, and may fail all the same."""
+    messages = [_pick_doubt(pick) for pick in choices.picks(request, kind)]
+    if not request.gpus and kind in kernels.FP8 and "avx512" not in request.engine.traits:
+        messages.append("On the CPU an FP8 cache needs AVX-512, and that machine's CPU is not known.")
+    if (
+        request.gpus
+        and not choices.capabilities(request)
+        and NOMINAL_BITS[kind] < 16
+        and kind not in kernels.FP8
+    ):
+        messages.append(f"It is not known whether {request.gpus[0].name} runs a cache of {kind}.")
+    for message in dict.fromkeys(filter(None, messages)):
+        yield rules.DOUBTFUL_KERNEL.found(
+            message, field=_FIELD, fix="Try it, or ask for a class such as 8bit."
+        )
+
+
+def _pick_doubt(pick: Pick) -> str | None:
+    case, backend = pick.case, pick.backend
+    if backend == FLASH and case.cache in (*kernels.PER_TOKEN, "nvfp4"):
+        return f"In vLLM {case.release}, FLASH_ATTN accepts a cache of {case.cache} and has no code for it."
+    is_native = (backend == FLASH and case.gpu in BLACKWELL) or backend == "FLASHMLA"
+    if is_native and case.cache in E4M3 and case.dtype == "f16":
+        return f"{backend} may need a bfloat16 model for an FP8 cache, as FlashAttention 3 does."
+    if backend and case.cache == "bfloat16" and case.gpu < 80:
+        return "A cache of bfloat16 may not run before compute capability 8.0."
+    return None
