@@ -20,6 +20,7 @@ class Case(NamedTuple):
     model: str = "llama-8b"
     files: dict[str, str] | None = None
     """What `--config` may name."""
+    env: dict[str, str] | None = None
 
 
 class Result(NamedTuple):
@@ -40,7 +41,10 @@ def validate(command_lines, capability="9.0", mib=81559, model="llama-8b", files
     ]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        asked = [(_local(case, folder, at), case.capability, case.mib) for at, case in enumerate(cases)]
+        asked = [
+            (_local(case, folder, at), case.capability, case.mib, case.env or {})
+            for at, case in enumerate(cases)
+        ]
         (folder / "cases.json").write_text(json.dumps(asked))
         run = subprocess.run(
             [python, "-P", Path(__file__).with_name("resolve.py"), "cases.json", "results.json"],

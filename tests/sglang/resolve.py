@@ -40,7 +40,7 @@ def simulated(capability, mib):
     return stack
 
 
-def resolve(argv, capability, mib):
+def resolve(argv, capability, mib, env):
     from sglang.srt.server_args import prepare_server_args
 
     device = [] if "--device" in argv else ["--device", "cuda" if capability else "cpu"]
@@ -48,7 +48,7 @@ def resolve(argv, capability, mib):
     try:
         with (
             simulated(capability, mib) if capability else ExitStack(),
-            mock.patch.dict(os.environ),
+            mock.patch.dict(os.environ, env),
             redirect_stderr(printed),
         ):
             arguments = prepare_server_args([*argv, *device])

@@ -4,10 +4,15 @@ from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 from kvserve.backends import hf_engine
-from kvserve.backends.base import Backend, device_environment
+from kvserve.backends.arguments import Passed
+from kvserve.backends.base import Backend
 from kvserve.backends.records import Decision, Engine, Request
+from kvserve.backends.sglang import cache_types, environment, limits, rules
+from kvserve.backends.sglang.attention import PLAIN, choose_kernels
 from kvserve.backends.sglang.flags import KEY_FILE, TABLE
-from kvserve.core.findings import Finding
+from kvserve.backends.sglang.memory import size_up
+from kvserve.backends.sglang.review import review
+from kvserve.core.findings import Finding, rules_in
 from kvserve.core.launch import Launch
 from kvserve.core.memory import Memory
 from kvserve.core.releases import release
@@ -24,8 +29,8 @@ class Sglang(Backend):
     install_advice = "Install kvserve's sglang extra"
     reads_gguf = False
     table = TABLE
-    rules = ()
-    classes: ClassVar = {"16bit": ("bf16", "f16"), "8bit": ("fp8_e4m3",), "4bit": ("nvfp4",)}
+    rules = rules_in(rules)
+    classes = cache_types.CLASSES
     unsupported: ClassVar = {
         "kv_cache.overflow": "it ends a request at the end of its context",
         "kv_cache.keep_tokens": "it never shifts the context",
@@ -37,31 +42,54 @@ class Sglang(Backend):
         module = ("-m", "sglang.launch_server")
         return hf_engine.find_engine(options.command, "sglang", module, self.newest)
 
+    def combine(self, read: dict[str, object], passed: Passed, concurrency: int) -> dict[str, object]:
+        combined = dict(read)
+        if passed.value("--device") == "cpu":
+            combined["gpus"] = "none"
+        if combined.pop("kv_cache.offload", None) and passed.is_on("--enable-hierarchical-cache"):
+            each, tensor, pipeline, nodes = (
+                passed.number(name) for name in ("--hicache-size", "--tp-size", "--pp-size", "--nnodes")
+            )
+            workers = max(1, (tensor or 1) * (pipeline or 1) // (nodes or 1))
+            combined |= {"kv_cache.offload": f"{each * workers}GB"} if each else {}
+        return combined
+
     def cache_types(self, request: Request) -> Sequence[str]:
-        return (self.automatic_type(request), "fp8_e4m3", "fp8_e5m2")
+        return (cache_types.plain_type(request), *cache_types.quantized_types(request))
 
     def automatic_type(self, request: Request) -> str:
-        return "f16" if request.model.dtype == "f16" else "bf16"
+        return cache_types.automatic_type(request)
 
     def refusal(self, request: Request, k: str, v: str) -> Finding | None:
-        return None
+        return limits.refusal(request, k)
+
+    def remark(self, request: Request, kind: str) -> str:
+        return limits.remark(request, kind)
 
     def settle(self, request: Request, k: str, v: str, context: int) -> Settings:
-        options = request.options
-        return Settings(context, options.concurrency, k, v, None, options.kv_cache.prefix_caching)
+        kernels = choose_kernels(request, k)
+        is_fused = kernels.main != PLAIN if kernels.main or request.gpus else None
+        concurrency = request.options.concurrency
+        return Settings(
+            context, concurrency, k, v, is_fused, kernels.prefix_caching, kernels.main, kernels.page
+        )
 
     def memory(self, request: Request, settings: Settings) -> Memory:
-        return Memory()
+        return size_up(request, settings).memory
 
     def review(self, decision: Decision) -> Iterable[Finding]:
-        return ()
+        return review(decision)
 
     def launch(self, decision: Decision) -> Launch:
         request, key = decision.request, decision.options.server.api_key_env
+        # A forced launch must fail on two config files rather than serve without the key.
+        displaced = ("--config", KEY_FILE) if key and request.passed.last("--config") else ()
         return Launch(
-            argv=(*request.engine.command, *self._flags(decision)),
-            env=device_environment(request) | decision.options.env,
+            argv=(*request.engine.command, *self._flags(decision), *displaced),
+            env=environment.variables(decision),
+            unset_env=environment.cleared(request),
             files={KEY_FILE: f"api-key: |-\n  ${{{key}}}\n"} if key else {},
+            local_env=environment.loopback_variables(request),
         )
 
 

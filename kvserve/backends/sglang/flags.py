@@ -1,29 +1,54 @@
 """Profile keys as flags of `sglang serve`."""
 
+from collections.abc import Callable
+
 from kvserve.backends import hf_engine
 from kvserve.backends.arguments import PassedFlag
 from kvserve.backends.records import Decision
-from kvserve.backends.table import Flag, above_one, as_int, as_suffixed, as_text, explicit
-from kvserve.core.names import NOMINAL_BITS, parse_precision
-from kvserve.core.units import GIB, ceil_div
+from kvserve.backends.sglang.attention import PICKS_NVFP4_BACKENDS, choose_kernels, wish_of
+from kvserve.backends.sglang.cache_types import automatic_type, quantized_types
+from kvserve.backends.sglang.memory import offload_gb, size_up
+from kvserve.backends.sglang.passed import as_count, attention_replicas
+from kvserve.backends.sglang.scheduler import running_cap
+from kvserve.backends.table import Flag, above_one, as_float, as_int, as_text, explicit
+from kvserve.core.names import parse_precision
+from kvserve.core.releases import Releases
 
 KEY_FILE = "sglang-key.yaml"
 
-_count = as_suffixed({"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30})
+_NVFP4_BY_HAND = Releases("0.5.16", PICKS_NVFP4_BACKENDS)
 
 
 def _write_type(decision: Decision) -> str:
-    kind = decision.settings.k
-    is_plain = NOMINAL_BITS[kind] >= 16 and not decision.request.model.checkpoint_kv
-    if is_plain or "auto" in decision.options.wanted_types:
-        return "auto"
-    return "bf16" if kind == "f16" else kind
+    """`auto` is the only word for the model's own type that is sure to be right."""
+    request, kind = decision.request, decision.settings.k
+    is_automatic = kind == automatic_type(request)
+    is_open = kind not in quantized_types(request) or decision.options.wanted_types == ("auto", "auto")
+    return "auto" if is_automatic and is_open else kind
 
 
 def _write_fraction(decision: Decision) -> float | None:
-    share, gpus = decision.options.memory_fraction, decision.request.gpus
-    total = gpus[0].total_bytes if gpus else None
-    return round(share - 2 * GIB / total, 4) if share and total else None
+    return size_up(decision.request, decision.settings).fraction if decision.options.memory_fraction else None
+
+
+def _write_tokens(decision: Decision) -> int | None:
+    cap = size_up(decision.request, decision.settings).cap
+    return max(1, cap.tokens) if cap else None
+
+
+def _write_states(decision: Decision) -> int | None:
+    cap = size_up(decision.request, decision.settings).cap
+    return cap.slots * attention_replicas(decision.request) if cap and cap.slots else None
+
+
+def _kept_exact(read: Callable[[PassedFlag], float]) -> Callable[[PassedFlag], None]:
+    """The flag's unit is not the profile's, so it stays a flag, and the memory model reads it."""
+
+    def check(flag: PassedFlag) -> None:
+        if read(flag) <= 0:
+            raise ValueError("it takes a number above 0")
+
+    return check
 
 
 def _write_chunk(decision: Decision) -> int | None:
@@ -32,7 +57,7 @@ def _write_chunk(decision: Decision) -> int | None:
 
 
 def _read_chunk(flag: PassedFlag) -> int | str:
-    return "off" if _count(flag) <= 0 else _count(flag)
+    return "off" if as_count(flag) <= 0 else as_count(flag)
 
 
 def _write_scales(decision: Decision) -> str | None:
@@ -40,9 +65,13 @@ def _write_scales(decision: Decision) -> str | None:
     return None if scales in ("checkpoint", "calculate") else scales
 
 
-def _write_pool(decision: Decision) -> int | None:
-    needed = decision.settings.context * decision.settings.concurrency
-    return needed if decision.options.kv_cache.size == "needed" else None
+def _for_nvfp4(phase: str) -> Flag:
+    def write(decision: Decision) -> str | None:
+        kind = decision.settings.k
+        return getattr(choose_kernels(decision.request, kind), phase) if kind == "nvfp4" else None
+
+    note = "For nvfp4, whose two backends later releases pick themselves."
+    return Flag(f"--{phase}-attention-backend", None, write, note=note, releases=_NVFP4_BY_HAND)
 
 
 TABLE = (
@@ -58,7 +87,7 @@ TABLE = (
         note="SGLang reads no variable for the key, so it gets a private file.",
     ),
     Flag("--device", None, lambda d: None if d.request.gpus else "cpu"),
-    Flag("--context-length", "context", lambda d: d.settings.context, _count),
+    Flag("--context-length", "context", lambda d: d.settings.context, as_count),
     Flag(
         "--json-model-override-args",
         "model.rope_scaling",
@@ -76,24 +105,28 @@ TABLE = (
     Flag(
         "--disable-radix-cache",
         "kv_cache.prefix_caching",
-        lambda d: not d.settings.prefix_caching,
+        lambda d: not d.options.kv_cache.prefix_caching,
         lambda _: False,
     ),
     Flag(
         "--mem-fraction-static",
         "memory_fraction",
         _write_fraction,
-        note="Converted: SGLang's fraction leaves out activations and graphs.",
+        _kept_exact(as_float),
+        "Converted: SGLang's fraction leaves out the CUDA context, activations and graphs.",
     ),
-    Flag("--max-total-tokens", "kv_cache.size", _write_pool, note="Converted to tokens."),
+    Flag("--max-total-tokens", "kv_cache.size", _write_tokens, _kept_exact(as_count), "Converted to tokens."),
+    Flag(
+        "--max-mamba-cache-size", "kv_cache.size", _write_states, _kept_exact(as_int), "For recurrent layers."
+    ),
     Flag("--page-size", "kv_cache.block_size", lambda d: explicit(d.options.kv_cache.block_size), as_int),
-    Flag("--enable-hierarchical-cache", "kv_cache.offload", lambda d: bool(d.options.kv_cache.offload)),
+    Flag("--enable-hierarchical-cache", "kv_cache.offload", lambda d: bool(offload_gb(d.request))),
     Flag(
         "--hicache-size",
         "kv_cache.offload",
-        lambda d: ceil_div(d.options.kv_cache.offload, 10**9) or None,
+        lambda d: offload_gb(d.request) or None,
         lambda flag: f"{as_int(flag)}GB",
-        "In whole GB.",
+        "In whole GB for each GPU.",
     ),
     Flag(
         "--disable-hybrid-swa-memory",
@@ -101,14 +134,17 @@ TABLE = (
         lambda d: d.options.kv_cache.full_window,
         lambda _: True,
     ),
-    Flag("--max-running-requests", "max_requests", lambda d: d.options.max_requests, as_int),
+    Flag("--max-running-requests", "max_requests", lambda d: running_cap(d.request), as_int),
     Flag("--chunked-prefill-size", "chunked_prefill", _write_chunk, _read_chunk),
     Flag(
         "--attention-backend",
         "attention_backend",
-        lambda d: d.options.attention_backend and d.options.attention_backend.lower(),
+        lambda d: wish_of(d.request).main,
         as_text,
+        "`flash_attention: off` is torch_native.",
     ),
+    _for_nvfp4("prefill"),
+    _for_nvfp4("decode"),
     Flag("--tp-size", "parallel.tensor", lambda d: above_one(d.options.parallel.tensor), as_int),
     Flag("--pp-size", "parallel.pipeline", lambda d: above_one(d.options.parallel.pipeline), as_int),
     Flag("--nnodes", "parallel.nodes", lambda d: above_one(d.options.parallel.nodes), as_int),

@@ -1,0 +1,92 @@
+"""The variables that SGLang is started with, and without."""
+
+import sys
+from dataclasses import replace
+
+from kvserve.backends.base import device_environment
+from kvserve.backends.records import Decision, Request
+from kvserve.backends.sglang import rules
+from kvserve.backends.sglang.memory import HONOURS_FRACTION_ON_AMD
+from kvserve.core.network import is_loopback
+
+OVERRIDING = (
+    "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING",
+    "SGLANG_MAMBA_CONV_DTYPE",
+    "SGLANG_MAMBA_SSM_DTYPE",
+    "SGLANG_MAX_NEW_TOKENS_LIMIT",
+    "SGLANG_PP_LAYER_PARTITION",
+)
+REMOVED = (
+    "SGLANG_DISABLE_CONSECUTIVE_PREFILL_OVERLAP",
+    "SGLANG_ENABLE_CP_V2",
+    "SGLANG_OPT_SWA_RELEASE_LEAF_LOCK_AFTER_WINDOW",
+    "SGLANG_PREFILL_DELAYER_MAX_DELAY_PASSES",
+    "SGLANG_PREFILL_DELAYER_TOKEN_USAGE_LOW_WATERMARK",
+    "SGLANG_SCHEDULER_DECREASE_PREFILL_IDLE",
+    "SGLANG_USE_CUDA_IPC_TRANSPORT",
+    "SGL_ENABLE_JIT_DEEPGEMM",
+    "SYNC_TOKEN_IDS_ACROSS_TP",
+)
+"""Those of general use, among the many that 1.0 stops on."""
+
+_OWN_GPU_CHOICE = ("--dp-size", "--base-gpu-id", "--gpu-id-step")
+_REACHED_FROM_OUTSIDE = ("--dist-init-addr", "--disaggregation-mode", "--hicache-storage-backend")
+
+
+def removed(request: Request) -> tuple[str, ...]:
+    return REMOVED if request.release in rules.VARIABLE_REMOVED.releases else ()
+
+
+def cleared(request: Request) -> tuple[str, ...]:
+    names = (*OVERRIDING, *removed(request))
+    return tuple(name for name in names if name in request.environment and name not in request.options.env)
+
+
+def variables(decision: Decision) -> dict[str, str]:
+    request = decision.request
+    found = _devices(request)
+    if _is_beyond_config(decision):
+        found["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"
+    is_amd = bool(request.gpus) and request.gpus[0].vendor == "amd"
+    if is_amd and request.options.memory_fraction and request.release.at_least(HONOURS_FRACTION_ON_AMD):
+        found["SGLANG_AITER_HONOR_EXPLICIT_MEM_FRACTION"] = "1"
+    return found | request.options.env
+
+
+def loopback_variables(request: Request) -> dict[str, str]:
+    """PyTorch's TCP store listens on every address, whatever `--host` says. A file does its job."""
+    options = request.options
+    is_private = is_loopback(options.server.host) and options.parallel.nodes == 1
+    # Replicas would each need a store of their own.
+    if not is_private or sys.platform != "linux" or request.passed.last("--dp-size", *_REACHED_FROM_OUTSIDE):
+        return {}
+    wanted = {
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": "file://{scratch}/sglang-store",
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+    return {name: value for name, value in wanted.items() if name not in {*request.environment, *options.env}}
+
+
+def _devices(request: Request) -> dict[str, str]:
+    if not request.gpus or not request.passed.last(*_OWN_GPU_CHOICE):
+        return device_environment(request)
+    # These flags reach beyond the tensor x pipeline GPUs that were planned for.
+    listed = tuple(
+        gpu
+        for entry in request.options.gpus or ()
+        for index, gpu in enumerate(request.machine.gpus)
+        if entry == index or (isinstance(entry, str) and gpu.handle.lower().startswith(entry.lower()))
+    )
+    return device_environment(replace(request, gpus=listed or request.machine.gpus))
+
+
+def _is_beyond_config(decision: Decision) -> bool:
+    """SGLang does not count YaRN's factor into the model's limit."""
+    request = decision.request
+    stated = request.model.config.get("max_position_embeddings")
+    limit = stated if isinstance(stated, int) else request.model.max_context
+    if limit is None:
+        return request.options.model.rope_scaling is not None
+    return limit < decision.settings.context <= (request.context_limit or 0)

@@ -1,0 +1,211 @@
+"""How SGLang divides its cache bytes into pools: full layers, sliding layers and recurrent state."""
+
+from dataclasses import dataclass
+from math import ceil
+from typing import NamedTuple
+
+from kvserve.backends.records import Request
+from kvserve.backends.sglang import passed
+from kvserve.backends.sglang.attention import Kernels, major, saves_states
+from kvserve.backends.sglang.cache_types import FP4
+from kvserve.backends.sglang.scheduler import asked_schedule, running_cap
+from kvserve.core.names import NOMINAL_BITS
+from kvserve.core.settings import Settings
+from kvserve.core.units import ceil_div, round_up
+from kvserve.model.description import Attention, Layer, RecurrentState
+
+_SLIDING_RATIO = 0.8
+_STATE_RATIO = 0.9
+_EVICTION_INTERVAL = 128
+_BYTES_WITH_SCALES = {**dict.fromkeys(FP4, 1 / 2 + 1 / 16), "mxfp8": 1 + 1 / 32}
+
+
+class Pool(NamedTuple):
+    tokens: int
+    slots: int = 0
+    """Recurrent states."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Bytes on one GPU."""
+
+    page: int
+    full: float
+    """One token in the layers of the full pool."""
+    sliding: float
+    sliding_ratio: float
+    sliding_cap: int | None
+    """Where no prefixes are kept, the sliding pool holds just the running requests."""
+    state: int
+    """One slot."""
+    state_ratio: float
+    slots: int | None
+    """Set where a flag fixes the number of slots."""
+    needed: Pool
+
+    @property
+    def cell(self) -> float:
+        return self.full + (0 if self.sliding_cap else self.sliding_ratio * self.sliding)
+
+    def bytes_of(self, pool: Pool) -> int:
+        capped = min(self.sliding_cap or 0, pool.tokens) * self.sliding
+        return ceil(pool.tokens * self.cell + capped + (pool.slots + 1) * self.state)
+
+    def fill(self, room: float, slots: int | None = None) -> Pool:
+        """What SGLang makes of this many bytes."""
+        if not self.state:
+            slots = 0
+        elif not (slots := self.slots or slots):
+            slots = max(0, int(room * self.state_ratio / (1 + self.state_ratio) // self.state) - 1)
+        rest = max(0, room - (slots + 1) * self.state)
+        tokens = (rest - (self.sliding_cap or 0) * self.sliding) // self.cell
+        if self.sliding_cap and tokens < self.sliding_cap:
+            tokens = rest // (self.full + self.sliding)
+        return Pool(int(tokens) // self.page * self.page, slots)
+
+    def least_room(self) -> int:
+        """The fewest bytes that `fill` turns into the needed pool."""
+        if not self.state or self.slots:
+            return self.bytes_of(self.needed._replace(slots=self.slots or 0))
+        for_states = (self.needed.slots + 1) * self.state / self.state_ratio
+        return ceil(max(self.needed.tokens * self.cell, for_states) * (1 + self.state_ratio))
+
+    def sized(self, size: int) -> Pool:
+        """SGLang's split of `size`, moved where one of the pools would be too small."""
+        if not self.state:
+            return self.fill(size)
+        spare = int(size - self.needed.tokens * self.cell) // self.state - 1
+        return self.fill(size, max(self.needed.slots, min(self.fill(size).slots, spare)))
+
+
+def has_sliding_pool(request: Request, kernels: Kernels) -> bool:
+    model = request.model
+    if request.options.kv_cache.full_window or not model.has_window or model.is_recurrent:
+        return False
+    if all(each.window for each in model.attentions):
+        return False
+    if model.has_sinks or model.family in ("llama4", "gemma4"):
+        return True
+    backends = {kernels.prefill, kernels.decode}
+    is_left_out = model.family == "gemma3n" or (model.family == "gemma3" and "fa3" in backends)
+    is_amd = bool(request.gpus) and request.gpus[0].vendor == "amd"
+    return request.release.at_least("1.0.0") and not (is_left_out or is_amd or "flex_attention" in backends)
+
+
+def requests_per_gpu(request: Request, count: int) -> int:
+    return ceil_div(count, passed.attention_replicas(request))
+
+
+def with_spare(tokens: int, page: int) -> int:
+    """A request ends a page and a token before the pool does, and its prompt is rounded up to a page."""
+    return tokens + round_up(2 * page + 6, page)
+
+
+def stages(request: Request) -> list[tuple[Layer, ...]]:
+    """The layers of each pipeline stage. The last stages take the remainder."""
+    layers = request.model.layers
+    count = max(1, min(request.options.parallel.pipeline if request.gpus else 1, len(layers)))
+    base, shorter = len(layers) // count, count - len(layers) % count
+    starts = [stage * base + max(0, stage - shorter) for stage in range(count + 1)]
+    return [layers[starts[stage] : starts[stage + 1]] for stage in range(count)]
+
+
+def layout_of(request: Request, settings: Settings, kernels: Kernels) -> Layout | None:
+    model, page = request.model, kernels.page or 1
+    if not model.attentions:
+        return None
+    is_hybrid = has_sliding_pool(request, kernels)
+    tensor = (
+        max(1, request.options.parallel.tensor // passed.attention_replicas(request)) if request.gpus else 1
+    )
+    full, sliding = _token_bytes(request, settings.k, kernels, tensor, is_hybrid)
+    ratio = min(1.0, passed.ratio(request, "--swa-full-tokens-ratio") or _SLIDING_RATIO)
+    running, cap = requests_per_gpu(request, settings.concurrency), running_cap(request)
+    tokens, sliding_cap = running * round_up(settings.context, page), None
+    if is_hybrid:
+        window = max(each.window or 0 for each in model.attentions)
+        held = window + _EVICTION_INTERVAL + 2 * page
+        chunk = asked_schedule(request).chunk
+        if cap and chunk and not settings.prefix_caching and request.release.at_least("0.5.14"):
+            sliding_cap = round_up(held * requests_per_gpu(request, cap) + 2 * chunk + page, page)
+        else:
+            # SGLang stops unless the sliding pool exceeds the window; at first it also capped requests.
+            longest = 0 if request.release.at_least("0.5.11") else settings.context
+            least = max(window + 2 * page, running * min(held, settings.context), longest)
+            tokens = max(tokens, round_up(ceil(least / ratio) + 1, page))
+    from_cap = requests_per_gpu(request, cap) if cap and not settings.prefix_caching else None
+    given = passed.count(request, "--max-mamba-cache-size")
+    return Layout(
+        page=page,
+        full=full,
+        sliding=sliding,
+        sliding_ratio=ratio,
+        sliding_cap=sliding_cap,
+        state=_state_bytes(request, tensor),
+        state_ratio=passed.ratio(request, "--mamba-full-memory-ratio") or _STATE_RATIO,
+        slots=requests_per_gpu(request, given) if given else from_cap,
+        needed=Pool(tokens, running * slots_per_request(request, settings) if model.is_recurrent else 0),
+    )
+
+
+def slots_per_request(request: Request, settings: Settings) -> int:
+    if not settings.prefix_caching:
+        return 1
+    is_serial = request.passed.is_on("--disable-overlap-schedule") or request.options.parallel.pipeline > 1
+    return 3 + ((1 if is_serial else 2) if saves_states(request) else 0)
+
+
+def _token_bytes(
+    request: Request, kind: str, kernels: Kernels, tensor: int, is_hybrid: bool
+) -> tuple[float, float]:
+    """In the full and in the sliding pool, on the stage that needs most. Shared layers get a cache too."""
+    # Beside a sliding pool SGLang counts FP4 as a whole byte.
+    per_value = 1 if is_hybrid and kind in FP4 else _BYTES_WITH_SCALES.get(kind, NOMINAL_BITS[kind] / 8)
+    workspace = 2 if kind == "mxfp8" and major(request) == 12 else 0
+    if kind == "nvfp4" and kernels.prefill == "flashinfer" and not is_hybrid:
+        workspace = 1
+        per_value += 1 / 16 if major(request) == 10 and request.release.at_least("0.5.21") else 0
+
+    def values(attention: Attention) -> int:
+        return max(1, attention.kv_heads // tensor) * (attention.head_dim + attention.v_head_dim)
+
+    def pool_bytes(attentions: list[Attention]) -> float:
+        if attentions and attentions[0].sparse:
+            return sum(_sparse_bytes(request, kind, each) for each in attentions)
+        return sum(map(values, attentions)) * per_value + sum(map(values, attentions[:1])) * workspace
+
+    full = sliding = 0.0
+    for stage in stages(request):
+        attentions = [layer.attention for layer in stage if layer.attention]
+        full = max(full, pool_bytes([each for each in attentions if not (is_hybrid and each.window)]))
+        sliding = max(sliding, pool_bytes([each for each in attentions if is_hybrid and each.window]))
+    return full, sliding
+
+
+def _sparse_bytes(request: Request, kind: str, attention: Attention) -> float:
+    rank = attention.latent_rank or 0
+    index = attention.index_head_dim or 0
+    if not request.release.at_least("0.5.18"):
+        index = max(each.index_head_dim or 0 for each in request.model.attentions)
+    is_raw = major(request) == 10 or (major(request) == 12 and request.model.family != "glm_moe_dsa")
+    if kind == "fp8_e4m3" and major(request) and not is_raw:
+        latent = rank + 4 * (rank // 128) + 2 * (attention.head_dim - rank)  # scales, and RoPE in bf16
+    else:
+        latent = attention.head_dim * NOMINAL_BITS[kind] // 8
+    return latent + index + 4 * (index // 128)
+
+
+def _state_bytes(request: Request, tensor: int) -> int:
+    if not request.model.is_recurrent:
+        return 0
+    named = request.passed.value("--mamba-ssm-dtype")
+
+    def size(state: RecurrentState) -> int:
+        # SGLang reads the type of gated-delta configs; Nemotron's key for it has another name.
+        own = state.ssm_dtype if state.kind == "gated-delta" else None
+        is_wide = (named or own or "f32") in ("f32", "float32")
+        return 2 * state.conv_values + state.ssm_values * (4 if is_wide else 2)
+
+    per_stage = (sum(size(layer.state) for layer in stage if layer.state) for stage in stages(request))
+    return ceil_div(max(per_stage), tensor)
