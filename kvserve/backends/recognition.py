@@ -88,6 +88,10 @@ class CommandLine:
         """They count only for keys that the command leaves alone."""
         return ()
 
+    def departures(self, passed: Passed) -> Iterable[str]:
+        """Defaults of the engine that kvserve changes on purpose, where a client could tell."""
+        return ()
+
     def nearest(self, settings: Mapping[str, object]) -> Iterable[Default]:
         """Corrections, where what was read would mean something else in a profile."""
         return ()

@@ -33,6 +33,12 @@ def run(
         str | None,
         typer.Option("--backend", metavar="NAME", help="Whose settings these are, if the text does not say."),
     ] = None,
+    engine_version: Annotated[
+        str | None,
+        typer.Option(
+            "--engine-version", metavar="RELEASE", help="The release that it ran on, whose defaults count."
+        ),
+    ] = None,
     strict: Annotated[
         bool, typer.Option("--strict", help="Exit 1 if anything was lost or is wrong.")
     ] = False,
@@ -41,12 +47,14 @@ def run(
     """Turn an existing launch command into a profile. Nothing is run."""
     from kvserve.importing.choice import choose, listing
     from kvserve.importing.translation import translate
+    from kvserve.planning.facts import Gatherer
 
+    written_for = Gatherer(engine_version=engine_version).release
     servers = _servers(source or ["-"], backend)
     if len(servers) > 1 and server is None and sys.stdin.isatty() and sys.stderr.isatty() and not as_json:
         print(printable(listing(servers)), "Which server? ", sep="\n", end="", file=sys.stderr, flush=True)
         server = sys.stdin.readline().strip() or None
-    imported = translate(choose(servers, server))
+    imported = translate(choose(servers, server), written_for)
     if as_json:
         notes = [
             {"severity": each.severity.value, "field": each.field, "message": each.message}

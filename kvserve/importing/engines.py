@@ -73,10 +73,12 @@ def release_of_image(image: str, line: CommandLine) -> Release | None:
 
 
 def engines_with_flags(names: Sequence[str]) -> list[CommandLine]:
-    """Those that know most of these flags as they are spelt, if that is at least half."""
-    scores = {
-        line: sum(2 if name in line.grammar else bool(line.grammar.full_name(name)) for name in names[:100])
-        for line in command_lines()
-    }
+    """Those that know most of these flags as they are spelt, if that is more than half."""
+    sample = [name[:100] for name in names[:100]]
+    scores = {line: sum(_fit(name, line) for name in sample) for line in command_lines()}
     best = max(scores.values())
-    return [line for line, score in scores.items() if score == best and best >= max(1, len(names[:100]))]
+    return [line for line, score in scores.items() if score == best and best > len(sample) / 2]
+
+
+def _fit(name: str, line: CommandLine) -> float:
+    return 1 if name in line.grammar else 0.75 if line.grammar.full_name(name) else 0

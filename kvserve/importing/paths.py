@@ -22,7 +22,9 @@ def on_host(path: str, place: Place) -> str | None:
         path = posixpath.join(place.folder, path.removeprefix("./"))
     if place.container is None:
         return path
-    return mounted(path, place)
+    # A folder whose files are mounted one by one.
+    config = mounted(f"{path.rstrip('/')}/config.json", place)
+    return mounted(path, place) or (config and posixpath.dirname(config))
 
 
 def mounted(path: str, place: Place) -> str | None:

@@ -40,8 +40,10 @@ def _read_gpus(draft: Draft, env: dict[str, str], place: Place) -> None:
     container = place.container
     variable = next((name for name in _DEVICE_VARIABLES if name in env), None)
     chosen = env.pop(variable) if variable else None
-    given = container and (env.pop(_RUNTIME_VARIABLE, None) or container.gpus)
-    given = container.gpus if container and given == "all" else given
+    given = None
+    if container:
+        visible = env.pop(_RUNTIME_VARIABLE, "all")
+        given = container.gpus or (visible if visible != "all" else None)
     if container and "cpu" in image_parts(container.image)[0].split("-"):
         given, chosen = None, ""
     text = chosen if chosen is not None else given

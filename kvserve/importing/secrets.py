@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from kvserve.backends.arguments import Passed, PassedFlag
-from kvserve.backends.recognition import CommandLine
+from kvserve.backends.recognition import CommandLine, truth
 from kvserve.importing.records import Note, info, warning
 from kvserve.importing.variables import is_unresolved, shown, variable_in
 
@@ -47,7 +47,7 @@ def without_secrets(text: str) -> str:
 def screen(passed: Passed, env: Mapping[str, str], line: CommandLine) -> Screened:
     result = Screened(passed)
     flags = [flag for flag in passed if _is_secret_flag(flag, line)]
-    variables = {name: value for name, value in env.items() if _SECRET_VARIABLE.search(name)}
+    variables = {name: value for name, value in env.items() if _is_secret_variable(name, value, line)}
     values = (*variables.values(), *(value for flag in flags for value in flag.values))
     result.secrets = {value.strip("\"'") for value in values if len(value) >= _SHORTEST_SOUGHT}
     key_flag = passed.last(line.key_flag)
@@ -79,6 +79,11 @@ def screen(passed: Passed, env: Mapping[str, str], line: CommandLine) -> Screene
             result.notes.append(warning(f"{flag.name} holds a secret, and is left out. {advice}"))
     result.passed = Passed(kept)
     return result
+
+
+def _is_secret_variable(name: str, value: str, line: CommandLine) -> bool:
+    # A switch such as HF_HUB_DISABLE_IMPLICIT_TOKEN=1 only sounds like one.
+    return name == line.key_variable or (bool(_SECRET_VARIABLE.search(name)) and truth(value) is None)
 
 
 def _is_secret_flag(flag: PassedFlag, line: CommandLine) -> bool:

@@ -1,5 +1,6 @@
 """Flags as profile keys, by the engine's own table. What the table cannot read stays in `args`."""
 
+import re
 import shlex
 from collections.abc import Iterable
 
@@ -67,6 +68,8 @@ class FlagReader:
                 )
             elif flag.lacks_value:
                 self._draft.leave_out(flag.name, "its value is missing")
+            elif re.search("[\ud800-\udfff]", "".join(flag.words)):
+                self._draft.leave_out(flag.name, "it holds bytes that are not UTF-8")
             else:
                 return True
         self._given.update(row.key for row in self._rows(flag) if row.key)

@@ -28,7 +28,6 @@ _NO_MODEL = "$MODEL"
 class Imported:
     backend: str
     release: Release | None
-    """What the image's tag says."""
     tree: dict[str, Any]
     """A valid profile, whatever the notes say."""
     notes: tuple[Note, ...]
@@ -45,11 +44,13 @@ class Imported:
         return profile_text(self.tree, comments, header)
 
 
-def translate(server: Server) -> Imported:
+def translate(server: Server, release: Release | None = None) -> Imported:
+    """`release` is the one that the command was written for, whose defaults count."""
     line, place, flags = command_line(server.backend), server.place, flags_of(server)
     screened = screen(flags.passed, flags.env, line)
     draft = Draft(server.backend, notes=[*place.notes, *flags.notes, *screened.notes])
-    release = release_of_image(place.container.image, line) if place.container else None
+    tagged = release_of_image(place.container.image, line) if place.container else None
+    release = release or tagged
     if name := re.sub(r"[^\w.-]+", "-", shown(place.name or "")).strip(".-")[:100]:
         draft.settings["name"] = name
     if screened.key_variable:
@@ -60,7 +61,8 @@ def translate(server: Server) -> Imported:
     others = (_on_host(flag, place) for flag in screened.passed if not flag.is_called(*line.model_flags))
     FlagReader(draft, line, release).read(_without_rank(draft, Passed(others), line), defaults)
     placement.read_address(draft, place)
-    notes = [*draft.notes, *_missing_values(draft, place), *_unexpanded_home(draft), *_image(place, release)]
+    draft.notes += map(info, line.departures(screened.passed))
+    notes = [*draft.notes, *_missing_values(draft, place), *_unexpanded_home(draft), *_image(place, tagged)]
     notes = [
         Note(
             note.severity,

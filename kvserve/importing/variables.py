@@ -85,7 +85,7 @@ class Variables:
         if following == "{" or (following == "(" and self.is_shell):
             end = closing_bracket(text, at + 1)
             if end is None:
-                self.reading.spend(len(text) - at)
+                self.reading.spend(10 * (len(text) - at))  # the search, which each such bracket repeats
                 return "$", at + 1
             inner = text[at + 2 : end]
             return (self._braced(inner, depth) if following == "{" else self.output_of(inner)), end + 1

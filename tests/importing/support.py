@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from kvserve.core.releases import release
 from kvserve.importing.choice import choose
 from kvserve.importing.discovery import servers_in_text
 from kvserve.importing.records import Reading
@@ -12,8 +13,9 @@ from kvserve.profile.yamltext import parse_yaml
 NOWHERE = Path(__file__).parent / "no-such-folder"
 
 
-def imported(text, server=None, *, folder=NOWHERE, backend=None):
-    return translate(choose(servers_in_text(text, Reading("input", folder, backend)), server))
+def imported(text, server=None, *, folder=NOWHERE, backend=None, version=None):
+    servers = servers_in_text(text, Reading("input", folder, backend))
+    return translate(choose(servers, server), version and release(version))
 
 
 def profile_of(result):

@@ -122,7 +122,7 @@ class LlamaCppCommandLine(CommandLine):
 
     def fault_in(self, flag: PassedFlag) -> str | None:
         if flag.is_called("--cache-type-k", "--cache-type-v"):
-            return f"{flag.value} is not a cache type of mainline llama.cpp, so the profile has f16 there"
+            return f"{flag.value} is not a cache type of mainline llama.cpp, so f16 stands in for it"
         number = re.match(r"\d+", flag.value)
         if number and flag.is_called("--ctx-size", "--parallel", "--cache-ram", "--ubatch-size", "--port"):
             return f"llama-server reads that as {number[0]}; write a plain whole number"

@@ -58,5 +58,11 @@ class LlamaCppPythonCommandLine(CommandLine):
         yield Default("gpu_layers", 0, "Without --n_gpu_layers, llama-cpp-python uses no GPU.")
         yield Default("flash_attention", "off", "Without --flash_attn, llama-cpp-python has it off.")
 
+    def departures(self, passed: Passed) -> Iterable[str]:
+        if not passed.last("--logits_all"):
+            yield "kvserve turns --logits_all off to save memory; for logprobs, add it to args with true."
+        if not passed.last("--interrupt_requests"):
+            yield "kvserve turns --interrupt_requests off, so that a second client waits for the first."
+
 
 COMMAND_LINE = LlamaCppPythonCommandLine

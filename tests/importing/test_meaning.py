@@ -1,0 +1,75 @@
+"""A profile keeps what a command means, not how it is spelt."""
+
+# ruff: noqa: E501 (a pasted command reads best on one line)
+
+import pytest
+
+from kvserve.backends import get_backend
+from kvserve.planning.passed_args import absorb
+from tests.importing.support import imported, profile_of
+
+VLLM, SGLANG = "vllm serve org/m", "sglang serve --model-path org/m"
+LLAMA, PYTHON = "llama-server -m /m.gguf", "python -m llama_cpp.server --model /m.gguf"
+GIB = 2**30
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (f"{VLLM} --max-model-len 32k", {"context": 32000}),
+        (f"{VLLM} --max-model-len 32K", {"context": 32768}),
+        (f"{VLLM} --max-model-len auto", {"context": "max"}),
+        (VLLM, {"context": "model", "server.host": "0.0.0.0", "kv_cache.precision": "auto"}),
+        ("vllm serve /data/m", {"model.served_name": "/data/m"}),
+        (f"{VLLM} --enable-prefix-caching False", {"kv_cache.prefix_caching": False, "args": ()}),
+        (f"{VLLM} --kv-cache-memory 8G", {"kv_cache.size": 8 * GIB}),
+        (f"VLLM_ATTENTION_BACKEND=FLASHINFER {VLLM}", {"attention_backend": "FLASHINFER", "env": {}}),
+        (f"CUDA_VISIBLE_DEVICES=2,3 {VLLM} -tp 2", {"gpus": (2, 3), "parallel.tensor": 2, "env": {}}),
+        (f"CUDA_VISIBLE_DEVICES= {VLLM}", {"gpus": ()}),
+        (f"{VLLM} --nnodes 2 --node-rank 1 --master-addr h --headless", {"parallel.nodes": 2, "args": ()}),
+        (f"{VLLM} --seed 1 --port 1 -q awq --enforce-eager", {"args": ("--seed", "1", "-q", "awq", "--enforce-eager")}),
+        (f"{VLLM} --served-model-name a $MORE", {"model.served_name": "a"}),
+        (SGLANG, {"context": "model", "server.port": 30000, "server.host": "127.0.0.1"}),
+        (f"{SGLANG} --context-length 32Ki --tp 2", {"context": 32768, "parallel.tensor": 2}),
+        (f"{SGLANG} --mem-fraction-static 0.83", {"memory_fraction": None, "args": ("--mem-fraction-static", "0.83")}),
+        (f"{SGLANG} --enable-hierarchical-cache --hicache-size 9", {"kv_cache.offload": 9 * 10**9, "args": ()}),
+        (f"{SGLANG} --device cpu", {"gpus": (), "args": ()}),
+        ("python -m sglang.launch_server --model org/m", {"model.hf": "org/m", "args": ()}),
+        (f"{LLAMA} -c 32768 -np 4", {"context": 8192, "concurrency": 4, "max_requests": None}),
+        (f"{LLAMA} -c 32768 -np 4 -kvu", {"context": 32768, "concurrency": 1, "max_requests": 4, "args": ()}),
+        (f"{LLAMA} -c 32768", {"context": 32768, "concurrency": 1, "max_requests": 4}),
+        (f"{LLAMA} -c 0 -np 6", {"context": "model", "concurrency": 1, "max_requests": 6}),
+        (LLAMA, {"context": "max", "kv_cache.offload": 8 * GIB, "server.port": 8080}),
+        (f"{LLAMA} -cram -1", {"args": ("-cram", "-1")}),
+        (f"{LLAMA} -fa -ub 256", {"flash_attention": "on", "chunked_prefill": 256}),
+        (f"{LLAMA} -fa off --temp=0.5", {"flash_attention": "off", "args": ("--temp", "0.5")}),
+        (f"{LLAMA} -ctk q8_0 -ctv q4_0", {"wanted_types": ("q8_0", "q4_0")}),
+        (f"{LLAMA} --context-shift", {"kv_cache.overflow": "shift", "kv_cache.keep_tokens": 0}),
+        (f"{LLAMA} --context-shift --keep -1", {"kv_cache.overflow": "shift", "args": ("--keep", "-1")}),
+        (f"{LLAMA} --rope-scaling yarn --rope-scale 4", {"model.rope_scaling.factor": 4, "args": ()}),
+        (f"{LLAMA} --rope-scaling yarn", {"model.rope_scaling": None, "args": ("--rope-scaling", "yarn")}),
+        (f"LLAMA_ARG_CTX_SIZE=1 LLAMA_ARG_JINJA=1 {LLAMA} -c 512", {"context": 512, "args": ("--jinja",), "env": {}}),
+        (f"LLAMA_ARG_NO_CACHE_PROMPT=0 {LLAMA}", {"kv_cache.prefix_caching": False}),
+        ("llama-server -hf org/r -hff m-Q8_0.gguf", {"model.gguf": "org/r:m-Q8_0.gguf"}),
+        ("llama-server -mu https://huggingface.co/org/r/resolve/main/m.gguf", {"model.gguf": "org/r:m.gguf"}),
+        (PYTHON, {"context": 2048, "gpu_layers": 0, "flash_attention": "off"}),
+        (f"{PYTHON} --type_k 8 --type_v 2 --flash_attn True", {"wanted_types": ("q8_0", "q4_0"), "flash_attention": "on"}),
+        (f"PORT=1 N_CTX=1 {PYTHON} --port 2 --n_ctx 2", {"server.port": 1, "context": 2, "env": {}}),
+        ("python -m llama_cpp.server --hf_model_repo_id org/r --model '*q8_0.gguf'", {"model.gguf": "org/r:q8_0"}),
+    ],
+)  # fmt: skip
+def test_settings(text, expected):
+    result = imported(text)
+    profile, backend = profile_of(result), get_backend(result.backend)
+    for key, value in expected.items():
+        found = profile.options(backend.name)
+        for part in key.split("."):
+            found = getattr(found, part)
+        assert found == value, key
+    assert absorb(backend, backend.assume(backend.newest), profile).findings == []
+
+
+def test_defaults_are_those_of_the_release():
+    tree = imported(f"{LLAMA} -np 2", version="b5649").tree
+    assert (tree["context"], tree["gpu_layers"], tree["kv_cache"]["overflow"]) == (2048, 0, "shift")
+    assert imported(LLAMA, version="1.0.0").tree["server"] == {"port": 9931}
