@@ -15,12 +15,13 @@ _TINY_VOCABULARY = 512
 
 
 def tiny_model(kind, folder) -> Path:
-    """A model that llama-server serves within a second: dense, swa, hybrid or head80."""
+    """A model that llama-server serves within a second: one of KINDS, or mla."""
     architecture, keys, tensors = {
         "dense": lambda: _llama(context=32768, hidden=128, ffn=128, heads=2, kv_heads=1),
         "head80": lambda: _llama(context=4096, hidden=320, ffn=512, heads=4, kv_heads=2),
         "swa": _gemma3,
         "hybrid": _qwen35,
+        "mla": _deepseek2,
     }[kind]()
     return write_gguf(Path(folder) / f"tiny-{kind}.gguf", architecture, keys, tensors)
 
@@ -127,6 +128,20 @@ def _qwen35():
     attention |= _norms(attn_q_norm=64, attn_k_norm=64)
     tensors = _ends(64, output=Type.F16) | _in_layers(range(3), every | recurrent)
     return "qwen35", keys, tensors | _in_layers([3], every | attention)
+
+
+def _deepseek2():
+    keys = _keys(2, context=4096, hidden=128, ffn=128, heads=2, kv_heads=1, rope_base=1e4)
+    keys |= {"attention.q_lora_rank": 64, "attention.kv_lora_rank": 64, "rope.dimension_count": 32}
+    keys |= {"attention.key_length": 96, "attention.value_length": 64}
+    keys |= {"attention.key_length_mla": 64, "attention.value_length_mla": 32}
+    keys |= {"leading_dense_block_count": 2, "expert_feed_forward_length": 32, "expert_weights_scale": 1.0}
+    keys |= {"expert_count": 2, "expert_used_count": 1, "expert_shared_count": 1}
+    keys |= {"rope.scaling.yarn_log_multiplier": 0.1}
+    block = _feed_forward(128, 128) | _norms(attn_norm=128, ffn_norm=128, attn_q_a_norm=64, attn_kv_a_norm=64)
+    block |= _matrices(Type.F16, attn_q_a=(64, 128), attn_q_b=(128, 64), attn_kv_a_mqa=(96, 128))
+    block |= _matrices(Type.F16, attn_k_b=(2, 64, 32), attn_v_b=(2, 32, 64), attn_output=(128, 64))
+    return "deepseek2", keys, _ends(128, output=Type.F16) | _in_layers(range(2), block)
 
 
 def _keys(layers, context, hidden, ffn, heads, kv_heads, rope_base):

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from kvserve.model.description import (
     MOST_LAYERS,
@@ -18,15 +19,49 @@ from kvserve.model.description import (
 from kvserve.model.gguf_header import Header
 from kvserve.model.metadata import Metadata
 
+
+class _Pattern(NamedTuple):
+    """Where a model's full layers are, unless its file lists them. It lives in the engine's code."""
+
+    period: int | None
+    """One in so many layers is full. None: the file must list them."""
+    window: int | None = None
+    """Where the file may leave it out."""
+    full_first: bool = False
+    overrides_file: bool = False
+
+
 # llama.cpp keeps every layer of these at full length, even where the file names a window.
-_PLAIN = ["llama", "qwen2", "qwen2moe", "qwen2vl", "qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe", "gemma", "phi2", "phi3", "phimoe", "mistral3", "command-r", "granite", "granitemoe", "glm4", "glm4moe", "chatglm", "starcoder", "starcoder2", "stablelm", "olmo", "olmoe", "internlm2", "minicpm", "falcon", "gpt2", "gptneox", "smollm3", "seed_oss", "minimax-m2", "nemotron", "exaone", "ernie4_5", "ernie4_5-moe", "hunyuan-moe", "hunyuan-dense", "deepseek", "deepseek2", "grok", "dbrx", "apertus", "deci"]
-# Every Nth layer is full, and the window where the file may leave it out. Both live in the engine's code.
+_PLAIN = (
+    *("llama", "deci", "falcon", "gpt2", "gptneox", "mpt", "baichuan", "starcoder", "starcoder2", "refact"),
+    *("bloom", "stablelm", "qwen", "qwen2", "qwen2moe", "qwen2vl", "qwen3", "qwen3moe", "qwen3vl"),
+    *("qwen3vlmoe", "gemma", "phi2", "phi3", "phimoe", "plamo", "codeshell", "orion", "internlm2"),
+    *("minicpm", "minicpm3", "xverse", "command-r", "dbrx", "olmo", "olmoe", "openelm", "arctic", "grok"),
+    *("chatglm", "glm4", "glm4moe", "bitnet", "jais", "jais2", "nemotron", "exaone", "granite", "granitemoe"),
+    *("arcee", "seed_oss", "apertus", "mistral3", "mistral4", "smollm3", "minimax-m2", "dots1", "grovemoe"),
+    *("ernie4_5", "ernie4_5-moe", "hunyuan-moe", "hunyuan-dense", "hy_v3", "bailingmoe", "bailingmoe2"),
+    *("deepseek", "deepseek2", "deepseek32"),
+)
 _WINDOWED = {
-    "gemma2": (2, 4096), "gemma3": (6, None), "gemma3n": (5, None), "gemma4": (6, None),
-    "gpt-oss": (2, None), "cohere2": (4, None), "olmo2": (4, None), "llama4": (4, 8192),
+    "gemma2": _Pattern(2, 4096),
+    "gemma3": _Pattern(6),
+    "gemma3n": _Pattern(5),
+    "gpt-oss": _Pattern(2),
+    "plamo3": _Pattern(8),
+    "llama4": _Pattern(4, 8192, overrides_file=True),
+    "exaone4": _Pattern(4, 4096),
+    "smallthinker": _Pattern(4, 4096, full_first=True, overrides_file=True),
+    **dict.fromkeys(("cohere2", "olmo2", "afmoe", "exaone-moe", "mellum", "muse-glimmer"), _Pattern(4)),
+    **dict.fromkeys(("cohere2moe", "laguna"), _Pattern(4, full_first=True)),
+    **dict.fromkeys(("gemma4", "mimo2", "step35", "granite_swa"), _Pattern(None)),
 }
 _GATED_DELTA = ("qwen35", "qwen35moe", "qwen3next")
-_MAMBA = ("mamba", "mamba2", "jamba", "granitehybrid", "nemotron_h", "nemotron_h_moe")
+# Their layers without K/V heads are recurrent; in falcon-h1 every layer is both.
+_MAMBA = ("mamba", "mamba2", "jamba", "granitehybrid", "nemotron_h", "nemotron_h_moe", "plamo2", "falcon-h1")
+_KIMI_DELTA = ("kimi-linear",)
+ARCHITECTURES = (*_PLAIN, *_WINDOWED, *_GATED_DELTA, *_MAMBA, *_KIMI_DELTA)
+
+_WINDOWED_EXAONE4_LAYERS = 64
 _GEMMA3N_CACHED_LAYERS = 20
 _SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
@@ -48,9 +83,7 @@ def describe_gguf(headers: Sequence[Header]) -> Model:
     for header in headers:
         parts.update(header["part_bytes"])
     blocks = min(keys.optional("block_count") or 0, MOST_LAYERS)
-    widths = keys.get("feed_forward_length")
-    widths = widths if isinstance(widths, list) else [keys.optional("feed_forward_length") or 0]
-    routed = (keys.optional("expert_used_count") or 0) * (keys.optional("expert_feed_forward_length") or 0)
+    routed = _widest(keys, "expert_used_count") * _widest(keys, "expert_feed_forward_length")
     layer_bytes = tuple(parts[f"blk.{index}"] for index in range(blocks))
     model = Model(
         family=family,
@@ -58,7 +91,7 @@ def describe_gguf(headers: Sequence[Header]) -> Model:
         unscaled_context=keys.optional("rope.scaling.original_context_length"),
         dtype="f16",
         hidden_size=keys.optional("embedding_length"),
-        ffn_size=max(routed, *(width for width in widths if isinstance(width, int)), 0) or None,
+        ffn_size=max(routed, _widest(keys, "feed_forward_length")) or None,
         vocab_size=keys.optional("vocab_size")
         or everything.section("tokenizer.ggml.tokens").optional("length"),
         tied_embeddings="output" not in parts,
@@ -72,8 +105,16 @@ def describe_gguf(headers: Sequence[Header]) -> Model:
         return replace(model, unknown_reason=str(reason))
 
 
+def _widest(keys: Metadata, key: str) -> int:
+    """Of a key that holds one number, or one for each layer."""
+    listed = keys.get(key)
+    if not isinstance(listed, list):
+        return keys.optional(key) or 0
+    return max((each for each in listed if isinstance(each, int) and 0 < each < 2**31), default=0)
+
+
 def _layers(keys: Metadata, family: str | None) -> list[Layer]:
-    if family is None or family not in (*_PLAIN, *_WINDOWED, *_GATED_DELTA, *_MAMBA):
+    if family is None or family not in ARCHITECTURES:
         raise NotUnderstood(
             f"kvserve has no cache formula for the GGUF architecture {family or '(not named)'}"
         )
@@ -95,11 +136,18 @@ def _layers(keys: Metadata, family: str | None) -> list[Layer]:
             layers.append(Layer(state=_state(keys, "gated-delta")))
         elif heads[index] and kv_heads[index]:
             attention = _attention(keys, heads[index], kv_heads[index], windows[index])
-            chunked = family == "llama4" and bool(windows[index])
-            shares = index >= first_shared
-            layers.append(
-                Layer(replace(attention, chunked=chunked, sinks=family == "gpt-oss", shares_kv=shares))
+            attention = replace(
+                attention,
+                chunked=family == "llama4" and bool(windows[index]),
+                sinks=family == "gpt-oss",
+                shares_kv=index >= first_shared,
             )
+            if family == "deepseek32":
+                indexer = keys.number("attention.indexer.key_length")
+                attention = replace(attention, sparse=True, index_head_dim=indexer)
+            layers.append(Layer(attention, _state(keys, "mamba") if family == "falcon-h1" else None))
+        elif family in _KIMI_DELTA:
+            layers.append(Layer(state=_kimi_state(keys, max(heads))))
         elif family in _MAMBA and not (family.startswith("nemotron_h") and ffn[index]):
             layers.append(Layer(state=_state(keys, "mamba")))
         else:
@@ -117,13 +165,20 @@ def _each(keys: Metadata, key: str, count: int, default: list[int]) -> list[int]
 
 
 def _windows(keys: Metadata, family: str, count: int) -> list[int | None]:
-    every, usual = _WINDOWED.get(family, (1, None))
-    window = keys.optional("attention.sliding_window") or usual
-    if family not in _WINDOWED or keys.get("attention.sliding_window") == 0:
-        window = None
-    every = keys.optional("attention.sliding_window_pattern") or every
+    pattern, given = _WINDOWED.get(family), keys.optional("attention.sliding_window")
+    is_turned_off = keys.get("attention.sliding_window") == 0
+    if not pattern or is_turned_off or (family == "exaone4" and count != _WINDOWED_EXAONE4_LAYERS):
+        return [None] * count
+    if family == "smallthinker" and not given:
+        return [None] * count
+    window = pattern.window if pattern.overrides_file else given or pattern.window
     local = keys.per_layer("attention.sliding_window_pattern", count)
-    return [window if is_local else None for is_local in local or [(at + 1) % every for at in range(count)]]
+    if local is None:
+        period = pattern.period and (keys.optional("attention.sliding_window_pattern") or pattern.period)
+        if not period:
+            raise NotUnderstood("its metadata does not list the sliding-window layers")
+        local = [(at + (not pattern.full_first)) % period for at in range(count)]
+    return [window if is_local else None for is_local in local]
 
 
 def _attention(keys: Metadata, heads: int, kv_heads: int, window: int | None) -> Attention:
@@ -145,3 +200,9 @@ def _state(keys: Metadata, kind: str) -> RecurrentState:
     return RecurrentState(
         kind, (keys.number("ssm.conv_kernel") - 1) * (inner + 2 * groups * size), inner * size
     )
+
+
+def _kimi_state(keys: Metadata, heads: int) -> RecurrentState:
+    """Queries, keys and values each have a convolution."""
+    size, kernel = keys.number("kda.head_dim"), keys.optional("ssm.conv_kernel") or 4
+    return RecurrentState("gated-delta", 3 * (kernel - 1) * heads * size, heads * size * size)

@@ -1,60 +1,127 @@
 """Find llama-server, and learn what the build can do."""
 
+import os
 import re
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from kvserve.backends.arguments import Catalogue, Grammar, known_flag
-from kvserve.backends.llamacpp.helptext import cache_types_in, flags_in
+from kvserve.backends.llamacpp import helptext, library
 from kvserve.backends.python_engine import find_program
 from kvserve.backends.records import Engine
 from kvserve.core.releases import release
 from kvserve.core.storage import fingerprint, recall, remember
+from kvserve.model.gguf import ARCHITECTURES
+
+SYSTEM_CONFIG = Path("/etc/llama.cpp/config.ini")
 
 _ASK_SECONDS = 30
+# Which devices a build sees depends on these too. A driver that is loaded anew makes new device files.
+_DEVICE_FILES = (Path("/dev/nvidiactl"), Path("/dev/kfd"), Path("/dev/dri"))
+_DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "LD_LIBRARY_PATH")
 
 
 def find_server(command: Sequence[str], catalogue: Catalogue) -> Engine | None:
     program = shutil.which(command[0]) if command else find_program("llama-server")
     if program is None:
         return None
-    words = (program, *command[1:])
-    stamp = fingerprint(map(Path, words))
-    build = recall("llama-server", " ".join(words), stamp)
+    words, real = (program, *command[1:]), Path(program).resolve()
+    prefix = real.parent.parent
+    libraries = library.libraries_in([real.parent]) or library.libraries_in(
+        [prefix / "lib", prefix / "lib64", prefix / "lib/ggml"]
+    )
+    # Behind a wrapper, the files nearby may be another build's.
+    own_files = libraries if _is_binary(real) and len(words) == 1 else None
+    key = " ".join([*words, *(os.environ.get(name, "-") for name in _DEVICE_VARIABLES)])
+    stamp = fingerprint([*map(Path, words), *libraries, *_DEVICE_FILES]) + " ".join(ARCHITECTURES)
+    build = recall("llama-server", key, stamp)
     if build is None:
-        build = _examine(words, catalogue)
+        build = _examine(words, own_files, catalogue)
         if build is None:
             return Engine(catalogue.releases[-1], words, is_installed=True, release_is_known=False)
-        remember("llama-server", " ".join(words), build, stamp)
-    grammar = Grammar(tuple(map(known_flag, build["flags"])), is_argparse=False)
-    return Engine(release(build["release"]), words, True, grammar=grammar, traits=build["traits"])
+        if build["accelerator"]:
+            remember("llama-server", key, build, stamp)
+    traits = build["traits"] | {"user_config": _config_keys(user_config())}
+    traits["system_config"] = _config_keys(SYSTEM_CONFIG)
+    return Engine(
+        release(build["release"]),
+        words,
+        is_installed=True,
+        accelerator=build["accelerator"],
+        cuda=(traits["cuda_major"], 0) if "cuda_major" in traits else None,
+        grammar=Grammar(tuple(map(known_flag, build["flags"])), is_argparse=False),
+        traits=traits,
+    )
 
 
-def _examine(command: Sequence[str], catalogue: Catalogue) -> dict[str, Any] | None:
-    import subprocess
+def user_config() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser() / "llama.cpp/config.ini"
 
-    try:
-        asked = subprocess.run(
-            [*command, "--help"], stdin=subprocess.DEVNULL, capture_output=True, timeout=_ASK_SECONDS
-        )
-    except (OSError, subprocess.SubprocessError):
+
+def _config_keys(path: Path) -> list[str]:
+    """The flags that the file sets for every run. Other sections are presets for a router."""
+    keys, applies = [], True
+    with suppress(OSError):
+        for line in path.read_text(errors="replace").splitlines() if path.is_file() else ():
+            if section := re.match(r"\s*\[(.*)\]", line):
+                applies = section[1].strip() in ("*", "default")
+            elif applies and (setting := re.match(r"\s*([\w.-]+)\s*=", line)) and setting[1] != "version":
+                keys.append(setting[1])
+    return keys
+
+
+def _is_binary(program: Path) -> bool:
+    with suppress(OSError), program.open("rb") as file:
+        return file.read(2) != b"#!"
+    return False
+
+
+def _examine(
+    command: Sequence[str], libraries: list[Path] | None, catalogue: Catalogue
+) -> dict[str, Any] | None:
+    help_text = _ask(command, "--help")
+    flags = helptext.flags_in(help_text)
+    if not any("--ctx-size" in flag.names for flag in flags):
         return None
-    help_text = asked.stdout.decode(errors="replace")
-    flags = flags_in(help_text)
-    if not flags:
-        return None
-    names = {name for flag in flags for name in flag.names}
-    nearest = min(catalogue.releases, key=lambda known: len(names ^ set(catalogue.grammar(known).by_name)))
+    traits: dict[str, Any] = {"cache_types": helptext.cache_types_in(help_text)}
+    packaged = None
+    if libraries is not None:
+        program = Path(command[0]).resolve()
+        traits |= library.read_traits(libraries, program)
+        packaged = _packaged_release(program)
     return {
-        "release": _conda_release(Path(command[0])) or str(nearest),
+        "release": packaged or str(helptext.release_of(flags, _ask(command, "--version"), catalogue)),
+        "accelerator": helptext.accelerator_in(_ask(command, "--list-devices")),
         "flags": [[*flag.names, flag.arity] for flag in flags],
-        "traits": {"cache_types": cache_types_in(help_text)},
+        "traits": traits,
     }
 
 
-def _conda_release(program: Path) -> str | None:
-    records = (program.resolve().parent.parent / "conda-meta").glob("llama.cpp-*.json")
-    found = (re.match(r"llama\.cpp-(\d[\d.]*)-", record.name) for record in records)
+def _ask(command: Sequence[str], flag: str) -> str:
+    import subprocess
+
+    # A bad value in one of the engine's variables would fail even --help.
+    clean = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
+    try:
+        asked = subprocess.run(
+            [*command, flag],
+            env=clean | {"XDG_CONFIG_HOME": os.devnull},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_ASK_SECONDS,
+        )
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return (asked.stdout + b"\n" + asked.stderr).decode(errors="replace")
+
+
+def _packaged_release(program: Path) -> str | None:
+    """conda and Homebrew record the true release."""
+    prefix = program.parent.parent
+    names = [record.name for record in (prefix / "conda-meta").glob("llama.cpp-*.json")]
+    names.append(f"{prefix.parent.name}-{prefix.name}-")
+    found = (re.match(r"llama\.cpp-(\d{4,5}|\d+\.\d+\.\d+)[-_]", name) for name in names)
     return next((match[1] for match in found if match), None)

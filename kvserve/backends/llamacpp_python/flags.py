@@ -1,9 +1,11 @@
 """Profile keys as flags of `python -m llama_cpp.server`."""
 
-from kvserve.backends.arguments import PassedFlag
-from kvserve.backends.llamacpp.flags import gpu_layer_count
+from kvserve.backends.arguments import Passed, PassedFlag
+from kvserve.backends.llamacpp.flags import read_gpu_layers
+from kvserve.backends.llamacpp.runtime import wanted_chunk, wanted_gpu_layers
 from kvserve.backends.records import Decision
-from kvserve.backends.table import Flag, as_int, as_text, explicit
+from kvserve.backends.table import Flag, as_float, as_int, as_text, explicit
+from kvserve.core.units import GIB, size_literal
 from kvserve.model.files import DEFAULT_QUANT
 
 TYPE_IDS = {
@@ -16,7 +18,31 @@ TYPE_IDS = {
     "q8_0": 8,
     "iq4_nl": 20,
     "bf16": 30,
+    "fp8_e4m3": 43,
 }
+USUAL_BATCH = 512
+
+_ROPE_TYPE_IDS = {"linear": 1, "yarn": 2}
+_USUAL_CACHE_SIZE = 2 * GIB
+_TRUE, _FALSE = ("1", "on", "t", "true", "y", "yes"), ("0", "off", "f", "false", "n", "no")
+
+
+def is_true(passed: Passed, name: str, usual: bool) -> bool:
+    value = (passed.value(name) or "").lower().strip()
+    return value in _TRUE or (usual and value not in _FALSE)
+
+
+def combine(read: dict[str, object], passed: Passed) -> dict[str, object]:
+    """--cache turns the prompt cache on, and --cache_size counts only then."""
+    values = dict(read)
+    if "kv_cache.offload" in values:
+        size = passed.number("--cache_size")
+        size = _USUAL_CACHE_SIZE if size is None else size
+        values["kv_cache.offload"] = size_literal(size) if is_true(passed, "--cache", False) else 0
+    # A frequency scale with no type is linear scaling.
+    if "model.rope_scaling.factor" in values:
+        values.setdefault("model.rope_scaling.type", "linear")
+    return values
 
 
 def _write_model(decision: Decision) -> str:
@@ -35,7 +61,17 @@ def _read_type(flag: PassedFlag) -> str:
 
 
 def _read_boolean(flag: PassedFlag) -> bool:
-    return flag.value.lower() in ("1", "on", "t", "true", "y", "yes")
+    if flag.value.lower().strip() not in (*_TRUE, *_FALSE):
+        raise ValueError("it takes true or false")
+    return flag.value.lower().strip() in _TRUE
+
+
+def _read_rope_type(flag: PassedFlag) -> str | None:
+    return next((name for name, number in _ROPE_TYPE_IDS.items() if number == as_int(flag)), None)
+
+
+def _read_rope_factor(flag: PassedFlag) -> float | None:
+    return float(f"{1 / as_float(flag):.7g}") if 0 < as_float(flag) < 1 else None
 
 
 TABLE = (
@@ -58,20 +94,40 @@ TABLE = (
         lambda d: str(bool(d.settings.flash_attention)).lower(),
         _read_boolean,
     ),
+    Flag("--n_gpu_layers", "gpu_layers", lambda d: wanted_gpu_layers(d.request), read_gpu_layers),
     Flag(
-        "--n_gpu_layers",
-        "gpu_layers",
-        lambda d: gpu_layer_count(d.request),
-        lambda flag: as_int(flag) if 0 <= as_int(flag) < 99 else "all",
+        "--cache", "kv_cache.offload", lambda d: str(bool(d.options.kv_cache.offload)).lower(), _read_boolean
     ),
-    Flag("--cache", "kv_cache.offload", lambda d: str(bool(d.options.kv_cache.offload)).lower()),
     Flag(
-        "--cache_size",
-        "kv_cache.offload",
-        lambda d: d.options.kv_cache.offload or None,
-        lambda flag: f"{as_int(flag)}B",
+        "--cache_size", "kv_cache.offload", lambda d: d.options.kv_cache.offload or None, as_int, "In bytes."
     ),
     Flag("--n_ubatch", "chunked_prefill", lambda d: explicit(d.options.chunked_prefill), as_int),
+    Flag(
+        "--rope_scaling_type",
+        "model.rope_scaling.type",
+        lambda d: _ROPE_TYPE_IDS[scaling.type] if (scaling := d.options.model.rope_scaling) else None,
+        _read_rope_type,
+        "1 is linear, 2 is YaRN.",
+    ),
+    Flag(
+        "--rope_freq_scale",
+        "model.rope_scaling.factor",
+        lambda d: 1 / scaling.factor if (scaling := d.options.model.rope_scaling) else None,
+        _read_rope_factor,
+        "1 / factor.",
+    ),
+    Flag(
+        "--yarn_orig_ctx",
+        "model.rope_scaling.original_context",
+        lambda d: d.request.unscaled_context if d.options.model.rope_scaling else None,
+        lambda flag: as_int(flag) or None,
+    ),
+    Flag(
+        "--n_batch",
+        None,
+        lambda d: wanted_chunk(d.request) > USUAL_BATCH and wanted_chunk(d.request),
+        note="Only for a chunk above the usual batch, which would cap it.",
+    ),
     Flag("--logits_all", None, lambda _: "false", note="Else it keeps context x vocabulary x 4 bytes."),
     Flag("--use_mlock", None, lambda _: "false"),
     Flag(

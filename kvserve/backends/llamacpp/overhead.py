@@ -1,0 +1,123 @@
+"""What llama.cpp takes besides weights and cache. These are fits to measurements, so they are spans.
+
+The terms come from runs of 1.0 and b7700 on an H100, and from public logs of other cards.
+"""
+
+from typing import NamedTuple
+
+from kvserve.backends.llamacpp import cache
+from kvserve.backends.llamacpp.runtime import Runtime
+from kvserve.core.memory import Span
+from kvserve.core.settings import Settings
+from kvserve.core.units import MIB
+from kvserve.hardware.machine import Gpu
+from kvserve.model.description import Model
+
+# The CUDA context and libraries, by compute capability. It grows with the number of multiprocessors.
+_CUDA_PROCESS = {(9, 0): Span(500, 590, 610), (8, 6): Span(150, 320, 450), (7, 5): Span(110, 170, 300)}
+_OTHER_CUDA_PROCESS = Span(150, 480, 700)
+_OTHER_PROCESS = Span(0, 200, 700)
+_HOST_PROCESS = Span(20, 150, 400)
+# What the first long prompt adds. The likely figure lies between the idle and the busy process.
+_DENSE_GROWTH = Span(0, 10, 35)
+_EXPERT_GROWTH = Span(0, 55, 120)
+_UNFUSED_GROWTH = Span(0, 84, 175)
+_PIPELINE_COPIES = 4
+
+
+class Sizes(NamedTuple):
+    hidden: int
+    ffn: int
+    vocabulary: int
+
+
+def sizes_of(model: Model) -> tuple[Sizes, Sizes, Sizes]:
+    """The least, likely and most. They differ where a shape leaves a size out."""
+    width = max((each.heads * min(each.head_dim, 128) for each in model.attentions), default=4096)
+
+    def guess(hidden_share: float, ffn_share: float, vocabulary: int) -> Sizes:
+        hidden = model.hidden_size or round(width * hidden_share)
+        return Sizes(hidden, model.ffn_size or round(hidden * ffn_share), model.vocab_size or vocabulary)
+
+    return guess(0.4, 1, 32_000), guess(1, 3.5, 152_000), guess(2, 6, 262_144)
+
+
+def driver(runtime: Runtime, gpu: Gpu) -> Span:
+    if runtime.accelerator != "cuda":
+        return _OTHER_PROCESS * MIB
+    return _CUDA_PROCESS.get(gpu.capability or (0, 0), _OTHER_CUDA_PROCESS) * MIB
+
+
+def on_gpu(runtime: Runtime, settings: Settings, cells: cache.Cells) -> Span | None:
+    model = runtime.request.model
+    if not model.layers:
+        return None
+    growth = _EXPERT_GROWTH if model.experts else _DENSE_GROWTH
+    growth = _UNFUSED_GROWTH if settings.flash_attention is False else growth
+    working = (
+        compute_buffer(runtime, settings, cells) + growth * MIB + cache.rotation_bytes(runtime, settings)
+    )
+    if len(runtime.gpus) > 1:
+        working += Span(0, 0, (_PIPELINE_COPIES - 1) * _mask(runtime, settings, cells))
+    if not runtime.cache_on_gpu or runtime.moves_weights or runtime.gpu_layers <= len(model.layers):
+        # For a prompt, one layer at a time is copied from the host: its cache and its weights.
+        weights = model.weights.total_bytes // len(model.layers) if model.weights else 0
+        copied = round(max(cache.cell_bytes(runtime, settings)) * cells.total)
+        working += Span(0, copied // 2, copied + weights)
+    return working
+
+
+def on_host(runtime: Runtime, settings: Settings, cells: cache.Cells) -> Span | None:
+    if not runtime.request.model.layers:
+        return None
+    compute = compute_buffer(runtime, settings, cells)
+    # Pages that no prompt touches are never resident. A BLAS build has a second buffer.
+    return Span(0, compute.likely, 2 * compute.high) + _HOST_PROCESS * MIB
+
+
+def compute_buffer(runtime: Runtime, settings: Settings, cells: cache.Cells) -> Span:
+    least, likely, most = sizes_of(runtime.request.model)
+    low = _compute(runtime, settings, cells, least, fills=False)
+    high = _compute(runtime, settings, cells, most, fills=True)
+    return Span(
+        round(low * 0.85),
+        _compute(runtime, settings, cells, likely, fills=True),
+        round(high * (1.25 if runtime.reserves_logits else 1.1)) + 40 * MIB,
+    )
+
+
+def _mask(runtime: Runtime, settings: Settings, cells: cache.Cells) -> int:
+    """f16 with flash attention and f32 without. Older builds hold both."""
+    value_bytes = 4 if settings.flash_attention is False else 2 if runtime.since("0.1.0") else 6
+    return value_bytes * cells.chunk * (cells.full + cells.window)
+
+
+def _compute(runtime: Runtime, settings: Settings, cells: cache.Cells, sizes: Sizes, *, fills: bool) -> int:
+    attentions, chunk = runtime.request.model.attentions, cells.chunk
+    is_fused = settings.flash_attention is not False
+    queries = max([sizes.hidden, *(each.heads * each.head_dim for each in attentions)])
+    scores = 0 if is_fused else 4 * cells.full * chunk * max((each.heads for each in attentions), default=0)
+    converted = _converted(runtime, settings, cells) if is_fused and runtime.gpus else 0
+    # Older builds take that memory from a pool as the context fills, on top of the reserved buffer.
+    reserved, pooled = (converted, 0) if runtime.since("0.1.0") else (0, converted * fills)
+    feed_forward = 4 * chunk * (3 * sizes.ffn + 4 * sizes.hidden)
+    layer = _mask(runtime, settings, cells) + max(feed_forward, scores + reserved + 20 * chunk * queries)
+    logits = 4 * chunk * (sizes.vocabulary + sizes.hidden) if runtime.reserves_logits else 0
+    return max(layer, logits) + pooled
+
+
+def _converted(runtime: Runtime, settings: Settings, cells: cache.Cells) -> int:
+    """The prefill kernels read f16, so they get a copy of one layer's cache."""
+    return max(
+        (
+            2
+            * cells.streams
+            * (cells.window if each.window and cells.window else cells.full)
+            * (
+                each.kv_heads * each.head_dim * (settings.k != "f16")
+                + cache.value_width(runtime, each) * (settings.v != "f16")
+            )
+            for each in runtime.request.model.attentions
+        ),
+        default=0,
+    )

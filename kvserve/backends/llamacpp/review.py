@@ -1,0 +1,112 @@
+"""Findings that hold for llama.cpp behind either server."""
+
+from collections.abc import Iterator
+
+from kvserve.backends.llamacpp import attention, cache, rules
+from kvserve.backends.llamacpp.memory import layers_on_gpu
+from kvserve.backends.llamacpp.runtime import Runtime
+from kvserve.backends.records import Decision
+from kvserve.core.findings import Finding
+from kvserve.core.units import format_size
+
+
+def review_engine(runtime: Runtime, decision: Decision, gpu_build_advice: str) -> Iterator[Finding]:
+    yield from attention.review(runtime, decision.settings)
+    yield from _review_build(runtime, gpu_build_advice)
+    yield from _review_placement(runtime)
+    yield from _review_sizes(runtime, decision)
+    yield from _review_source(runtime)
+
+
+def _review_build(runtime: Runtime, advice: str) -> Iterator[Finding]:
+    request = runtime.request
+    engine, options, present = request.engine, request.options, request.machine.gpus
+    if engine.accelerator == "cpu" and present and options.gpus != () and options.gpu_layers != 0:
+        cause = "finds no CUDA device" if "cuda_pairs" in engine.traits else "has no support for the GPU"
+        yield rules.CPU_BUILD.found(
+            f"This build {cause}, so the model runs on the CPU and not on the {present[0].name}.",
+            field="gpus",
+            fix=f"{advice}, or ask for the CPU.",
+            set={"gpus": "none"},
+        )
+    if (
+        runtime.accelerator == "vulkan"
+        and len(request.gpus) < len(present)
+        and not request.passed.last("-dev")
+    ):
+        message = "A Vulkan build uses every GPU that it sees, whatever gpus says."
+        yield rules.GPUS_NOT_PINNED.found(message, field="gpus", fix="Set GGML_VK_VISIBLE_DEVICES in env.")
+    absent = engine.traits.get("absent_architectures")
+    if isinstance(absent, list) and request.model.config and request.model.family in absent:
+        message = f"This build does not know the architecture {request.model.family}."
+        yield rules.ARCHITECTURE_ABSENT.found(message, field="model.gguf", fix="Upgrade the engine.")
+
+
+def _review_placement(runtime: Runtime) -> Iterator[Finding]:
+    options, count = runtime.request.options, len(runtime.request.model.layers)
+    left = count - sum(at < count for at in layers_on_gpu(runtime))
+    if runtime.gpus and left:
+        yield rules.PARTIAL_OFFLOAD.found(
+            f"{left} of {count} layers stay on the CPU, with their cache, which is several times slower.",
+            field="gpu_layers",
+            fix="Put all layers on the GPU, if they fit.",
+            set={"gpu_layers": "all"},
+        )
+    elif runtime.gpus and not runtime.cache_on_gpu:
+        message = "The passed flags keep the whole cache in host RAM, which is several times slower."
+        yield rules.PARTIAL_OFFLOAD.found(message, fix="Drop that flag, if the cache fits on the GPU.")
+    split, used = options.parallel, len(runtime.gpus)
+    as_run = (used, 1) if runtime.split_mode in ("row", "tensor") else (1, used)
+    if (split.tensor, split.pipeline) not in ((1, 1), as_run):
+        place = f"is split by {runtime.split_mode} over {used} GPUs" if used > 1 else "runs on one device"
+        yield rules.SPLIT_BY_LAYER.found(
+            f"The model {place}, not as tensor {split.tensor} x pipeline {split.pipeline}.",
+            field="parallel",
+            fix="Remove parallel; gpus chooses the GPUs.",
+            set={"parallel": None},
+        )
+    for flag, effect in ((runtime.moves_weights, "moves weights"), (runtime.loads_more, "takes memory")):
+        if flag:
+            yield rules.MEMORY_UNCOUNTED.found(f"{flag} {effect} that kvserve cannot size.")
+
+
+def _review_sizes(runtime: Runtime, decision: Decision) -> Iterator[Finding]:
+    options, settings, memory = decision.options, decision.settings, decision.memory
+    if options.chunked_prefill not in ("auto", runtime.chunk):
+        yield rules.CHUNK_CHANGED.found(
+            f"Prompts are processed in chunks of {runtime.chunk:,} tokens.",
+            field="chunked_prefill",
+            fix="Ask for that size.",
+            set={"chunked_prefill": runtime.chunk},
+        )
+    each = cache.count_cells(runtime, settings).total // runtime.slots
+    if not runtime.shares_pool and settings.context < each <= (runtime.request.context_limit or each):
+        message = f"A request gets {each:,} tokens, not {settings.context:,}."
+        yield rules.CONTEXT_ROUNDED.found(message, field="context")
+    size = options.kv_cache.size
+    if isinstance(size, int) and memory.kv_bytes is not None and memory.kv_bytes < size:
+        message = f"The cache takes {format_size(memory.kv_bytes)} of the {format_size(size)} allowed."
+        yield rules.CACHE_BY_CONTEXT.found(message, field="kv_cache.size")
+    if options.memory_fraction and memory.budget_bytes:
+        message = f"The check allows {format_size(memory.budget_bytes)}; the engine is given no limit."
+        yield rules.FRACTION_IS_BUDGET.found(message, field="memory_fraction")
+    model = runtime.request.model
+    if options.kv_cache.full_window and model.layers and not cache.window_of(model):
+        yield idle("kv_cache.full_window", "llama.cpp keeps every layer of this model at full length")
+    if options.gpu_layers not in ("all", 0) and not runtime.request.gpus:
+        yield idle("gpu_layers", "no GPU is used")
+
+
+def _review_source(runtime: Runtime) -> Iterator[Finding]:
+    source = runtime.request.source
+    if source.is_gguf and not source.is_local and source.revision != "main":
+        yield rules.WEIGHTS_NOT_PINNED.found(
+            f"`up` fetches revision {source.revision}, but a rendered command fetches main.",
+            field="model.revision",
+            fix="Use `up`, or download the file and name it as model.gguf.",
+        )
+
+
+def idle(key: str, reason: str) -> Finding:
+    message = f"{key} changes nothing: {reason}."
+    return rules.SETTING_IDLE.found(message, field=key, fix="Remove the key.", set={key: None})
