@@ -1,27 +1,141 @@
-"""`kvserve up`."""
+"""`kvserve up`: check, fetch, and hand over to `resident`."""
 
+import os
+import signal
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from kvserve.cli import options as shared
-from kvserve.cli.summary import print_plan
-from kvserve.core.errors import ExitCode
+from kvserve.core.errors import ExitCode, KvserveError, UsageError
+
+if TYPE_CHECKING:
+    from kvserve.cli.console import Console
+    from kvserve.planning.plan import Plan
+    from kvserve.runstate.claim import Claim
+
+_UNWIND_SECONDS = 3
+
+
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
 
 
 def run(
     profile: shared.ProfileArgument,
     backend: shared.BackendOption = None,
     assignments: shared.SetOption = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", "-d", help="Return once it is ready, and leave it running.")
+    ] = False,
     force: shared.ForceOption = False,
     strict: shared.StrictOption = False,
+    no_verify: Annotated[
+        bool, typer.Option("--no-verify", help="Only report settings that did not take effect.")
+    ] = False,
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show the engine's output too.")] = False,
+    log_format: Annotated[
+        LogFormat, typer.Option(case_sensitive=False, help="json writes one object a line.")
+    ] = LogFormat.TEXT,
+    metrics_port: Annotated[
+        int | None, typer.Option(metavar="PORT", min=1, max=65535, help="Serve cache health to Prometheus.")
+    ] = None,
+    node_rank: Annotated[
+        int | None, typer.Option(metavar="R", help="With parallel.nodes: this machine's number, from 0.")
+    ] = None,
+    head: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Where the machines meet, on rank 0.")
+    ] = None,
+    as_json: shared.JsonOption = False,
 ) -> None:
-    """Check a profile, start its server, and keep it running."""
+    """Check a profile, start its server, verify it and keep it running."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _stop_early)
+    _open_standard_streams()
+    from kvserve.cli import resident
+    from kvserve.cli.console import Console, Style
     from kvserve.fetch.weights import fetch_weights
-    from kvserve.supervise.foreground import run_until_stopped
+    from kvserve.supervise.ports import require_free_port
+    from kvserve.supervise.prepare import make_job, require_launchable
+    from kvserve.supervise.reservation import reserved
 
-    plan = shared.plan_from(shared.profile_from(profile, backend, assignments))
-    print_plan(plan, sys.stderr)
-    if not (force or shared.passes(plan, strict=strict)):
-        raise typer.Exit(ExitCode.NO)
-    run_until_stopped(fetch_weights(plan, lambda step: print(step, file=sys.stderr)).launch)
+    console = Console(Style(as_json, log_format is LogFormat.JSON, verbose))
+    if console.style.json_log:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        plan = shared.plan_from(shared.profile_from(profile, backend, assignments))
+        _show_check(plan, console)
+        if not (force or shared.passes(plan, strict=strict)):
+            console.document(plan.as_json())
+            raise typer.Exit(ExitCode.NO)
+        job = make_job(plan, rank=node_rank, head=head)
+        require_launchable(plan, job)
+        if metrics_port == job.port:
+            raise UsageError(f"--metrics-port {metrics_port}: the engine listens there; choose another port")
+        with reserved(job, owns_process=True) as claim, _attended(claim):
+            if metrics_port:
+                require_free_port(job.host, metrics_port, "--metrics-port")
+            plan = fetch_weights(plan, lambda step: console.log("fetch", step))
+            job = replace(make_job(plan, rank=node_rank, head=head), verify=not no_verify)
+    except KvserveError as error:
+        console.fail(error)
+        raise typer.Exit(error.exit_code) from None
+    finally:
+        console.flush()
+    resident.hand_over(resident.Handover(job, claim, console.style, metrics_port), detach=detach)
+
+
+def _stop_early(*_: object) -> None:
+    """Unwind, so that half-written files are removed; but do not wait for a download's threads."""
+    timer = threading.Timer(_UNWIND_SECONDS, os._exit, [ExitCode.OK])
+    timer.daemon = True
+    timer.start()
+    sys.exit(ExitCode.OK)
+
+
+def _open_standard_streams() -> None:
+    """Else the next file to be opened would take a closed stream's number, and receive our output."""
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(spare, True)
+    sys.stdout = sys.stdout or os.fdopen(spare, "w", closefd=False)
+    sys.stderr = sys.stderr or os.fdopen(spare, "w", closefd=False)
+
+
+def _show_check(plan: "Plan", console: "Console") -> None:
+    from kvserve.cli.summary import print_plan
+
+    console.name = plan.profile.name
+    if console.style.json_log:
+        console.log("check", f"The check says {plan.verdict}", check=plan.as_json())
+        return
+    with suppress(OSError):
+        print_plan(plan, sys.stderr)
+        print(file=sys.stderr, flush=True)
+
+
+@contextmanager
+def _attended(claim: "Claim") -> Iterator[None]:
+    """Answer `kvserve down` and the service manager while the weights are fetched."""
+    from kvserve.runstate.record import State
+    from kvserve.supervise.notify import ServiceManager
+
+    service, done = ServiceManager(), threading.Event()
+
+    def keep_pulse() -> None:
+        while not done.wait(service.period):
+            service.pulse(State.STARTING)
+
+    threading.Thread(target=keep_pulse, daemon=True).start()
+    stop_listening = claim.listen(lambda: os.kill(os.getpid(), signal.SIGTERM))
+    try:
+        yield
+    finally:
+        done.set()
+        stop_listening()

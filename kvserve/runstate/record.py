@@ -70,7 +70,7 @@ class Folder:
         self.path = state_dir() / "servers" / name
         self.log = self.path / "engine.log"
         self.control = self.path / "control"
-        """A named pipe that the supervisor holds open. Unlike a pid, it cannot come to mean another process."""
+        """A named pipe that the supervisor holds open. Unlike a pid, it is never reused by a stranger."""
         self._record = self.path / "state.json"
 
     def write(self, record: Record) -> None:
@@ -131,4 +131,5 @@ def find_record(name: str | None) -> Record:
         return choice[0]
     if not choice:
         raise UsageError("no server has been started; start one with `kvserve up PROFILE`")
-    raise UsageError(f"name one of the servers: {', '.join(record.name for record in choice)}")
+    situation = "several servers are running" if running else "no server is running"
+    raise UsageError(f"{situation}; name one of {', '.join(record.name for record in choice)}")

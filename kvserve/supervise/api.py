@@ -14,10 +14,11 @@ from kvserve.fetch.weights import fetch_weights
 from kvserve.planning.api import plan as make_plan
 from kvserve.planning.plan import Plan
 from kvserve.profile.loading import Profile
-from kvserve.runstate.claim import Claim
-from kvserve.runstate.record import Folder, Record, State
-from kvserve.supervise.prepare import make_job, require_launchable, require_port
-from kvserve.supervise.supervisor import Event, Observer, Supervisor, clear_leftovers
+from kvserve.runstate.record import Record, State
+from kvserve.supervise.events import Event, Observer
+from kvserve.supervise.prepare import make_job, require_launchable
+from kvserve.supervise.reservation import reserved
+from kvserve.supervise.supervisor import Supervisor
 
 
 class Server:
@@ -87,7 +88,7 @@ def serve(
     """Check, start, verify and supervise a server; on leaving the block, stop all its processes.
 
     Raises CheckFailed if the check has errors, unless `force`. Raises EngineFailed if the server does not
-    start or, unless `verify` is off, runs with other settings; and on leaving, if it failed for good meanwhile.
+    start or, unless `verify` is off, runs with other settings; and on leaving, if it has failed for good.
     With `probes` off, kvserve sends a ready engine nothing: it notices an exit, but no hang.
     `report` is told each step, from another thread.
     """
@@ -98,11 +99,9 @@ def serve(
     require_launchable(plan, job)
     progress = _Progress(report)
     with ExitStack() as cleanup:
-        claim = Claim.take(job.name)
+        with reserved(job, owns_process=False) as claim:
+            plan = fetch_weights(plan, report)
         cleanup.callback(claim.release)
-        clear_leftovers(Folder(job.name))
-        require_port(job)
-        plan = fetch_weights(plan, report)
         job = replace(make_job(plan, name=name), verify=verify, probes=probes)
         supervisor = Supervisor(job, progress, owns_process=False)
         cleanup.callback(claim.listen(supervisor.request_stop))

@@ -40,12 +40,13 @@ class Engine:
         self.monitor = new_monitor(job.backend, job.launch.argv)
         self.was_ready = False
         self._url, self._key = url_of(job), key_of(job)
-        files = secrets.write_files(job.launch, folder)
+        scratch = folder / "scratch"
+        files = secrets.write_files(job.launch, scratch)
         self._files = list(files.values())
         argv = [str(files.get(word, word)) for word in job.launch.argv]
         self.output = Drain(mask_for(job), store, self.monitor.read)
         try:
-            environment = secrets.environment_for(job.launch)
+            environment = secrets.environment_for(job.launch, scratch)
             self.tree = Tree(argv, environment, self._files, self.output.engine_end, on_change)
         except EngineFailed:
             self._remove_files()

@@ -43,7 +43,7 @@ def main() -> None:
         _kill_all(engine)
         for path in secret_files:
             with suppress(OSError):
-                os.unlink(path)
+                os.unlink(path)  # noqa: PTH108
 
 
 def _start(argv: list[str], environment: dict[str, str]) -> int:

@@ -8,7 +8,7 @@ from kvserve.backends.monitoring import PORT_FIX
 from kvserve.core.errors import EngineFailed
 
 
-def require_free_port(host: str, port: int) -> None:
+def require_free_port(host: str, port: int, setting: str = "server.port") -> None:
     try:
         family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         with socket.socket(family, kind) as trial:
@@ -17,15 +17,17 @@ def require_free_port(host: str, port: int) -> None:
             trial.bind(address)
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise port_taken(port) from None
+            raise port_taken(port, setting) from None
         reason = getattr(error, "strerror", None) or error
         raise EngineFailed(
-            f"Cannot listen on {host}, port {port}: {reason}.\nFix: Check server.host and server.port."
+            f"Cannot listen on {host}, port {port}: {reason}.\nFix: Check server.host and {setting}."
         ) from None
 
 
-def port_taken(port: int) -> EngineFailed:
-    return EngineFailed(f"Port {port} is already in use{_holder(port)}.\nFix: {PORT_FIX}")
+def port_taken(port: int, setting: str = "server.port") -> EngineFailed:
+    return EngineFailed(
+        f"Port {port} is already in use{_holder(port)}.\nFix: {PORT_FIX.replace('server.port', setting)}"
+    )
 
 
 def _holder(port: int) -> str:

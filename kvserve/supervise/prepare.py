@@ -6,7 +6,6 @@ from dataclasses import replace
 from kvserve.core.errors import EngineFailed, UsageError
 from kvserve.planning.plan import Plan
 from kvserve.supervise.job import Job, Policy, Wanted
-from kvserve.supervise.ports import require_free_port
 
 
 def require_launchable(plan: Plan, job: Job) -> None:
@@ -21,17 +20,12 @@ def require_launchable(plan: Plan, job: Job) -> None:
         key = os.environ.get(job.key_variable, "").strip()
         if not key:
             raise UsageError(
-                f"server.api_key_env names {job.key_variable}, which is empty or not set; export the key in it"
+                f"server.api_key_env names {job.key_variable}, which is empty or not set; put the key in it"
             )
         if not (key.isascii() and key.isprintable()):
             raise UsageError(
                 f"{job.key_variable} must hold one line of ASCII, as clients send it in a header"
             )
-
-
-def require_port(job: Job) -> None:
-    if job.serves_api:
-        require_free_port(job.host, job.port)
 
 
 def make_job(plan: Plan, *, name: str | None = None, rank: int | None = None, head: str | None = None) -> Job:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -20,16 +21,25 @@ def secret(variable: str) -> str:
     return os.environ.get(variable, "").strip()
 
 
-def environment_for(launch: Launch) -> dict[str, str]:
+def environment_for(launch: Launch, scratch: Path | None = None) -> dict[str, str]:
     dropped = {*launch.unset_env, *_NOT_INHERITED}
     inherited = {name: value for name, value in os.environ.items() if name not in dropped}
-    return inherited | dict(launch.env) | {name: secret(source) for name, source in launch.env_from.items()}
+    local = {name: value.replace("{scratch}", str(scratch)) for name, value in launch.local_env.items()}
+    return (
+        inherited
+        | local
+        | dict(launch.env)
+        | {name: secret(source) for name, source in launch.env_from.items()}
+    )
 
 
 def write_files(launch: Launch, folder: Path) -> dict[str, Path]:
-    """The launch's private files, by the names that stand for them in its arguments."""
+    """Empty the folder and write the launch's private files. Returns them by their names in its arguments."""
     paths = {name: folder / name for name in launch.files}
     try:
+        shutil.rmtree(folder, ignore_errors=True)
+        if launch.local_env:
+            folder.mkdir(mode=0o700, exist_ok=True)
         for name, text in launch.files.items():
             write_atomically(paths[name], re.sub(r"\$\{(\w+)\}", lambda match: secret(match[1]), text), 0o600)
     except OSError as error:

@@ -1,29 +1,28 @@
 """The state machine. One thread runs it and changes the state; all others only wake it."""
 
-import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from kvserve.backends.monitoring import new_monitor
 from kvserve.core.errors import EngineFailed, ExitCode
 from kvserve.core.observation import Counters, Observed, Verified
 from kvserve.runstate.logfile import LogFile
-from kvserve.runstate.record import Folder, Record, State
+from kvserve.runstate.record import Folder, State
 from kvserve.supervise import startup, verify
 from kvserve.supervise.cache_health import advise, metrics_from
 from kvserve.supervise.calls import Call
-from kvserve.supervise.engine import Engine, mask_for, url_of
+from kvserve.supervise.engine import Engine, mask_for
+from kvserve.supervise.events import Event, Observer
 from kvserve.supervise.gpus import GpuMemory
 from kvserve.supervise.hangs import HangDetector
 from kvserve.supervise.job import Job
 from kvserve.supervise.ports import port_taken, require_free_port
 from kvserve.supervise.probes import Prober
+from kvserve.supervise.reservation import first_record
 from kvserve.supervise.restarts import RestartBudget
-from kvserve.supervise.tree import kill_recorded, stamp_of
 
 Result = TypeVar("Result")
 
@@ -34,7 +33,6 @@ TRANSITIONS = {
     State.RESTARTING: {State.READY, State.RESTARTING, State.STOPPING},
     State.STOPPING: {State.STOPPED, State.FAILED},
 }
-_PULSE_SECONDS = 1.0
 _ORPHAN_GRACE_SECONDS = 0.5
 """For the workers of an engine that has died. They serve nobody, and hold the GPU."""
 _KILL_SECONDS = 60.0
@@ -59,28 +57,6 @@ class _StopRequested(Exception):
 
 class _EngineExited(Exception):
     pass
-
-
-@dataclass(frozen=True)
-class Event:
-    kind: str
-    """A state's name, or phase, verified or warning."""
-    message: str
-
-
-class Observer:
-    """Told what happens. No method may block."""
-
-    pulse_seconds = _PULSE_SECONDS
-
-    def event(self, event: Event, record: Record) -> None:
-        pass
-
-    def pulse(self, record: Record) -> None:
-        """The state machine is running."""
-
-    def output(self, data: bytes) -> None:
-        """Whole lines of the engine's output, with secrets masked."""
 
 
 class Supervisor:
@@ -258,7 +234,7 @@ class Supervisor:
         self._enter(final, message)
 
     def _end_engine(self) -> None:
-        """TERM and CONT, TERM again, then KILL; and wait until the processes and their GPU memory are gone."""
+        """TERM and CONT, TERM again, then KILL. Return when the processes and their GPU memory are gone."""
         if not (engine := self._engine):
             return
         tree, timeout = engine.tree, self.job.policy.stop_timeout
@@ -335,25 +311,3 @@ class Supervisor:
             with suppress(OSError):
                 self.folder.write(self.record)
                 self._saved = current
-
-
-def first_record(job: Job, *, owns_process: bool) -> Record:
-    url = url_of(job) if job.serves_api else None
-    return Record(
-        name=job.name,
-        since=time.time(),
-        backend=job.backend,
-        model=job.model,
-        url=url,
-        pid=os.getpid(),
-        metrics=metrics_from(None, None) | {"restarts_total": 0},
-        alive_url=url and url + new_monitor(job.backend).alive_path,
-        stop_timeout=job.policy.stop_timeout,
-        stamp=stamp_of(os.getpid()) if owns_process else None,
-    )
-
-
-def clear_leftovers(folder: Folder) -> None:
-    """Engine processes survive only if their keeper was killed along with their supervisor."""
-    if record := folder.read():
-        kill_recorded(record.processes.items())

@@ -40,14 +40,14 @@ class LlamaServerMonitor(Monitor):
         "warming up the model": "warming up",
     }
     causes: ClassVar = {
-        r"V cache (?:quantization )?requires flash_attn": "Set flash_attention: on, or keep kv_cache.v at f16.",
+        r"V cache (?:quantization )?requires flash_attn": "Set flash_attention: on, or kv_cache.v: f16.",
         r"cache type \w+ with block size \d+ does not divide": (
             "This model's head size rules out that cache type; set kv_cache.precision: 16bit."
         ),
         r"does not support different K": "Give kv_cache.k and kv_cache.v the same type.",
-        r"Unsupported cache type|FP8 cache is not supported": "Choose another kv_cache.precision, such as q8_0.",
+        r"Unsupported cache type|FP8 cache is not supported": "Set kv_cache.precision: q8_0 or f16.",
         r"cudaMalloc failed|failed to allocate|insufficient memory": f"{SHRINK}; or free some memory.",
-        r"failed to open GGUF file|Model path does not exist": "Check the path in model.gguf, and its permissions.",
+        r"failed to open GGUF file|Model path does not exist": "Check the path in model.gguf.",
         r"invalid magic characters|not within the file bounds": _REFETCH,
         r"unknown model architecture|unknown pre-tokenizer": "This model needs a newer llama.cpp.",
         r"not available in cache|failed to download model|failed to load model ''": (

@@ -42,7 +42,7 @@ class VllmMonitor(Monitor):
         "init engine": "opening the port",
     }
     causes: ClassVar = {
-        r"To serve at least one request with the model": f"{SHRINK}; or raise kv_cache.size or memory_fraction.",
+        r"To serve at least one request with the model": f"{SHRINK}; or give the cache more memory.",
         r"No available memory for the cache blocks|Cannot auto-fit max_model_len": (
             "The weights leave no room for a cache; raise memory_fraction, add GPUs or take a smaller model."
         ),
@@ -59,7 +59,7 @@ class VllmMonitor(Monitor):
         ),
         r'kv_cache_dtype="\w+" is incompatible with dtype': "Set kv_cache.precision: 16bit.",
         r"exceeds available Mamba cache blocks": "Lower max_requests.",
-        r"must be divisible by tensor parallel size": "Choose a parallel.tensor that divides the attention heads.",
+        r"must be divisible by tensor parallel size": "Make parallel.tensor divide the attention heads.",
         r"is larger than the number of available GPUs": "Lower parallel.tensor or parallel.pipeline.",
         r"Bfloat16 is only supported on GPUs with": "Add --dtype half under backends.vllm.args.",
         r"Failed to infer device type": "vLLM sees no GPU; check the driver, or use --backend llamacpp.",

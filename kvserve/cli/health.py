@@ -1,0 +1,37 @@
+"""`kvserve health`."""
+
+import typer
+
+from kvserve.cli import options as shared
+from kvserve.cli.logs import NameArgument
+from kvserve.cli.output import print_json, printable
+from kvserve.core.errors import ExitCode, UsageError
+
+_PROBE_SECONDS = 1
+
+
+def run(name: NameArgument = None, as_json: shared.JsonOption = False) -> None:
+    """Exit 0 if a server is ready, else 1. For container health checks."""
+    try:
+        is_healthy, words = _judge(name)
+    except UsageError as error:  # Docker reserves exit code 2
+        is_healthy, words = False, str(error)
+    if as_json:
+        print_json({"schema_version": 1, "ok": is_healthy, "message": words})
+    else:
+        print(printable(words))
+    raise typer.Exit(ExitCode.OK if is_healthy else ExitCode.NO)
+
+
+def _judge(name: str | None) -> tuple[bool, str]:
+    from kvserve.runstate.record import State, find_record
+    from kvserve.supervise.client import Client, is_alive
+
+    record = find_record(name)
+    if record.state is State.READY and record.alive_url:
+        # The record can be a probe behind. Whether a slow engine is busy or hung, only its supervisor knows.
+        reply = Client(record.alive_url, _PROBE_SECONDS)("")
+        if not (is_alive(reply) or reply.timed_out):
+            return False, f"{record.name}: the engine does not answer"
+    detail = f" ({record.detail.splitlines()[0]})" if record.detail else ""
+    return record.state is State.READY, f"{record.name}: {record.state}{detail}"
