@@ -18,7 +18,7 @@ from kvserve.export.manifest import manifest, without_empty
 from kvserve.export.mounts import with_mounts
 from kvserve.export.secrets import HUB_TOKEN
 from kvserve.export.shell import continued, flag_lines, secret_assignments
-from kvserve.export.target import Target
+from kvserve.export.target import Target, node_count
 
 _AMD_DEVICES = ("/dev/kfd", "/dev/dri")
 
@@ -36,7 +36,7 @@ class _Service:
 def review_docker(target: Target) -> Iterator[Finding]:
     plan, options = target.plan, target.plan.decision.options
     yield from review_container(plan)
-    if options.parallel.nodes == 1 and _address(options.server.host) is None:
+    if node_count(plan) == 1 and _address(options.server.host) is None:
         yield findings.HOST_NOT_AN_ADDRESS.found(
             f"Docker cannot publish a port on the name {options.server.host}.",
             field="server.host",
@@ -137,7 +137,7 @@ def _compose_gpus(container: Container) -> dict[str, object]:
 
 def _service(target: Target, node: Node | None) -> _Service:
     options = target.plan.decision.options
-    host, port, on_host_network = options.server.host, options.server.port, options.parallel.nodes > 1
+    host, port, on_host_network = options.server.host, options.server.port, node_count(target.plan) > 1
     inside = host if on_host_network else EVERY_ADDRESS
     container = container_for(target, inside, node)
     if container.gpu_vendor == "amd" and container.gpu_ids:

@@ -56,8 +56,8 @@ PATH_NOT_MOUNTED = Rule(
     "export-path-not-mounted",
     Severity.WARNING,
     "A path does not exist in the container",
-    "A file that `args` names by its whole path is mounted read-only. A folder or a relative path is not, "
-    "since kvserve cannot tell whether the engine reads or writes there.",
+    "A file that `args` names by its whole path is mounted read-only. A folder, a relative path or a "
+    "path in `env` is not, since kvserve cannot tell whether the engine reads or writes there.",
 )
 SETTING_DROPPED = Rule(
     "export-setting-dropped",

@@ -9,7 +9,7 @@ from kvserve.core.errors import UsageError
 from kvserve.export import findings
 from kvserve.export.secrets import by_reference, review_secrets
 from kvserve.export.shell import shell_script
-from kvserve.export.target import Target, with_findings
+from kvserve.export.target import Target, node_count, with_findings
 from kvserve.planning.plan import SCHEMA_VERSION, Plan
 
 Place = tuple[int, str] | None
@@ -28,9 +28,7 @@ class Export:
 def as_command(plan: Plan, place: Place, *, as_json: bool) -> Export:
     found = list(review_secrets(plan))
     if place is None and _needs_place(plan):
-        message = (
-            f"The command is the same for all {plan.decision.options.parallel.nodes} nodes, and incomplete."
-        )
+        message = f"The command is the same for all {node_count(plan)} nodes, and incomplete."
         fix = f"{_NAME_THE_NODE.capitalize()}."
         found.append(findings.NODE_NOT_NAMED.found(message, field="parallel.nodes", fix=fix))
 
@@ -69,14 +67,10 @@ def as_unit(plan: Plan, place: Place, changes: Sequence[str], switches: Sequence
 
 
 def _needs_place(plan: Plan) -> bool:
-    request = plan.decision.request
-    is_split = request.options.parallel.nodes > 1 and "parallel.nodes" not in plan.backend.unsupported
-    return is_split and not request.passed.last("--node-rank")
+    return node_count(plan) > 1 and not plan.decision.request.passed.last("--node-rank")
 
 
 def _node(plan: Plan, place: Place) -> Node | None:
     if place is None and _needs_place(plan):
-        raise UsageError(
-            f"the profile spans {plan.decision.options.parallel.nodes} machines; {_NAME_THE_NODE}"
-        )
+        raise UsageError(f"the profile spans {node_count(plan)} machines; {_NAME_THE_NODE}")
     return place and read_node(plan.decision, plan.backend, *place)

@@ -14,7 +14,7 @@ from kvserve.export.container import EVERY_ADDRESS, Container, container_for, re
 from kvserve.export.manifest import manifest, without_empty
 from kvserve.export.mounts import with_mounts
 from kvserve.export.secrets import HUB_TOKEN
-from kvserve.export.target import Target
+from kvserve.export.target import Target, node_count
 from kvserve.planning.general import OPEN_WITHOUT_KEY
 
 _Object = dict[str, object]
@@ -60,7 +60,7 @@ def kubernetes_manifest(target: Target, replicas: int = 1, claim: str | None = N
     host = "::" if options.server.host == "::" else EVERY_ADDRESS
     container = _escaped(container_for(target, host))
     name, objects = container.name, []
-    if options.parallel.nodes > 1:
+    if node_count(target.plan) > 1:
         objects.append(_leader_worker_set(target, host, replicas, claim))
         # The LeaderWorkerSet takes the plain name for a headless Service of its own.
         objects.append(_service(f"{name}-api", container, "leader"))
@@ -101,7 +101,7 @@ def _service(name: str, container: Container, role: str) -> _Object:
 def _deployment(container: Container, replicas: int, claim: str | None) -> _Object:
     # A surplus pod would wait for the GPU that the old one holds.
     in_turn = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}}
-    spec = {
+    spec: _Object = {
         "replicas": replicas,
         "strategy": {"type": "Recreate"} if replicas == 1 else in_turn,
         "progressDeadlineSeconds": _IMAGE_PULL_SECONDS + (container.probe.startup if container.probe else 0),

@@ -62,6 +62,13 @@ def review_paths(plan: Plan) -> Iterator[Finding]:
                 field=args_key(plan.backend),
                 fix="Name a file by its whole path, or add a mount to the export.",
             )
+    for name, value in plan.decision.options.env.items():
+        if value.startswith("/") and _exists(value):
+            yield findings.PATH_NOT_MOUNTED.found(
+                f"{name} names {value}, which is not mounted.",
+                field=f"backends.{plan.backend.name}.env",
+                fix="Remove the variable, or add a mount to the export.",
+            )
 
 
 def _model_mounts(plan: Plan) -> tuple[str, list[Mount]]:

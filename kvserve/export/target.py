@@ -38,7 +38,9 @@ class _ImageGatherer(Gatherer):
         command = images_of(backend).command
         if self._is_own_image and options.command:
             command = options.command + (command[1:] if len(options.command) == 1 else ())
-        return replace(backend.assume(self.release or backend.newest), command=command)
+        engine = replace(backend.assume(self.release or backend.newest), command=command)
+        # Without a GPU, the image is that of the CPU build.
+        return engine if self.machine.gpus and options.gpus != () else replace(engine, accelerator="cpu")
 
     def facts(self, backend: Backend, options: Options) -> Facts:
         return replace(super().facts(backend, options), environment=images_of(backend).variables)
@@ -52,10 +54,11 @@ def plan_target(profile: Profile, gpu: str | None, engine_version: str | None, i
         profile = profile.with_changes({"backend": owner.name})
     elif owner and profile.options().backend != owner.name:
         raise UsageError(f"--image {image} holds {owner.title}; add --backend {owner.name}, or name another")
-    tagged = owner and images_of(owner).release_of(image or "")
+    tagged = images_of(owner).release_of(image) if owner and image else None
     machine, found = _machine(profile, gpu)
+    version = engine_version or (str(tagged) if tagged else None)
     is_own_image = bool(image and not owner)
-    gatherer = _ImageGatherer(machine, engine_version or (tagged and str(tagged)), is_own_image=is_own_image)
+    gatherer = _ImageGatherer(machine, version, is_own_image=is_own_image)
     plan = plan_with(profile, gatherer)
     planned = plan.facts.engine.release
     if image and (tagged != planned if tagged else not engine_version):
@@ -75,6 +78,11 @@ def plan_target(profile: Profile, gpu: str | None, engine_version: str | None, i
 def with_findings(plan: Plan, more: Iterable[Finding]) -> Plan:
     ordered = sorted((*plan.findings, *more), key=lambda finding: list(Severity).index(finding.severity))
     return replace(plan, findings=tuple(ordered))
+
+
+def node_count(plan: Plan) -> int:
+    """An engine with no multi-node mode leaves `parallel.nodes` out, with a finding."""
+    return 1 if "parallel.nodes" in plan.backend.unsupported else plan.decision.options.parallel.nodes
 
 
 def _machine(profile: Profile, gpu: str | None) -> tuple[Machine, list[Finding]]:
