@@ -131,16 +131,16 @@ def _dense(layers, heads, kv_heads, hidden, ffn, vocabulary, weights, **more):
 _QWEN_14B = (48, 40, 8, 5120, 13824, 152064)
 _FIRST_ENGINE = "the old V0 engine profiled a whole context at once, so its peak grew with the context"
 _LOGS = {
-    # What a log leaves out: the card, the nearest release with rules, the shape, and the cause of a large error.
+    # What a log leaves out: the card, the nearest release with rules, the shape, a large error's cause.
     "vllm-3090-llama8b-20k": ("3090", "0.13", support.LLAMA_8B, _FIRST_ENGINE),
     "vllm-3090-llama8b-29k": ("3090", "0.13", support.LLAMA_8B, _FIRST_ENGINE),
     "vllm-24g-qwen3b": ("4090", "0.13", _dense(36, 16, 2, 2048, 11008, 151936, 5.75), None),
     "vllm-24g-qwen14b-awq": ("a5000", "0.13", _dense(*_QWEN_14B, 9.29, quantization="awq"), None),
     "vllm-24g-llama8b": ("l4", "0.13", support.LLAMA_8B, None),
-    "vllm-24g-qwen3-1.7b": ("4090", "0.13", "Qwen3-1.7B", "the log gives neither the card nor the fraction"),
+    "vllm-24g-qwen3-1.7b": ("4090", "0.13", "Qwen3-1.7B", None),
     "vllm-2x4090-14b": (
         *("2x4090", "0.13", _dense(*_QWEN_14B, 27.51)),
-        "the log's own 8.69 GiB would hold 95,000 tokens, so its other GPU had less memory",
+        None,
     ),
     "vllm-3090-qwen7b-gptq": (
         *("3090", "0.13", _dense(32, 32, 32, 4096, 11008, 151936, 5.46, quantization="gptq")),
@@ -190,8 +190,13 @@ def public_logs():
         errors.append(abs(error))
         is_explained &= abs(error) <= 0.1 or cause is not None
         why = f"; {cause or 'not explained'}" if abs(error) > 0.1 else ""
+        if why and tokens and "kv_gib" in reported:
+            changes["kv_cache.size"] = f"{reported['kv_gib']}GiB"
+            given = cases.plan(changes, gpu=gpu, version=version, **described).memory.capacity_tokens
+            why += f" ({given / tokens - 1:+.1%} given the log's cache bytes)"
         notes.append(f"{row['id']}: {error:+.1%} in {'tokens' if tokens else 'cache bytes'}{why}")
-    result = f"median {sorted(errors)[len(errors) // 2]:.1%} of {len(errors)}; {sum(e > 0.1 for e in errors)} above 10%"
+    median, large = sorted(errors)[len(errors) // 2], sum(error > 0.1 for error in errors)
+    result = f"median {median:.1%} of {len(errors)}; {large} above 10%"
     bar = "every error reported; those above 10% explained"
     return Row("vLLM's public logs", bar, len(rows), result, is_explained, tuple(notes))
 

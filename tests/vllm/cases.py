@@ -16,30 +16,32 @@ ARGS = "backends.vllm.args"
 FORCED = "backends.vllm.attention_backend"
 
 GPT_OSS = {
-
-        "layers": 24,
-        "attention_heads": 64,
-        "kv_heads": 8,
-        "head_dim": 64,
-        "sinks": True,
-        "family": "gpt_oss"
-    ,
-    "max_context": 131072, "weights": "12.82GiB", "hidden_size": 2880, "ffn_size": 11520, "experts": 32,
-
-        "vocab_size": 201088,
-        "quantization": "mxfp4",
-        "groups": [{"layers": "0-22/2", "sliding_window": 128}]
-    ,
+    "layers": 24,
+    "attention_heads": 64,
+    "kv_heads": 8,
+    "head_dim": 64,
+    "sinks": True,
+    "family": "gpt_oss",
+    "max_context": 131072,
+    "weights": "12.82GiB",
+    "hidden_size": 2880,
+    "ffn_size": 11520,
+    "experts": 32,
+    "vocab_size": 201088,
+    "quantization": "mxfp4",
+    "groups": [{"layers": "0-22/2", "sliding_window": 128}],
 }
 MLA = {
-
-        "layers": 27,
-        "attention_heads": 16,
-        "kv_lora_rank": 512,
-        "max_context": 163840,
-        "weights": "29.26GiB"
-    ,
-    "family": "deepseek_v2", "hidden_size": 2048, "ffn_size": 10944, "vocab_size": 102400, "experts": 64,
+    "layers": 27,
+    "attention_heads": 16,
+    "kv_lora_rank": 512,
+    "max_context": 163840,
+    "weights": "29.26GiB",
+    "family": "deepseek_v2",
+    "hidden_size": 2048,
+    "ffn_size": 10944,
+    "vocab_size": 102400,
+    "experts": 64,
 }
 SPARSE = {
     "layers": 61,
@@ -49,31 +51,25 @@ SPARSE = {
     "weights": "20GiB",
 }
 AWQ = {
-
-        "layers": 64,
-        "attention_heads": 40,
-        "kv_heads": 8,
-        "head_dim": 128,
-        "max_context": 32768,
-        "dtype": "f16"
-    ,
-
-        "weights": "18GiB",
-        "hidden_size": 5120,
-        "ffn_size": 27648,
-        "vocab_size": 152064,
-        "quantization": "awq"
-    ,
+    "layers": 64,
+    "attention_heads": 40,
+    "kv_heads": 8,
+    "head_dim": 128,
+    "max_context": 32768,
+    "dtype": "f16",
+    "weights": "18GiB",
+    "hidden_size": 5120,
+    "ffn_size": 27648,
+    "vocab_size": 152064,
+    "quantization": "awq",
 }
 GEMMA_4 = {
-
-        "layers": 30,
-        "attention_heads": 16,
-        "kv_heads": 8,
-        "head_dim": 256,
-        "family": "gemma4",
-        "weights": "15GiB"
-    ,
+    "layers": 30,
+    "attention_heads": 16,
+    "kv_heads": 8,
+    "head_dim": 256,
+    "family": "gemma4",
+    "weights": "15GiB",
     "groups": [
         {"layers": "0-4 6-10 12-16 18-22 24-28", "sliding_window": 1024},
         {"layers": "5-29/6", "head_dim": 512, "kv_heads": 2},
@@ -86,16 +82,28 @@ def gated_delta(layers, heads, kv_heads, value_heads, **more):
     state = {"kind": "gated-delta", "conv_values": (32 + value_heads) * 128 * 3, "ssm_dtype": "f32"}
     recurrent = " ".join(f"{at}-{at + 2}" for at in range(0, layers, 4))
     return {
-        "layers": layers, "attention_heads": heads, "kv_heads": kv_heads, "head_dim": 256,
-        "max_context": 262144, "vocab_size": 248320, **more,
+        "layers": layers,
+        "attention_heads": heads,
+        "kv_heads": kv_heads,
+        "head_dim": 256,
+        "max_context": 262144,
+        "vocab_size": 248320,
+        **more,
         "groups": [{"layers": recurrent, "state": state | {"ssm_values": value_heads * 128 * 128}}],
     }
 
 
 HYBRID = gated_delta(64, 24, 4, 48, weights="50.2GiB", hidden_size=5120, ffn_size=17408)
 NEMOTRON = {
-    "layers": 29, "attention_heads": 32, "kv_heads": 2, "head_dim": 128, "family": "nemotron_h",
-    "weights": "58.8GiB", "hidden_size": 2688, "vocab_size": 131072, "experts": 128,
+    "layers": 29,
+    "attention_heads": 32,
+    "kv_heads": 2,
+    "head_dim": 128,
+    "family": "nemotron_h",
+    "weights": "58.8GiB",
+    "hidden_size": 2688,
+    "vocab_size": 131072,
+    "experts": 128,
     "groups": [{"layers": "0-22", "state": {"kind": "mamba", "conv_values": 18432, "ssm_values": 524288}}],
 }
 UNKNOWN = Model(unknown_reason="it is not told")

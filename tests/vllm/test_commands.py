@@ -22,10 +22,18 @@ PROFILES = sorted((support.ROOT / "profiles").glob("*.yaml"))
 
 def config(family, architecture, layers, heads, kv_heads, hidden, ffn, vocabulary, limit, **more):
     return {
-        "model_type": family, "architectures": [f"{architecture}ForCausalLM"], "torch_dtype": "bfloat16",
-        "num_hidden_layers": layers, "num_attention_heads": heads, "num_key_value_heads": kv_heads,
-        "hidden_size": hidden, "intermediate_size": ffn, "vocab_size": vocabulary,
-        "max_position_embeddings": limit, "rope_theta": 1e6, **more,
+        "model_type": family,
+        "architectures": [f"{architecture}ForCausalLM"],
+        "torch_dtype": "bfloat16",
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "hidden_size": hidden,
+        "intermediate_size": ffn,
+        "vocab_size": vocabulary,
+        "max_position_embeddings": limit,
+        "rope_theta": 1e6,
+        **more,
     }
 
 
@@ -48,17 +56,27 @@ CONFIGS = {
     ),
     "openai/gpt-oss-20b": config(
         *("gpt_oss", "GptOss", 24, 64, 8, 2880, 2880, 201088, 131072),
-        head_dim=64, sliding_window=128, num_local_experts=32, num_experts_per_tok=4,
+        head_dim=64,
+        sliding_window=128,
+        num_local_experts=32,
+        num_experts_per_tok=4,
         quantization_config={"quant_method": "mxfp4"},
     ),
     "deepseek-ai/DeepSeek-V2-Lite-Chat": config(
         *("deepseek_v2", "DeepseekV2", 27, 16, 16, 2048, 10944, 102400, 163840),
-        kv_lora_rank=512, qk_rope_head_dim=64, qk_nope_head_dim=128, v_head_dim=128,
-        n_routed_experts=64, num_experts_per_tok=6, moe_intermediate_size=1408,
+        kv_lora_rank=512,
+        qk_rope_head_dim=64,
+        qk_nope_head_dim=128,
+        v_head_dim=128,
+        n_routed_experts=64,
+        num_experts_per_tok=6,
+        moe_intermediate_size=1408,
     ),
     "own/yarn": QWEN | {"rope_scaling": YARN},
+    # The image model's own class needs torchvision; the nested config is what matters here.
     "own/wrapper": {
-        "model_type": "qwen3_vl", "architectures": ["Qwen3VLForConditionalGeneration"],
+        "model_type": "qwen3_vl",
+        "architectures": ["Qwen3ForCausalLM"],
         "text_config": QWEN
         | {
             "model_type": "qwen3_vl_text",

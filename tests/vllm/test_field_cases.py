@@ -21,14 +21,12 @@ CODER_480B = {
     "weights": "449GiB",
 }
 SCOUT = {
-
-        "layers": 48,
-        "attention_heads": 40,
-        "kv_heads": 8,
-        "head_dim": 128,
-        "weights": "202GiB",
-        "experts": 16
-    ,
+    "layers": 48,
+    "attention_heads": 40,
+    "kv_heads": 8,
+    "head_dim": 128,
+    "weights": "202GiB",
+    "experts": 16,
     "max_context": 10485760,
     "groups": [{"layers": " ".join(f"{at}-{at + 2}" for at in range(0, 48, 4)), "attention_chunk": 8192}],
 }
@@ -130,7 +128,7 @@ FAILURES = {
         "vllm-variable",
         {"version": "0.26.0", "changes": {"backends.vllm.env": {"VLLM_ATTENTION_BACKEND": "FLASHINFER"}}},
     ),
-    "unsloth-zoo issue 1210": ("--swap-space 6", "args-unknown-flag", {"version": "0.18.0"}),
+    "unsloth-zoo issue 1210": ("--swap-space 6", "vllm-flag-absent", {"version": "0.18.0"}),
     "Qwen3 issue 840": (
         FP8,
         "vllm-fp8-unscaled",
@@ -160,7 +158,8 @@ SUCCESSES = {
         {"gpu": "2x3090", "version": "0.22.0", "shape": INT4_HYBRID},
     ),
     "club-3090 issue 612": (
-        f"--max-model-len 131072 --max-num-seqs 1 --max-num-batched-tokens 8192 {FP8} --enable-prefix-caching",
+        f"--max-model-len 131072 --max-num-seqs 1 --max-num-batched-tokens 8192 "
+        f"{FP8} --enable-prefix-caching",
         {
             "gpu": "5090",
             "version": "0.24.0",

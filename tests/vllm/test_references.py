@@ -34,8 +34,9 @@ def test_blocks_and_backend_are_those_of_the_planner():
                 row
             )
             assert plan.settings.attention_backend in row["backends"], row
-            # vLLM starts with this spelling, and skips nothing.
-            assert errors(plan) == (["args-bad-value"] if "0,35" in row["args"] else []), row
+            # The planner takes both. But the first skips nothing, and the second crashed in a real run.
+            expected = {"0,35": ["args-bad-value"], "fp8_e5m2": ["vllm-e5m2-crashes"]}
+            assert errors(plan) == expected.get(row["args"].split()[-1], []), row
 
 
 def test_every_real_run_ends_as_predicted():

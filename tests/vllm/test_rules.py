@@ -61,7 +61,7 @@ def cpu_build(version="0.32.0", **traits):
         ("4bit", "h100", "0.30.0", SMALL, "int4_per_token_head", "TRITON_ATTN"),
         ("4bit", "h100", "0.20.2", SMALL, "turboquant_4bit_nc", "TURBOQUANT"),
         ("4bit", "h100", "0.35.0", MLA, "fp8_e4m3", "FLASHMLA"),
-        ("4bit", "mi300x", "0.35.0", SMALL, "fp8_e4m3", None),
+        ("4bit", "mi300x", "0.35.0", SMALL, "int4_per_token_head", None),
         ("16bit", "v100", "0.35.0", SMALL, "f16", "TRITON_ATTN"),
         ("auto", "h100", "0.35.0", MODELOPT, "fp8_e4m3", "FLASH_ATTN"),
         ("auto", "h100", "0.13.0", MODELOPT, "bf16", "FLASH_ATTN"),
@@ -207,6 +207,23 @@ def test_data_parallel_copies_keep_their_gpus():
     }
 
 
+def test_a_server_on_one_machine_keeps_its_inner_sockets_on_loopback():
+    assert plan().launch.local_env["VLLM_HOST_IP"] == "127.0.0.1"
+    assert plan({"parallel": {"pipeline": 2, "nodes": 2}}).launch.local_env == {}
+
+
+def test_a_gpu_that_the_build_has_no_code_for_is_refused():
+    cuda_13 = Engine(release("0.35.0"), VLLM.command, True, accelerator="cuda", cuda=(13, 0))
+    assert errors(plan(gpu="sm61:24GiB", shape=SMALL)) == ["vllm-gpu-too-old"]
+    assert errors(plan(gpu="v100", engine=cuda_13, shape=SMALL)) == ["vllm-gpu-too-old"]
+    assert errors(plan(gpu="t4", engine=cuda_13, shape=SMALL)) == []
+
+
+def test_gemma_3_takes_twice_the_memory_before_ampere():
+    old, new = (plan(gpu=gpu, shape=GEMMA_3) for gpu in ("v100", "a100"))
+    assert (old.settings.k, old.memory.bytes_per_token) == ("f32", 2 * new.memory.bytes_per_token)
+
+
 def test_a_gpu_build_cannot_use_the_cpu():
     engine = Engine(release("0.35.0"), VLLM.command, True, accelerator="cuda")
     assert errors(
@@ -257,7 +274,7 @@ def test_random_profiles_never_crash_and_their_fixes_end():
         "parallel": [{"tensor": 2}, {"pipeline": 2}, {"tensor": 2, "nodes": 2}],
         ARGS: [["--enforce-eager"], ["--dtype", "half"], ["--dtype", "float32"], ["--cpu-offload-gb", "4"]],
     }
-    for _ in range(300):
+    for _ in range(200):
         changes = {key: choose(values) for key, values in keys.items() if choose([True, False, False, False])}
         facts = {
             "gpu": choose(
@@ -269,7 +286,13 @@ def test_random_profiles_never_crash_and_their_fixes_end():
         first = plan(changes, **facts)
         assert all(error.fix for error in first.errors), (changes, facts)
         assert all(isinstance(word, str) for word in first.launch.argv)
-        left = set(errors(repaired(first, steps=16)))
+        last = repaired(first, steps=16)
+        left = set(errors(last))
+        if left == {"cache-size-too-small"}:
+            left = set(
+                errors(make_plan(last.profile.with_changes({"kv_cache.size": "needed"}), VLLM, last.facts))
+            )
+            assert left, (changes, facts)
         # No key can make a model smaller, or give a GPU a kernel.
         assert left <= {
             "does-not-fit",

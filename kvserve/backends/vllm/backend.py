@@ -1,6 +1,7 @@
 """vLLM behind the backend contract."""
 
 import platform
+import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -26,6 +27,14 @@ from kvserve.core.releases import release
 from kvserve.core.settings import Settings
 from kvserve.core.units import GIB, ceil_div
 from kvserve.profile.schema import Options
+
+_DISTRIBUTED_FLAGS = (
+    "--data-parallel",
+    "--distributed-executor",
+    "--kv-transfer",
+    "--ec-transfer",
+    "--master",
+)
 
 
 class Vllm(Backend):
@@ -110,6 +119,7 @@ class Vllm(Backend):
             env=env | decision.options.env,
             unset_env=tuple(sorted(neutralised(request).keys() - env.keys())),
             env_from={KEY_VARIABLE: key} if key else {},
+            local_env=_loopback_variables(request),
         )
 
 
@@ -121,6 +131,17 @@ def _cpu_traits() -> dict[str, object]:
         flags = next((line.split() for line in lines if line.startswith("flags")), [])
         return {"avx512": "avx512f" in flags}
     return {}
+
+
+def _loopback_variables(request: Request) -> dict[str, str]:
+    """vLLM's own processes find each other at the host's outer address, unless they are told otherwise."""
+    reaches_out = request.options.parallel.nodes > 1 or any(
+        flag.name.startswith(_DISTRIBUTED_FLAGS) for flag in request.passed
+    )
+    if reaches_out:
+        return {}
+    wanted = {"VLLM_HOST_IP": "127.0.0.1"} | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
+    return {name: wanted[name] for name in wanted.keys() - request.environment - request.options.env.keys()}
 
 
 def _devices(request: Request) -> dict[str, str]:

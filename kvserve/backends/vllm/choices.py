@@ -31,6 +31,7 @@ SPARSE_BLOCK = 64
 # FLASHMLA_SPARSE takes `fp8` and refuses `fp8_e4m3`; every other backend takes both.
 _SPELLINGS = {"f16": "float16", "bf16": "bfloat16", "f32": "auto", "fp8_e4m3": "fp8"}
 _DTYPES = {"half": "f16", "float16": "f16", "bfloat16": "bf16", "float": "f32", "float32": "f32"}
+_UNSTABLE_IN_FLOAT16 = ("gemma2", "gemma3", "glm4")
 
 
 def capabilities(request: Request) -> list[int]:
@@ -45,6 +46,8 @@ def passed_dtype(request: Request) -> str | None:
 def model_dtype(request: Request) -> str:
     """What the model computes in: vLLM narrows float32, and has no bfloat16 before Ampere."""
     lacks_bf16 = any(gpu < 80 for gpu in capabilities(request))
+    if lacks_bf16 and request.model.family in _UNSTABLE_IN_FLOAT16:
+        return passed_dtype(request) or "f32"
     return passed_dtype(request) or ("f16" if lacks_bf16 or request.model.dtype == "f16" else "bf16")
 
 

@@ -95,7 +95,7 @@ def _forecast(request: Request, settings: Settings, layout: Layout | None, batch
         kv_bytes=size,
         kv_needed_bytes=needed,
         kv_is_fixed=size is not None,
-        bytes_per_token=layout and layout.bytes_per_token,
+        bytes_per_token=layout.bytes_per_token if layout else None,
         host_bytes=choices.offload_bytes(request) + overheads.offloaded_weights(request) * len(request.gpus),
     )
     if request.gpus:

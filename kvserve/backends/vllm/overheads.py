@@ -4,7 +4,7 @@ The figures are fitted to runs of 0.26 on an H100 and an H200, and widened by pu
 """
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvserve.backends.records import Request
 from kvserve.backends.vllm import choices, kernels
@@ -166,7 +166,9 @@ def on_gpu(request: Request, batch: Batch, context: int, backend: str | None) ->
     forward = forward_pass(request, batch, context)
     per_logit = _PROFILED_SAMPLER_BYTES if release.at_least("0.21") else _SORTING_SAMPLER_BYTES
     peak = largest(forward, logits * 2 + 32 * MIB if is_second else _times(logits, per_logit))
-    transient = largest(peak, _times(logits, _WARMED_SAMPLER_BYTES)) if is_second else peak
+    # The sampler of later releases was not measured, and may be leaner.
+    warmed = replace(_WARMED_SAMPLER_BYTES, low=4) if release.at_least("0.27") else _WARMED_SAMPLER_BYTES
+    transient = largest(peak, _times(logits, warmed)) if is_second else peak
     if is_second and not is_eager:
         # A first start compiles the model, and tunes kernels on a copy of the embedding.
         cold = _times(hidden, vocabulary) * (2 / split.tensor) + hidden * (4 * batch.tokens)
@@ -198,7 +200,7 @@ def on_gpu(request: Request, batch: Batch, context: int, backend: str | None) ->
 
 
 def on_cpu(request: Request, batch: Batch, context: int) -> Span:
-    """Four Python processes with torch came to 2.1 GiB in a run of 0.32."""
+    """Four Python processes with torch came to 2.4 GiB in a run of 0.32."""
     split = request.options.parallel
     worker = _mib(500, 800, 1500) + forward_pass(request, batch, context)
-    return _mib(1000, 1400, 1800) + worker * (split.tensor * split.pipeline)
+    return _mib(1000, 1550, 1900) + worker * (split.tensor * split.pipeline)

@@ -134,7 +134,7 @@ def layout_of(request: Request, kind: str, backend: str | None) -> Layout | None
             split.pipeline,
             choices.keeps_windows(request),
             conv_dtype,
-            state and _ssm_dtype(request, state),
+            _ssm_dtype(request, state) if state else None,
             *(_state_keeping(request, state) if state else (1, 1)),
         )
     )

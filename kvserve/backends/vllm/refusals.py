@@ -255,12 +255,9 @@ def doubts(request: Request, kind: str) -> Iterator[Finding]:
     messages = [_pick_doubt(pick) for pick in choices.picks(request, kind)]
     if not request.gpus and kind in kernels.FP8 and "avx512" not in request.engine.traits:
         messages.append("On the CPU an FP8 cache needs AVX-512, and that machine's CPU is not known.")
-    if (
-        request.gpus
-        and not choices.capabilities(request)
-        and NOMINAL_BITS[kind] < 16
-        and kind not in kernels.FP8
-    ):
+    # Triton's types run on any make of GPU.
+    is_portable = NOMINAL_BITS[kind] >= 16 or kind in (*kernels.FP8, *kernels.PER_TOKEN)
+    if request.gpus and not choices.capabilities(request) and not is_portable:
         messages.append(f"It is not known whether {request.gpus[0].name} runs a cache of {kind}.")
     for message in dict.fromkeys(filter(None, messages)):
         yield rules.DOUBTFUL_KERNEL.found(

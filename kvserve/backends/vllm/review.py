@@ -41,6 +41,12 @@ def _ignored(key: str, reason: str, changes: Changes | None = None) -> Finding:
 
 def _review_build(request: Request) -> Iterator[Finding]:
     built_for, on_cpu = request.engine.accelerator, {"gpus": "none"}
+    oldest = 75 if request.engine.cuda and request.engine.cuda[0] >= 13 else 70
+    if too_old := [gpu for gpu in choices.capabilities(request) if gpu < oldest]:
+        yield rules.GPU_TOO_OLD.found(
+            f"This vLLM needs compute capability {oldest / 10}, and the GPU has {too_old[0] / 10}.",
+            fix="Use llama.cpp, or a build for CUDA 12." if too_old[0] >= 70 else "Use llama.cpp.",
+        )
     if request.gpus:
         if built_for == "cpu":
             message = "This is vLLM's CPU build, which uses no GPU."
@@ -190,7 +196,7 @@ def _review_reuse(decision: Decision) -> Iterator[Finding]:
     if not request.gpus:
         yield _ignored(key, "the cache is in host RAM already")
     elif not settings.prefix_caching:
-        yield _ignored(key, "it holds prefixes, and prefix caching is off")
+        yield _ignored(key, "it would reuse prefixes, and prefix caching is off")
     elif request.release in rules.RECURRENT_OFFLOAD.releases and (model.is_recurrent or model.has_window):
         effect = (
             "cannot run recurrent layers" if model.is_recurrent else "keeps sliding layers at full length"

@@ -52,9 +52,8 @@ def _review_share(decision: Decision, forecast: Forecast) -> Iterator[Finding]:
     share = memory.fraction(request)
     slack, is_sized = free - total * share, planned.kv_is_fixed and not forecast.is_overrun
     beyond = taken.total.likely - taken.profiled.likely
-    lowered = _lowered(
-        free - (taken.context.high if is_sized else max(beyond, taken.context.high)) - _SPARE, total
-    )
+    reserve = taken.context.high if is_sized else max(min(beyond, free // 4), taken.context.high)
+    lowered = _lowered(min(free - reserve - _SPARE, total * (share - 0.005)), total)
     if slack < taken.context.low:
         yield rules.FRACTION_ABOVE_FREE.found(
             f"A fraction of {share} of {name} is {format_size(total * share)}, and after the CUDA context "

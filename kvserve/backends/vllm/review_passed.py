@@ -7,6 +7,7 @@ from kvserve.backends.vllm import choices, kernels, rules
 from kvserve.backends.vllm.refusals import ARGS, dropping, unforcing
 from kvserve.core.findings import Finding
 from kvserve.core.names import did_you_mean
+from kvserve.core.releases import Releases
 
 KEY_VARIABLE, CPU_CACHE_VARIABLE = "VLLM_API_KEY", "VLLM_CPU_KVCACHE_SPACE"
 
@@ -17,6 +18,20 @@ _RETIRED = {
     "VLLM_USE_V1": ("0", None),
 }
 """Variables, each with the first release that ignores it, and what took its place."""
+_FLAG_RELEASES = {
+    "--disable-log-requests": Releases(before="0.17"),
+    "--swap-space": Releases(before="0.18"),
+    "--calculate-kv-scales": Releases(before="0.28"),
+    "--mamba-cache-mode": Releases("0.15", "0.35"),
+    "--language-model-only": Releases("0.17"),
+    "--performance-mode": Releases("0.17"),
+    "--shutdown-timeout": Releases("0.18"),
+    "--kv-cache-dtype-skip-layers": Releases("0.19"),
+    "--prefix-match-unit": Releases("0.26"),
+    "--prefix-cache-retention-interval": Releases("0.29"),
+    "--enable-extensible-kv-cache": Releases("0.34"),
+}
+"""flags.json has six releases. Between two of them, it lets the flags of both pass."""
 _NOT_COUNTED = {
     "--config": "can set what the check does not see",
     "--speculative-config": "takes memory that the check does not count",
@@ -62,6 +77,7 @@ def review_passed(request: Request) -> Iterator[Finding]:
     yield from _review_variables(request)
     yield from _review_backend_name(request)
     yield from _review_copies(request)
+    yield from _review_flag_releases(request)
     passed = request.passed
     for name, effect in _NOT_COUNTED.items():
         if passed.is_on(name) or any(flag.name.startswith(f"{name}.") for flag in passed):
@@ -80,6 +96,17 @@ def review_passed(request: Request) -> Iterator[Finding]:
             fix="Drop the flag, and use kv_cache.precision.",
             set=dropping(request, flag),
         )
+
+
+def _review_flag_releases(request: Request) -> Iterator[Finding]:
+    for name, releases in _FLAG_RELEASES.items():
+        if (flag := request.passed.last(name)) and flag.known and request.release not in releases:
+            yield rules.FLAG_ABSENT.found(
+                f"vLLM {request.release} has no {name}; it exists {releases}.",
+                field=ARGS,
+                fix="Drop the flag.",
+                set=dropping(request, flag),
+            )
 
 
 def _review_variables(request: Request) -> Iterator[Finding]:
