@@ -10,7 +10,7 @@ from kvserve.core.errors import UsageError
 from kvserve.importing import documents, engines
 from kvserve.importing.flags import flags_of
 from kvserve.importing.paths import on_host
-from kvserve.importing.records import Place, Reading, Server, warning
+from kvserve.importing.records import STEP, Place, Reading, Server, warning
 from kvserve.importing.variables import shown
 
 
@@ -38,6 +38,7 @@ def with_config(server: Server, reading: Reading) -> list[Server]:
 
 
 def config_servers(config: Mapping[str, Any], reading: Reading, *, is_ini: bool = False) -> list[Server]:
+    reading.spend(1000 * STEP)  # each key is tried on every flag of every engine
     lines = [line for line in engines.command_lines() if line.config_is_ini == is_ini]
     if reading.backend:
         lines = [line for line in lines if line.backend.name == reading.backend]

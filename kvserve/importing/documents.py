@@ -11,11 +11,15 @@ from kvserve.profile.yamltext import parse_yaml
 
 # YAML cannot hold the NUL that marks an unresolved reference.
 _STAND_IN = "\U000f0000"
+_MOST_DOCUMENTS = 1000
 
 
 def yaml_documents(text: str, source: str) -> Iterator[Any]:
     line = 0
-    for part in re.split(r"(?m)^(?=---(?:\s|$))", plain_spaces(text).replace("\0", _STAND_IN)):
+    parts = re.split(r"(?m)^(?=---(?:\s|$))", plain_spaces(text).replace("\0", _STAND_IN))
+    if len(parts) > _MOST_DOCUMENTS:
+        raise UsageError(f"{source} holds more than {_MOST_DOCUMENTS} documents; paste just the server's")
+    for part in parts:
         # Only a failure needs the true line numbers, which cost a pass over what came before.
         try:
             data = parse_yaml(part, source).data

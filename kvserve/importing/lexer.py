@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from kvserve.core.errors import UsageError
-from kvserve.importing.records import Note, warning
+from kvserve.importing.records import STEP, Note, warning
 from kvserve.importing.variables import ASSIGNMENT, NAME, Variables
 
 _BLANKS = " \t\v\f\xa0\u2002\u2003\u2007\u2009\u202f\u3000"
@@ -64,7 +64,7 @@ class Command:
 
 
 def dialect_of(text: str) -> Dialect:
-    bare = re.sub(r"""(?m)'[^']*+'|"(?:[^"\\\n]|\\.)*+"(?!\w)|^[ \t]*+#.*""", "''", text)
+    bare = re.sub(r"""(?m)'[^']*+'|"(?:[^"\\\n]|\\.)*+"?|^[ \t]*+#.*""", "''", text)
     if re.search(rf"(?im)\s`{_BLANK}*+$|\$env:|^PS [A-Z]:", bare):
         return POWERSHELL
     marks = rf"\^{_BLANK}*+$|^@echo|^set +(?:\w+=|'')|%[A-Z_]\w+%|\.exe\b|(?<!\S)(?:[A-Z]:|\.\.?)\\\w"
@@ -89,6 +89,7 @@ class Lexer:
 
     def commands(self) -> Iterator[Command]:
         while self._at < len(self._text):
+            self._variables.reading.spend(STEP)
             if self._at == 0 or self._text[self._at - 1] == "\n":
                 prompt = self._take(_PROMPT) or (self._root_prompts and self._take(_ROOT_PROMPT))
                 self._had_prompt = bool(prompt)
@@ -202,6 +203,7 @@ class Lexer:
 
     def _word(self) -> list[str]:
         """One written word. An unquoted variable may make it none, or several."""
+        self._variables.reading.spend(STEP)
         whole = _WHOLE_ARRAY.match(self._text, self._at)
         if whole and (array := whole[2] or "@") in self._variables.arrays:
             self._at = whole.end()

@@ -13,6 +13,8 @@ from kvserve.core.units import MIB
 MAX_INPUT_BYTES = MIB
 MAX_NESTING = 16
 _MAX_EXPANDED = 8 * MIB
+STEP = 128
+"""What one word or line counts for, in characters of expanded text."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,9 @@ class Reading:
     def spend(self, characters: int) -> None:
         self._allowance -= characters
         if self._allowance < 0:
-            raise UsageError(f"{self.source} grows too large as it is expanded; paste just the server's part")
+            raise UsageError(
+                f"{self.source} is too long, or grows too large as it is expanded; paste just the server's part"
+            )
 
     def neighbour(self, path: str) -> str | None:
         """A file that the text names, if it is here."""
