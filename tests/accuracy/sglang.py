@@ -39,7 +39,7 @@ def matrix_row():
             wrong.append(f"{case['cc']} {name} {case['args']}: refused {is_refused}, {differing}")
     notes = (
         f"{late} rows (fa3, and 3 GPUs for 32 heads) pass validation and are refused here, as on loading.",
-        f"{len(recorded) - len(cases)} rows with a dummy model, for which SGLang checks nothing, are left out.",
+        f"{len(recorded) - len(cases)} rows are left out: SGLang checks nothing for their dummy model.",
     )
     return Row(
         "SGLang 1.0.1 argument resolution, simulated GPUs",
@@ -110,8 +110,8 @@ def verdict_row():
     wrong += [run["id"] for run in short if plan_run(run, {"context": "8k"}).memory.fits is not True]
     tight = sum(verdict is None for verdict in fits.values())
     note = (
-        f"{len(short)} runs started with a pool below their context of 32k, so they refuse long prompts. They must "
-        "never come out as fitting at 32k, and must fit at 8k."
+        f"{len(short)} runs started with a pool below their context of 32k, and refuse long prompts. "
+        "They must never come out as fitting at 32k, and must fit at 8k."
     )
     return Row(
         "SGLang 0.5.16 on an H100 and an H200, from the config alone",
@@ -163,7 +163,7 @@ def field_row():
         worst <= 0.1 and is_refused and len(cases) == len(errors) + 1,
         (
             *(f"{name}: {error:+.1%}" for name, error in errors.items()),
-            "sglang-tp2-qwen14b names no GPU and offloads weights: a 20 GiB card and the logged weights are assumed.",
+            "sglang-tp2-qwen14b names no GPU: a 20 GiB card and the logged weights are assumed.",
             f"sglang-4090-gemma27b failed to start, and is {'' if is_refused else 'not '}refused.",
         ),
     )

@@ -131,10 +131,11 @@ def choose_kernels(request: Request, kind: str, wish: Wish | None = None) -> Ker
         main, page = _for_gated_delta(request, page)
     if model.is_sparse and major(request):
         page = 64
+    named = main or (_default(request) if _has_own_default(request) else None)
     main = main or _default(request)
     if kind == "nvfp4" and major(request):
         is_native = major(request) == 10 and request.release.at_least(PICKS_NVFP4_BACKENDS)
-        prefill = prefill or wish.main or ("trtllm_mha" if is_native else "flashinfer")
+        prefill = prefill or named or ("trtllm_mha" if is_native else "flashinfer")
         decode = decode or "trtllm_mha"
     if prefill and prefill == decode:
         main = prefill
@@ -151,9 +152,13 @@ def choose_kernels(request: Request, kind: str, wish: Wish | None = None) -> Ker
     )
 
 
+def _state_strategy(request: Request) -> str:
+    return request.passed.value("--mamba-radix-cache-strategy", "--mamba-scheduler-strategy") or "auto"
+
+
 def saves_states(request: Request) -> bool:
     """Whether recurrent states are saved in slots of their own (`extra_buffer`), which allows pages."""
-    strategy = request.passed.value("--mamba-radix-cache-strategy", "--mamba-scheduler-strategy") or "auto"
+    strategy = _state_strategy(request)
     if strategy != "auto":
         return strategy != "no_buffer"
     is_paged = (explicit(request.options.kv_cache.block_size) or 1) > 1
@@ -164,9 +169,17 @@ def saves_states(request: Request) -> bool:
 def _for_gated_delta(request: Request, page: int | None) -> tuple[str, int | None]:
     if not request.release.at_least("0.5.10"):
         return "triton", page
-    strategy = request.passed.value("--mamba-radix-cache-strategy", "--mamba-scheduler-strategy") or ""
-    takes_pages = strategy.startswith("extra_buffer") or not request.options.kv_cache.prefix_caching
+    is_saving = _state_strategy(request).startswith("extra_buffer")
+    takes_pages = is_saving or not request.options.kv_cache.prefix_caching
     return ("trtllm_mha", 64) if takes_pages else ("triton", 1)
+
+
+def _has_own_default(request: Request) -> bool:
+    """SGLang sets these models' backends first, and its later steps take them for the user's."""
+    model = request.model
+    if model.is_sparse or model.has_sinks or is_olmo(model) or model.family in ("gemma4", "llama4"):
+        return True
+    return major(request) == 10 and model.family in (*_DEEPSEEK_V3, "nemotron_h")
 
 
 def _default(request: Request) -> str | None:
@@ -180,14 +193,7 @@ def _default(request: Request) -> str | None:
         and request.release in row.releases
         and row.model(model)
     )
-    has_own_default = (
-        model.is_sparse
-        or model.has_sinks
-        or is_olmo(model)
-        or model.family in ("gemma4", "llama4")
-        or (generation == 10 and model.family in (*_DEEPSEEK_V3, "nemotron_h"))
-    )
-    if has_own_default or not request.passed.is_on(DETERMINISTIC):
+    if _has_own_default(request) or not request.passed.is_on(DETERMINISTIC):
         return backend
     if generation not in (10, 12):
         return "fa3"

@@ -108,17 +108,6 @@ TABLE = (
         lambda d: not d.options.kv_cache.prefix_caching,
         lambda _: False,
     ),
-    Flag(
-        "--mem-fraction-static",
-        "memory_fraction",
-        _write_fraction,
-        _kept_exact(as_float),
-        "Converted: SGLang's fraction leaves out the CUDA context, activations and graphs.",
-    ),
-    Flag("--max-total-tokens", "kv_cache.size", _write_tokens, _kept_exact(as_count), "Converted to tokens."),
-    Flag(
-        "--max-mamba-cache-size", "kv_cache.size", _write_states, _kept_exact(as_int), "For recurrent layers."
-    ),
     Flag("--page-size", "kv_cache.block_size", lambda d: explicit(d.options.kv_cache.block_size), as_int),
     Flag("--enable-hierarchical-cache", "kv_cache.offload", lambda d: bool(offload_gb(d.request))),
     Flag(
@@ -143,11 +132,23 @@ TABLE = (
         as_text,
         "`flash_attention: off` is torch_native.",
     ),
-    _for_nvfp4("prefill"),
-    _for_nvfp4("decode"),
     Flag("--tp-size", "parallel.tensor", lambda d: above_one(d.options.parallel.tensor), as_int),
     Flag("--pp-size", "parallel.pipeline", lambda d: above_one(d.options.parallel.pipeline), as_int),
     Flag("--nnodes", "parallel.nodes", lambda d: above_one(d.options.parallel.nodes), as_int),
     Flag("--enable-metrics", None, lambda _: True, note="For `status` and hang detection."),
     Flag("--enable-cache-report", None, lambda _: True, note="Replies count their cached tokens."),
+    # An imported command keeps these as args, which come last: so must they, for the same command.
+    _for_nvfp4("prefill"),
+    _for_nvfp4("decode"),
+    Flag(
+        "--mem-fraction-static",
+        "memory_fraction",
+        _write_fraction,
+        _kept_exact(as_float),
+        "Converted: SGLang's fraction leaves out the CUDA context, activations and graphs.",
+    ),
+    Flag("--max-total-tokens", "kv_cache.size", _write_tokens, _kept_exact(as_count), "Converted to tokens."),
+    Flag(
+        "--max-mamba-cache-size", "kv_cache.size", _write_states, _kept_exact(as_int), "For recurrent layers."
+    ),
 )

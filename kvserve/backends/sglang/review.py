@@ -4,7 +4,15 @@ from collections.abc import Iterator
 
 from kvserve.backends.records import Decision, Request
 from kvserve.backends.sglang import environment, limits, passed, rules
-from kvserve.backends.sglang.attention import PLAIN, Kernels, choose_kernels, major, saves_states, wish_of
+from kvserve.backends.sglang.attention import (
+    PLAIN,
+    Kernels,
+    choose_kernels,
+    has_gated_delta,
+    major,
+    saves_states,
+    wish_of,
+)
 from kvserve.backends.sglang.cache_types import quantized_types
 from kvserve.backends.sglang.memory import Sizing, local_workers, offload_gb, size_up
 from kvserve.backends.sglang.pools import has_sliding_pool
@@ -27,6 +35,7 @@ _NOT_MODELLED = {
     "--dcp-size": "splits the cache over GPUs",
     "--disaggregation-mode": "changes the pools and the reserve",
 }
+_COUNTS = ("--context-length", "--max-total-tokens", "--chunked-prefill-size")
 _SUCCESSORS = {
     "--disable-cuda-graph": ("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"),
     "--enable-dp-attention": (),
@@ -90,8 +99,10 @@ def _pages(request: Request, kernels: Kernels) -> Iterator[Finding]:
         )
     if asked and request.model.is_recurrent and kernels.prefix_caching:
         interval = passed.count(request, "--mamba-track-interval") or _STATE_INTERVAL
-        if (interval if saves_states(request) else 1) % page:
-            message = f"Prefix caching of recurrent layers cannot use blocks of {page}."
+        # This check precedes the backend's override, but follows the model's own.
+        is_reset = major(request) == 10 and has_gated_delta(request.model) and not wish_of(request).main
+        if (interval if saves_states(request) else 1) % (page if is_reset else asked):
+            message = f"Prefix caching of recurrent layers cannot use blocks of {asked}."
             fix = "Leave the block size to SGLang."
             yield rules.PAGE_REFUSED.found(message, field=_BLOCK_SIZE, fix=fix, set={_BLOCK_SIZE: None})
             return
@@ -243,6 +254,18 @@ def _passed_flags(request: Request, kernels: Kernels) -> Iterator[Finding]:
                 field=passed.ARGS_KEY,
                 fix=f"Use {' '.join(successors) or '--attn-dp-size in place of it and --dp-size'}.",
                 set={passed.ARGS_KEY: [*request.passed.words_without(old), *successors]},
+            )
+    for name in _COUNTS if request.release in rules.COUNT_SUFFIX.releases else ():
+        if (
+            (given := request.passed.last(name))
+            and given.value[-1:].isalpha()
+            and (number := passed.count(request, name))
+        ):
+            yield rules.COUNT_SUFFIX.found(
+                f"SGLang {request.release} cannot read {name} {given.value}.",
+                field=passed.ARGS_KEY,
+                fix=f"Write {number}.",
+                set={passed.ARGS_KEY: [*request.passed.words_without(given), name, str(number)]},
             )
     for name, effect in _NOT_MODELLED.items():
         if flag := request.passed.last(name):

@@ -274,6 +274,14 @@ FLAG_REMOVED = Rule(
     "The parser of SGLang 1.0.1",
     Releases(since="1.0.0"),
 )
+COUNT_SUFFIX = Rule(
+    "sglang-count-suffix",
+    Severity.ERROR,
+    "This release takes plain numbers only",
+    "Suffixes such as 32k and 32Ki came later.",
+    "The parser of SGLang 0.5.9",
+    Releases(before="0.5.10"),
+)
 VARIABLE_CLEARED = Rule(
     "sglang-variable-cleared",
     Severity.INFO,
