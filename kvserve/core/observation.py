@@ -13,7 +13,8 @@ class Observed:
     """The most tokens that one request can get."""
     capacity_tokens: int | None = None
     concurrency: float | None = None
-    """Requests of that length that fit at once."""
+    """Requests of that length that fit in the cache at once."""
+    max_requests: int | None = None
     flash_attention: bool | None = None
     attention_backend: str | None = None
     attention_on_gpu: bool | None = None

@@ -52,7 +52,7 @@ class Prober:
         is_working = progressed or is_busy(listener, now - self._last_reading)
         self._last_reading = now
         if not (frozen or is_scrape_open):
-            self._send_token_if_due(now)
+            self._send_token_if_due(now, queued=queued)
         return Reading(
             at=now,
             fault=f"its process {frozen} is frozen" if frozen else self._fault(alive),
@@ -88,10 +88,13 @@ class Prober:
             self.own_traffic = replace(own, prefix_queries=queries, requests=requests)
         return is_alive(reply)
 
-    def _send_token_if_due(self, now: float) -> None:
+    def _send_token_if_due(self, now: float, *, queued: bool) -> None:
+        """Also where requests seem queued: the gauges can stay up after the last one was aborted."""
         engine, job = self._engine, self._engine.job
         if self._token is not None or now - self._last_progress < job.policy.stall_timeout / 2:
             return
-        if self._token_is_owed or engine.monitor.may_probe(lambda: engine.tree.has_clients(job.port)):
+        if self._token_is_owed or engine.monitor.may_probe(
+            lambda: queued or engine.tree.has_clients(job.port)
+        ):
             self._token_is_owed = True
             self._token = Call(lambda: engine.monitor.probe(engine.client(None), job.model), self._on_done)

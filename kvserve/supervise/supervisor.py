@@ -241,12 +241,11 @@ class Supervisor:
         self._engine, pids = None, {process.pid for process in tree.refresh()} | {tree.pid}
 
         def is_pointless() -> bool:
-            return tree.has_exited or self._stop_requests > 1
+            return tree.server_has_ended or self._stop_requests > 1
 
-        if not tree.has_exited:
+        if not tree.server_has_ended:
             tree.ask_to_end(everyone=False)
             self._idle(timeout / 4, is_pointless)
-        # A wrapper may exit at once, and leave the server under it to end in its own time.
         tree.ask_to_end(everyone=True)
         self._idle(timeout * 3 / 4, is_pointless)
         self._idle(min(timeout, _ORPHAN_GRACE_SECONDS), lambda: tree.is_gone)

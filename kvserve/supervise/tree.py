@@ -38,10 +38,11 @@ class Tree:
         self._on_change = on_change
         self._line, theirs = socket.socketpair()
         self._reports = self._line.makefile("r", encoding="utf-8", errors="replace")
+        keeper = None
         try:
             with theirs:
                 command = [sys.executable, "-I", "-S", "-c", _KEEPER, str(PACKAGE_PARENT)]
-                self._keeper = subprocess.Popen(
+                keeper = self._keeper = subprocess.Popen(
                     command, stdin=theirs.fileno(), stdout=output, stderr=output, start_new_session=True
                 )
             self._parent = psutil.Process(self._keeper.pid)
@@ -51,6 +52,8 @@ class Tree:
             word, rest = "failed", str(error)
         if word != "started":
             self._close_line()
+            if keeper:
+                keeper.wait()
             raise EngineFailed(
                 f"Cannot run {argv[0]}: {rest or 'it was killed at once'}.\n"
                 "Fix: Check backends.NAME.command, and the file's permissions."
@@ -132,6 +135,11 @@ class Tree:
         for process in self.refresh():
             with suppress(psutil.Error):
                 process.kill()
+
+    @property
+    def server_has_ended(self) -> bool:
+        """A wrapper may exit at once, and leave the server under it to end in its own time."""
+        return self.has_exited and not (self.listener and _lives(self.listener))
 
     @property
     def is_gone(self) -> bool:

@@ -40,6 +40,7 @@ def verify(wanted: Wanted, observed: Observed) -> tuple[Verified, ...]:
     fitting = observed.concurrency
     if fitting and observed.context:
         fitting = round(fitting * observed.context / settings.context, 2)
+        fitting = min(fitting, observed.max_requests or fitting)
     needed = settings.context * settings.concurrency
     rows = [
         same("k"),

@@ -36,10 +36,5 @@ def _sglang(folder):
     (folder / "vllm/_custom_ops.py").write_text(
         "def rotary_embedding(*_, **__):\n    raise NotImplementedError\n"
     )
-    variables = {
-        "PYTHONPATH": str(folder),
-        "SGLANG_HOST_IP": "127.0.0.1",
-        # Else its scheduler listens on every interface.
-        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": (folder / "rendezvous").as_uri(),
-    }
+    variables = {"PYTHONPATH": str(folder)}
     return {"args": ["--sleep-on-idle"], "attention_backend": "torch_native", "env": _QUIET | variables}

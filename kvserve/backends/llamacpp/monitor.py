@@ -95,14 +95,14 @@ class LlamaServerMonitor(Monitor):
     def _from_log(self, context: int | None) -> Observed:
         cache = next(iter(self._all("cache")), None)
         pool = int(cache[1]) * int(cache[3] or 1) if cache else self._count("pool")
-        slots = self._count("slots")
         fused = self._last("resolved") or self._last("flash")
         return Observed(
             k=_NAMES.get(cache[4], cache[4]) if cache else None,
             v=_NAMES.get(cache[5], cache[5]) if cache else None,
             context=context,
             capacity_tokens=pool,
-            concurrency=min(pool / context, slots or pool) if pool and context else None,
+            concurrency=pool / context if pool and context else None,
+            max_requests=self._count("slots"),
             flash_attention={"enabled": True, "1": True, "disabled": False, "0": False}.get(fused or ""),
             attention_on_gpu=self._attention_on_gpu(),
             gpu_layers=self._gpu_layers(),

@@ -26,6 +26,7 @@ class SglangMonitor(Monitor):
         "dtype": r"(?:KV Cache is allocated\. dtype|Using KV cache dtype): torch\.(\w+)",
         "tokens": r"max_total_num_tokens=(\d+), chunked_prefill_size",
         "context": r"max_running_requests=\d+, context_len=(\d+)",
+        "requests": r"max_running_requests=(\d+), context_len",
         "device": r"context_len=\d+, available_(cpu|gpu)_mem",
         "weights": r"Load weight end\..{0,200} mem usage=([\d.]+) GB",
     }
@@ -67,6 +68,7 @@ class SglangMonitor(Monitor):
             context=context,
             capacity_tokens=tokens,
             concurrency=tokens / context if tokens and context else None,
+            max_requests=self._count("requests"),
             attention_backend=info.at("attention_backend") or info.at("decode_attention_backend"),
             attention_on_gpu=on_gpu,
             block_size=info.number_at("page_size"),
