@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from kvserve.backends.llamacpp import kernels, rules
 from kvserve.backends.llamacpp.cache import BLOCK, is_quantized
 from kvserve.backends.llamacpp.runtime import Runtime
-from kvserve.core.findings import Changes, Finding, Severity
+from kvserve.core.findings import Changes, Finding, Rule, Severity
 from kvserve.core.settings import Settings
 
 _NEVER_FUSED = ("grok", "grok-1", "grok1")
@@ -50,16 +50,13 @@ def remark(runtime: Runtime, kind: str) -> str:
 def _refusals(runtime: Runtime, k: str, v: str) -> Iterator[Finding]:
     model, is_fused = runtime.request.model, flash_attention(runtime, k, v)
     if model.is_mla and k != v and runtime.release in rules.MLA_MIXED.releases:
-        yield rules.MLA_MIXED.found(
-            f"An MLA model cannot have K {k} with V {v}.",
-            field="kv_cache.v",
-            fix="Use one type for both.",
-            set={"kv_cache.precision": k},
-        )
+        yield _one_type(rules.MLA_MIXED, f"An MLA model cannot have K {k} with V {v}.", k)
     if model.is_mla and "fp8_e4m3" in (k, v):
         yield rules.MLA_FP8.found("llama.cpp has no FP8 cache for MLA models.")
     odd = _odd_head(runtime, k, v)
-    if odd and ((is_fused and runtime.since("b9222")) or _has_odd_row(runtime, k, v)):
+    # Where the engine starts all the same, only a profile that names the type gets it, with a warning.
+    is_named = odd and odd[0] in runtime.request.options.wanted_types
+    if odd and (not is_named or (is_fused and runtime.since("b9222")) or _has_odd_row(runtime, k, v)):
         yield rules.HEAD_NOT_IN_BLOCKS.found(
             f"{odd[0]} stores blocks of {BLOCK} values, which do not divide the head size of {odd[1]}."
         )
@@ -94,6 +91,12 @@ def _quantized_on_gpu(runtime: Runtime, k: str, v: str, is_fused: bool) -> Itera
             fix="Use q4_0, which is as small." if swaps else None,
             set=swaps or None,
         )
+
+
+def _one_type(rule: Rule, message: str, k: str) -> Finding:
+    return rule.found(
+        message, field="kv_cache.v", fix="Use one type for both.", set={"kv_cache.precision": k}
+    )
 
 
 def _on_cpu(gap: kernels.Gap) -> str:
@@ -131,11 +134,8 @@ def review(runtime: Runtime, settings: Settings) -> Iterator[Finding]:
             set=_SIXTEEN_BITS,
         )
     if model.is_mla and k != v and runtime.release in rules.MLA_VALUE_TYPE_IDLE.releases:
-        yield rules.MLA_VALUE_TYPE_IDLE.found(
-            f"An MLA model keeps only K, so its whole cache is {k}.",
-            field="kv_cache.v",
-            fix="Use one type for both.",
-            set={"kv_cache.precision": k},
+        yield _one_type(
+            rules.MLA_VALUE_TYPE_IDLE, f"An MLA model keeps only K, so its whole cache is {k}.", k
         )
     if "fp8_e4m3" in (k, v):
         yield rules.FP8_SCALES.found(
@@ -149,14 +149,7 @@ def review(runtime: Runtime, settings: Settings) -> Iterator[Finding]:
 def _review_kernel(runtime: Runtime, settings: Settings) -> Iterator[Finding]:
     wanted, gap = runtime.request.options.flash_attention, kernels.kernel_gap(runtime, settings.k, settings.v)
     if settings.flash_attention is False:
-        if runtime.split_mode == "tensor":
-            yield rules.TENSOR_SPLIT.found(
-                "The tensor split needs flash attention.",
-                field="flash_attention",
-                fix="Turn it on, or drop the split mode.",
-                set={"flash_attention": "on"} if wanted == "off" else None,
-            )
-        elif wanted != "off":
+        if wanted != "off":
             message = f"Flash attention is off: {_why_unfused(runtime, settings, gap)}."
             yield rules.FLASH_ATTENTION_OFF.found(message, field="flash_attention")
     elif gap and gap.is_certain:

@@ -19,6 +19,8 @@ from kvserve.core.launch import Launch
 from kvserve.core.releases import ALL_RELEASES, release
 from kvserve.profile.schema import Options
 
+_GPU_BUILD_ADVICE = "Install a GPU build of llama.cpp, such as conda-forge's CUDA build"
+
 
 class LlamaCpp(LlamaEngine):
     name = "llamacpp"
@@ -40,9 +42,7 @@ class LlamaCpp(LlamaEngine):
 
     def review(self, decision: Decision) -> Iterable[Finding]:
         runtime = self.runtime(decision.request)
-        yield from review_engine(
-            runtime, decision, "Install a GPU build, such as conda-forge's llama.cpp=*=cuda*"
-        )
+        yield from review_engine(runtime, decision, self.name, _GPU_BUILD_ADVICE)
         yield from server_review.review_server(runtime, decision)
 
     def launch(self, decision: Decision) -> Launch:

@@ -86,7 +86,7 @@ def _examine(
     flags = helptext.flags_in(help_text)
     if not any("--ctx-size" in flag.names for flag in flags):
         return None
-    traits: dict[str, Any] = {"cache_types": helptext.cache_types_in(help_text)}
+    traits: dict[str, Any] = {"cache_types": list(helptext.cache_types_in(help_text))}
     packaged = None
     if libraries is not None:
         program = Path(command[0]).resolve()

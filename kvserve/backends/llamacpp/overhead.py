@@ -58,7 +58,7 @@ def on_gpu(runtime: Runtime, settings: Settings, cells: cache.Cells) -> Span | N
         compute_buffer(runtime, settings, cells) + growth * MIB + cache.rotation_bytes(runtime, settings)
     )
     if len(runtime.gpus) > 1:
-        working += Span(0, 0, (_PIPELINE_COPIES - 1) * _mask(runtime, settings, cells))
+        working += Span(0, 0, (_PIPELINE_COPIES - 1) * 2 * _mask(settings, cells))
     if not runtime.cache_on_gpu or runtime.moves_weights or runtime.gpu_layers <= len(model.layers):
         # For a prompt, one layer at a time is copied from the host: its cache and its weights.
         weights = model.weights.total_bytes // len(model.layers) if model.weights else 0
@@ -86,10 +86,9 @@ def compute_buffer(runtime: Runtime, settings: Settings, cells: cache.Cells) -> 
     )
 
 
-def _mask(runtime: Runtime, settings: Settings, cells: cache.Cells) -> int:
-    """f16 with flash attention and f32 without. Older builds hold both."""
-    value_bytes = 4 if settings.flash_attention is False else 2 if runtime.since("0.1.0") else 6
-    return value_bytes * cells.chunk * (cells.full + cells.window)
+def _mask(settings: Settings, cells: cache.Cells) -> int:
+    """f16 with flash attention and f32 without."""
+    return (4 if settings.flash_attention is False else 2) * cells.chunk * (cells.full + cells.window)
 
 
 def _compute(runtime: Runtime, settings: Settings, cells: cache.Cells, sizes: Sizes, *, fills: bool) -> int:
@@ -101,7 +100,10 @@ def _compute(runtime: Runtime, settings: Settings, cells: cache.Cells, sizes: Si
     # Older builds take that memory from a pool as the context fills, on top of the reserved buffer.
     reserved, pooled = (converted, 0) if runtime.since("0.1.0") else (0, converted * fills)
     feed_forward = 4 * chunk * (3 * sizes.ffn + 4 * sizes.hidden)
-    layer = _mask(runtime, settings, cells) + max(feed_forward, scores + reserved + 20 * chunk * queries)
+    mask = _mask(settings, cells)
+    # Older builds first hold the mask in f32, and cast it.
+    uncast = 2 * mask if is_fused and not runtime.since("0.1.0") else 0
+    layer = mask + max(feed_forward, scores + reserved + uncast + 20 * chunk * queries)
     logits = 4 * chunk * (sizes.vocabulary + sizes.hidden) if runtime.reserves_logits else 0
     return max(layer, logits) + pooled
 

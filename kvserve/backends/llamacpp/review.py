@@ -10,7 +10,19 @@ from kvserve.core.findings import Finding
 from kvserve.core.units import format_size
 
 
-def review_engine(runtime: Runtime, decision: Decision, gpu_build_advice: str) -> Iterator[Finding]:
+def review_engine(
+    runtime: Runtime, decision: Decision, name: str, gpu_build_advice: str
+) -> Iterator[Finding]:
+    """`name` is the backend's."""
+    if runtime.split_mode == "tensor" and decision.settings.flash_attention is False:
+        passed = runtime.request.passed
+        modes = (flag for flag in passed if flag.is_called("--split-mode", "--split_mode"))
+        yield rules.TENSOR_SPLIT.found(
+            "The tensor split needs flash attention, which is off.",
+            field=f"backends.{name}.args",
+            fix="Drop the split mode, or turn flash attention on.",
+            set={f"backends.{name}.args": passed.words_without(*modes)},
+        )
     yield from attention.review(runtime, decision.settings)
     yield from _review_build(runtime, gpu_build_advice)
     yield from _review_placement(runtime)

@@ -25,7 +25,7 @@ HEAD_MISREAD = Rule(
     "The server starts, but reads the cache wrongly",
     "The head size is no multiple of 32, and this build or setting skips the check. Heads then start in the "
     "middle of a block, so the server answers with noise.",
-    "llama_kv_cache::get_k in src/llama-kv-cache.cpp in 1.0; runs of b5649 to b9222 start",
+    "A run of b9222 with random weights, heads of 80 and q8_0 keys: its logits were not numbers",
     unknown=True,
 )
 MLA_MIXED = Rule(

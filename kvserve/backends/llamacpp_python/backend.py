@@ -84,7 +84,7 @@ class LlamaCppPython(LlamaEngine):
 
     def review(self, decision: Decision) -> Iterable[Finding]:
         request, options = decision.request, decision.options
-        yield from review_engine(self.runtime(request), decision, _GPU_BUILD_ADVICE)
+        yield from review_engine(self.runtime(request), decision, self.name, _GPU_BUILD_ADVICE)
         if cache.window_of(request.model) and not options.kv_cache.full_window:
             yield rules.WINDOW_ALWAYS_FULL.found(
                 "Sliding-window layers take as much memory as full ones here.",

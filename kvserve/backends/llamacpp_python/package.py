@@ -13,8 +13,8 @@ from kvserve.model.gguf import ARCHITECTURES
 
 MODULE = ("-m", "llama_cpp.server")
 
-# From this release on -> the examined llama.cpp that is nearest to the vendored commit (CHANGELOG.md).
-# The trees in 0.3.16, 0.3.23, 0.3.35 and 0.3.38 were read.
+# From this release on -> the llama.cpp whose rules apply. The trees in 0.3.16, 0.3.23, 0.3.35, 0.3.36 and
+# 0.3.38 were read; the other rows are estimates, since CHANGELOG.md names only commits.
 _VENDORED = (
     ("0.3.38", "1.0.0"),
     ("0.3.36", "0.5.0"),
