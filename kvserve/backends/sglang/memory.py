@@ -99,7 +99,7 @@ def _with_cache(
     needed, is_fixed = layout.least_room(), False
     if cap and size:
         pool, needed, is_fixed = cap, layout.bytes_of(layout.needed), True
-    elif cap and (pool is None or cap.tokens <= pool.tokens):
+    elif cap and (pool is None or cap.tokens <= max(pool.tokens, layout.needed.tokens - 1)):
         # A passed cap only ever lowers the pool, and leaves the states as they are.
         pool = Pool(cap.tokens, pool.slots if pool else layout.slots or layout.needed.slots)
         is_fixed = pool.slots >= layout.needed.slots

@@ -109,7 +109,7 @@ def _pages(request: Request, kernels: Kernels) -> Iterator[Finding]:
     if not chunk or chunk % page == 0:
         return
     message = f"A prefill chunk of {chunk:,} tokens is not whole blocks of {page}."
-    if asked == page and request.options.chunked_prefill == "auto":
+    if asked == page and (request.options.chunked_prefill == "auto" or page > chunk):
         fix = "Use a power of two, or leave the block size to SGLang."
         yield rules.PAGE_REFUSED.found(message, field=_BLOCK_SIZE, fix=fix, set={_BLOCK_SIZE: None})
     else:
