@@ -92,7 +92,8 @@ class Folder:
             if stored["version"] > FORMAT_VERSION:
                 raise UsageError(f"{self._record} was written by a newer kvserve; use that one")
             known = {each.name: stored[each.name] for each in fields(Record) if each.name in stored}
-            return Record(**known | {"name": self.name, "state": State(stored["state"])})
+            known.update(name=self.name, state=State(stored["state"]))
+            return Record(**known)
         return None
 
     def is_supervised(self) -> bool:

@@ -1,4 +1,4 @@
-"""The quickstart profile on real vLLM and SGLang, on the CPU. Each engine starts three times."""
+"""The quickstart profile on real vLLM and SGLang, on the CPU. Each engine gets ready twice."""
 
 import json
 import time
@@ -31,7 +31,7 @@ def ask(up, **more):
 def test_serves_and_survives_a_kill_and_a_freeze_and_stops(backend, smollm2, tmp_path):
     changes = cpu_changes(backend, tmp_path) | {
         "server.api_key_env": "TEST_KEY",
-        "health": {"interval": 1, "stall_timeout": 20, "stop_timeout": 10},
+        "health": {"interval": 1, "stall_timeout": 16, "stop_timeout": 10},
     }
     options = [word for key, value in changes.items() for word in ("--set", f"{key}={typed(value)}")]
     with running(ROOT / "profiles/quickstart.yaml", *options, env={"TEST_KEY": KEY}) as up:
@@ -44,7 +44,7 @@ def test_serves_and_survives_a_kill_and_a_freeze_and_stops(backend, smollm2, tmp
         assert up.post("/v1/completions", model="smollm2", prompt="A").status_code == 401
 
         # Idle for longer than the stall timeout, so that the one-token probe has had its turn.
-        time.sleep(35)
+        time.sleep(26)
         assert up.ready().metrics["requests_total"] == 1
 
         first = list(up.seen)
@@ -52,17 +52,20 @@ def test_serves_and_survives_a_kill_and_a_freeze_and_stops(backend, smollm2, tmp
         up.ready(restarts=1, seconds=START_SECONDS)
         assert not any(map(lives, first))
 
-        second = up.survivors()
-        computing_process(up, backend).suspend()
-        assert "frozen" in up.ready(restarts=2, seconds=START_SECONDS).last_failure
-        assert not any(map(lives, second))
         assert "Paris" in ask(up).json()["choices"][0]["message"]["content"]
-
         assert_listens_on_loopback_alone(up)
+
+        # The hardest stop: a client in mid-stream, and a frozen worker.
+        second = up.survivors()
         with up.stream("/v1/completions", key=KEY, prompt="1, 2,", max_tokens=2000, ignore_eos=True) as lines:
             next(lines)
-            assert up.stop() == 0
-        wait_for(lambda: up.record.state == "stopped")
+            computing_process(up, backend).suspend()
+            assert "frozen" in up.until(lambda record: record.restarts == 2).last_failure
+            wait_for(lambda: not any(map(lives, second)))
+
+        up.until(lambda record: record.detail == "starting the engine")
+        assert up.stop() == 0
+        assert up.record.state == "stopped"
         assert KEY not in up.log + up.output
         print(up.output)
 

@@ -47,8 +47,8 @@ class Outcome:
 
     def __str__(self):
         return (
-            f"{self.engine}: {self.faults.total()} faults, {self.recoveries} recoveries, {self.orphans} orphans; "
-            f"RSS {self.rss[0] / 2**20:.1f} -> {self.rss[-1] / 2**20:.1f} MiB; "
+            f"{self.engine}: {self.faults.total()} faults, {self.recoveries} recoveries, "
+            f"{self.orphans} orphans; RSS {self.rss[0] / 2**20:.1f} -> {self.rss[-1] / 2**20:.1f} MiB; "
             f"open files {self.files[0]} -> {self.files[-1]}\n  {dict(self.faults)}"
         )
 

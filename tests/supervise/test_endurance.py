@@ -19,7 +19,7 @@ def test_a_short_soak(tmp_path):
 
 
 def long_prompt(number):
-    return f"Story {number}. " + "The miller walked to the river, and counted the boats. " * 20
+    return f"Story {number}. " + "The miller walked to the river, and counted the boats. " * 12
 
 
 @pytest.mark.parametrize("backend", ["llamacpp", "llamacpp-python"])
@@ -39,11 +39,11 @@ def test_probes_disturb_nobody_under_saturating_prompts(start, smollm2_gguf, bac
     with ThreadPoolExecutor() as pool:
         assert list(pool.map(finish_reasons, range(3))) == [{"length"}] * 3
 
-    tokens = up.complete(long_prompt(9))["usage"]["prompt_tokens"]
+    up.complete(long_prompt(9))
     time.sleep(1.5 * EAGER["stall_timeout"])
     again = up.complete(long_prompt(9))
     if backend == "llamacpp":
         assert again["timings"]["prompt_n"] == 1
     else:
-        up.until(lambda _: f"{tokens - 1} prefix-match hit" in up.log, seconds=10)
+        up.until(lambda _: "full prompt already cached" in up.log)
     up.ready(restarts=0)
