@@ -7,13 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from zlib import crc32
 
-from kvserve.backends.base import device_environment
 from kvserve.backends.cluster import Node, cluster_of, node_words
 from kvserve.backends.containers import images_of
 from kvserve.core.findings import Finding
 from kvserve.core.launch import Launch
 from kvserve.core.units import GIB, ceil_div
-from kvserve.export import findings
 from kvserve.export.mounts import Mount, review_paths, with_mounts
 from kvserve.export.secrets import by_reference, review_secrets
 from kvserve.export.shell import VARIABLE, write_private_file
@@ -22,6 +20,7 @@ from kvserve.planning.plan import Plan
 
 EVERY_ADDRESS = "0.0.0.0"
 
+_GPU_CHOOSERS = frozenset({"CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"})
 _PRIVATE_FOLDER = "/dev/shm"  # memory, so a key never reaches a disk
 # A pod's labels add two indices and a hash to the name, and must stay within 63 characters.
 _LONGEST_NAME = 40
@@ -72,7 +71,7 @@ def container_for(target: Target, host: str = EVERY_ADDRESS, node: Node | None =
     launch = by_reference(plan.launch)
     command, args = _entry(launch, images.variables, len(request.engine.command))
     # The container is given only its own GPUs, and numbers them from 0.
-    pinned = set(device_environment(request)) - set(options.env)
+    pinned = _GPU_CHOOSERS - set(options.env)
     weights = request.model.weights.total_bytes if request.model.weights else _UNKNOWN_WEIGHTS
     download = 0 if request.source.is_local else weights
     count = _gpu_count(plan)
@@ -100,13 +99,6 @@ def container_for(target: Target, host: str = EVERY_ADDRESS, node: Node | None =
 def review_container(plan: Plan) -> Iterator[Finding]:
     yield from review_secrets(plan)
     yield from review_paths(plan)
-    source = plan.decision.request.source
-    if source.is_gguf and not source.is_local and source.revision != "main":
-        yield findings.SETTING_DROPPED.found(
-            f"The engine downloads the newest {source.text}, not revision {source.revision}.",
-            field="model.revision",
-            fix="Download that revision, and name the file as model.gguf.",
-        )
 
 
 def label(name: str) -> str:

@@ -63,8 +63,7 @@ SETTING_DROPPED = Rule(
     "export-setting-dropped",
     Severity.WARNING,
     "The export cannot carry a setting",
-    "An image has its own copy of the engine, Kubernetes picks the GPUs and always restarts a pod, and "
-    "llama.cpp's own downloader takes no revision.",
+    "An image has its own copy of the engine. Kubernetes picks the GPUs, and always restarts a pod.",
 )
 HOST_NOT_AN_ADDRESS = Rule(
     "export-host-name",

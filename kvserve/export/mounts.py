@@ -46,7 +46,7 @@ def with_mounts(plan: Plan) -> tuple[Plan, tuple[Mount, ...]]:
 
 
 def review_paths(plan: Plan) -> Iterator[Finding]:
-    if conversion := plan.facts.conversion:
+    if (conversion := plan.facts.conversion) and not conversion.obstacle:
         state = "has written" if conversion.target.exists() else "has yet to write"
         yield findings.NEEDS_CONVERTED.found(
             f"The container mounts {conversion.target}, which `kvserve up` {state}.",

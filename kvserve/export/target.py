@@ -21,6 +21,9 @@ from kvserve.profile.schema import Options
 
 _IMAGE_NAME = re.compile(r"[A-Za-z\d\[][\w.:/@\[\]-]*", re.ASCII)
 _NO_IMAGE = "name-an-image"
+_UNKNOWN_GPU = Gpu("an unknown GPU", "nvidia", None, None, None)
+_UNKNOWN_MACHINE = Machine((_UNKNOWN_GPU,))
+_PLENTY = 64
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,9 @@ class _ImageGatherer(Gatherer):
         return engine if self.machine.gpus and options.gpus != () else replace(engine, accelerator="cpu")
 
     def facts(self, backend: Backend, options: Options) -> Facts:
-        return replace(super().facts(backend, options), environment=images_of(backend).variables)
+        facts = replace(super().facts(backend, options), environment=images_of(backend).variables)
+        is_unknown = self.machine is _UNKNOWN_MACHINE
+        return replace(facts, machine=_unknown_gpus(backend, options)) if is_unknown else facts
 
 
 def plan_target(profile: Profile, gpu: str | None, engine_version: str | None, image: str | None) -> Target:
@@ -55,12 +60,19 @@ def plan_target(profile: Profile, gpu: str | None, engine_version: str | None, i
     elif owner and profile.options().backend != owner.name:
         raise UsageError(f"--image {image} holds {owner.title}; add --backend {owner.name}, or name another")
     tagged = images_of(owner).release_of(image) if owner and image else None
-    machine, found = _machine(profile, gpu)
+    machine = _machine(profile, gpu)
     version = engine_version or (str(tagged) if tagged else None)
     is_own_image = bool(image and not owner)
     gatherer = _ImageGatherer(machine, version, is_own_image=is_own_image)
     plan = plan_with(profile, gatherer)
-    planned = plan.facts.engine.release
+    planned, found = plan.facts.engine.release, []
+    if machine is _UNKNOWN_MACHINE and plan.decision.request.gpus:
+        found.append(
+            findings.GPU_ASSUMED.found(
+                "This machine has no GPU for a container, so the export assumes an NVIDIA GPU, unchecked.",
+                fix="Name the target's GPUs, as in --gpu h100, or pass --gpu none for the CPU.",
+            )
+        )
     if image and (tagged != planned if tagged else not engine_version):
         found.append(
             findings.IMAGE_RELEASE.found(
@@ -85,37 +97,27 @@ def node_count(plan: Plan) -> int:
     return 1 if "parallel.nodes" in plan.backend.unsupported else plan.decision.options.parallel.nodes
 
 
-def _machine(profile: Profile, gpu: str | None) -> tuple[Machine, list[Finding]]:
+def _machine(profile: Profile, gpu: str | None) -> Machine:
     """With no --gpu: one like this machine, but idle."""
     seen = Gatherer(gpu).machine
     usable = tuple(each for each in seen.gpus if each.vendor != "apple")
     if gpu is not None:
         if usable != seen.gpus:
             raise UsageError(f"--gpu {gpu}: a container cannot use Apple's GPU; pass --gpu none for the CPU")
-        return seen, []
+        return seen
     if usable:
         idle = (each if each.unified else replace(each, free_bytes=each.total_bytes) for each in usable)
-        return Machine(tuple(replace(each, holders=()) for each in idle)), []
-    backend = profile.options().backend
-    options = profile.options(None if backend == "auto" else backend)
-    if options.gpus == ():
-        return Machine(), []
-    return _unknown_gpus(options), [
-        findings.GPU_ASSUMED.found(
-            "This machine has no GPU for a container, so the export assumes an NVIDIA GPU, unchecked.",
-            fix="Name the target's GPUs, as in --gpu h100, or pass --gpu none for the CPU.",
-        )
-    ]
+        return Machine(tuple(replace(each, holders=()) for each in idle))
+    return Machine() if profile.options().gpus == () else _UNKNOWN_MACHINE
 
 
-def _unknown_gpus(options: Options) -> Machine:
-    listed, split = options.gpus or (), options.parallel
-    numbers = [entry + 1 for entry in listed if isinstance(entry, int)]
-    count = max(1, split.tensor * split.pipeline // split.nodes, *numbers)
-    if listed and not numbers:
-        count = 0
+def _unknown_gpus(backend: Backend, options: Options) -> Machine:
+    """Enough for whatever the profile names. Only an engine that takes every GPU must see no spare one."""
+    listed = options.gpus or ()
+    spare = 1 if backend.reads_gguf else max(_PLENTY, options.parallel.tensor * options.parallel.pipeline)
+    count = max([spare, *(entry + 1 for entry in listed if isinstance(entry, int))])
     handles = [*map(str, range(count)), *(entry for entry in listed if isinstance(entry, str))]
-    return Machine(tuple(Gpu("an unknown GPU", "nvidia", None, None, None, handle=each) for each in handles))
+    return Machine(tuple(replace(_UNKNOWN_GPU, handle=handle) for handle in handles))
 
 
 def _hardware(plan: Plan) -> str:

@@ -348,3 +348,18 @@ def test_probe_follows_tls_and_a_prefix(tmp_path, backend, args, path):
         server.shutdown()
     assert passes == [True, False]
     assert "scheme: HTTPS" in exported(tmp_path, backend, "k8s", changes)
+
+
+@pytest.mark.usefixtures("no_gpu_here")
+@pytest.mark.parametrize(
+    ("backend", "section", "count"),
+    [
+        ("vllm", {"args": ["--data-parallel-size", "4"], "parallel": {"tensor": 2}}, 8),
+        ("sglang", {"args": ["--dp-size", "2"]}, 2),
+        ("llamacpp", {}, 1),
+    ],
+)
+def test_assumed_machine_has_as_many_gpus_as_the_profile_needs(tmp_path, backend, section, count):
+    text = exported(tmp_path, backend, "k8s", {"backends": {backend: section}}, gpu=None)
+    assert f"nvidia.com/gpu: {count}\n" in text
+    assert "VISIBLE_DEVICES" not in text

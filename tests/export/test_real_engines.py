@@ -38,7 +38,7 @@ def test_vllm_takes_every_exported_command(tmp_path):
     places = [(result.config["nodes"], result.config["node_rank"]) for result in results]
     assert places == [(1, 0)] * 3 + [(2, 0), (2, 1)] * 2
     assert {(result.config["host"], result.config["cache_dtype"]) for result in results[:3]} == {
-        ("0.0.0.0", "fp8_e4m3")
+        ("0.0.0.0", "fp8")
     }
 
 

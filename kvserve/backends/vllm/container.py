@@ -1,6 +1,7 @@
 """vLLM's images (its docker/Dockerfile and docs/deployment/docker.md)."""
 
 from kvserve.backends.containers import Images, Variant
+from kvserve.backends.vllm.choices import data_parallel, offload_bytes
 from kvserve.core.releases import Releases
 from kvserve.core.units import GIB
 
@@ -12,6 +13,6 @@ IMAGES = Images(
     },
     command=("vllm", "serve"),
     # The workers talk through /dev/shm, and newer releases keep the offloaded cache there too.
-    shared_memory=lambda request: 16 * GIB + request.options.kv_cache.offload,
-    copies=lambda request: request.passed.number("--data-parallel-size") or 1,
+    shared_memory=lambda request: 16 * GIB + offload_bytes(request),
+    copies=data_parallel,
 )
