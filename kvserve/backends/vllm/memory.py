@@ -38,7 +38,7 @@ class Forecast:
     layout: Layout | None
     overheads: Overheads | None = None
     fewest_blocks: int | None = None
-    """The size of the pool if every span turns out at its high end."""
+    """The size of the pool if every span turns out at its high end, and the requests still fit."""
     is_overrun: bool = False
     """The cache fills the share, and a workspace that vLLM did not count may not fit beside it."""
 
@@ -114,7 +114,7 @@ def _forecast(request: Request, settings: Settings, layout: Layout | None, batch
     return replace(
         result,
         memory=replace(memory, kv_bytes=blocks * layout.block_bytes, capacity_tokens=tokens),
-        fewest_blocks=max(0, memory.kv_bytes - doubt) // layout.block_bytes or min(blocks, 1),
+        fewest_blocks=max(needed or 0, memory.kv_bytes - doubt) // layout.block_bytes,
     )
 
 

@@ -101,8 +101,10 @@ def _review_requests(decision: Decision, forecast: Forecast) -> Iterator[Finding
             field="max_requests",
             severity=Severity.INFO,
         )
-    elif memory.lacks_state_blocks(request, forecast) and planned.fits is not False and forecast.layout:
-        blocks = (planned.kv_bytes or 0) // forecast.layout.block_bytes
+    elif memory.lacks_state_blocks(request, forecast) and forecast.layout:
+        if planned.fits is False and not planned.cache_too_small:
+            return
+        blocks = max(planned.kv_bytes or 0, planned.kv_needed_bytes or 0) // forecast.layout.block_bytes
         sure = max(forecast.fewest_blocks or 1, decision.settings.concurrency)
         if sure < requests:
             yield rules.STATE_BLOCKS.found(
