@@ -125,8 +125,8 @@ def summarise(traces: Sequence[Trace], followed: Sequence[Sequence[Top | None]],
             (step.top, top) if step.top and top else None for step, top in zip(trace.steps, tops, strict=True)
         ]
         agreed = [float(same_top_token(*pair)) for pair in pairs if pair]
-        values = [pair and round(top_k_kl(*pair), 9) for pair in pairs]
-        into.drift_by_prompt.append(PromptDrift(trace.name, values, int(sum(agreed))))
+        by_position = [round(top_k_kl(*pair), 9) if pair else None for pair in pairs]
+        into.drift_by_prompt.append(PromptDrift(trace.name, by_position, int(sum(agreed))))
         agreements += [agreed] if agreed else []
     if divergences := [values for prompt in into.drift_by_prompt if (values := measured(prompt))]:
         into.kl, into.kl_interval = mean_over(divergences), interval_over(divergences)

@@ -92,7 +92,11 @@ def _memory(comparison: Comparison) -> Content:
 def _quality(comparison: Comparison) -> Content:
     floor = comparison.noise_floor
     drifts: list[tuple[str, Drift, str]] = [(tables.FLOOR, floor, "floor")]
-    drifts += [(variant.label, variant, _tone(comparison, variant)) for variant in comparison.variants]
+    drifts += [
+        (variant.label, variant, _tone(comparison, variant))
+        for variant in comparison.variants
+        if variant is not comparison.reference
+    ]
     bars = [
         Bar(name, d.kl, format_kl(d.kl), tone, d.kl_interval) for name, d, tone in drifts if d.kl is not None
     ]
@@ -138,7 +142,7 @@ def _speed(comparison: Comparison) -> Content:
     )
     explanation = (
         f"Medians of {comparison.workload['repeats']} runs after a warm-up, ± half their range. A gain is "
-        "confirmed by the engine's count of cached tokens, unless it is marked with ?."
+        "confirmed by the engine's count of cached tokens, unless it has a question mark."
     )
     shown = (*tables.latency_tables(comparison), tables.load_table(comparison))
     return _heading("Speed", explanation), _grid(charts, "charts"), map(_table, shown)

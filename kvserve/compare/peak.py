@@ -41,7 +41,8 @@ def watching_memory(host: Host, into: Outcome) -> Iterator[None]:
 
 def _tree(pid: int | None) -> list[psutil.Process]:
     try:
-        return [root := psutil.Process(pid), *root.children(recursive=True)] if pid else []
+        root = psutil.Process(pid) if pid else None
+        return [root, *root.children(recursive=True)] if root else []
     except psutil.Error:
         return []
 

@@ -20,15 +20,15 @@ _OTHER_SPELLINGS = {"expect": "expected", "question": "prompt", "answer": "expec
 _ROLES = ("system", "user", "assistant")
 _EXAMPLE = '{"prompt": "What is 6 x 7?", "expected": "42"}'
 _GAP = re.compile(r"(?:[\s,\u200b\ufeff]|(?:#|//)[^\n]*)*")
+_JSON_START = re.compile(r'(\[\s*)?\{\s*"')
 _STRING_OR_SPACE = re.compile(r'"(?:[^"\\]|\\.)*"|[\xa0\u2007\u2009\u202f]')
 
 
 def read_prompts(source: str) -> list[Question]:
     text, name = read_text(source, MAX_FILE_BYTES), "<stdin>" if source == "-" else source
-    is_json = Path(source).suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(
-        r'\s*(\[\s*)?\{\s*"', text
-    )
-    questions = []
+    has_suffix = Path(source).suffix.lower() in (".jsonl", ".ndjson", ".json")
+    is_json = has_suffix or _JSON_START.match(text, _after_gap(text, 0))
+    questions: list[Question] = []
     for line, entry in _json_entries(text, name) if is_json else _text_entries(text):
         if len(questions) == MAX_PROMPTS:
             raise UsageError(f"{name} holds more than the limit of {MAX_PROMPTS} prompts; keep a sample")
@@ -54,7 +54,7 @@ def _json_entries(text: str, name: str) -> Iterator[tuple[int, object]]:
     text = _STRING_OR_SPACE.sub(lambda found: found[0] if len(found[0]) > 1 else " ", text)
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=str, parse_int=str)
     at, line = 0, 1
-    while (start := ((gap := _GAP.match(text, at)) and gap.end()) or 0) < len(text):
+    while (start := _after_gap(text, at)) < len(text):
         line += text.count("\n", at, start)
         try:
             value, at = decoder.raw_decode(text, start)
@@ -68,6 +68,11 @@ def _json_entries(text: str, name: str) -> Iterator[tuple[int, object]]:
             raise UsageError(f"{name}:{line}: {cause}") from None
         yield from ((line, item) for item in (value if isinstance(value, list) else [value]))
         line += text.count("\n", start, at)
+
+
+def _after_gap(text: str, at: int) -> int:
+    gap = _GAP.match(text, at)
+    return gap.end() if gap else at
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:

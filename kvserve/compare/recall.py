@@ -8,10 +8,10 @@ from kvserve.compare import texts
 from kvserve.compare.client import Client, transcript
 from kvserve.compare.results import Answer
 from kvserve.compare.texts import Question
-from kvserve.compare.workload import Document, Material, Needle, Workload
+from kvserve.compare.workload import Document, Material, Needle, Recollection, Workload
 
-_CODE_TOKENS = 6
-"""A space, four digits that may each be a token, and what follows them."""
+_CUED_TOKENS = 6
+"""A space, four digits that may each be a token, and what follows them; or a short word."""
 
 Task = Callable[[Client], Answer]
 
@@ -20,11 +20,7 @@ def tasks(workload: Workload, material: Material, own: Sequence[Question]) -> It
     # The longest document first: the drift measure has just put it into the cache.
     for document in reversed(material.documents):
         yield from (partial(_find, document, needle) for needle in document.needles)
-    brief = min(workload.answer_tokens, workload.drift_tokens * 2)
-    yield from (
-        partial(_ask, question, brief if workload.quick else workload.answer_tokens)
-        for question in material.conversation
-    )
+    yield from (partial(_remember, recollection) for recollection in material.conversation)
     for question in (*texts.QUESTIONS[: workload.questions], *own):
         yield partial(
             _ask,
@@ -42,15 +38,20 @@ def own_answer_tokens(workload: Workload) -> int:
 
 def _find(document: Document, needle: Needle, client: Client) -> Answer:
     # A sentence to complete needs no chat template, and no thinking first.
-    text = client.complete(f"{document.text}\n\n{needle.cue}", _CODE_TOKENS)
+    text = client.complete(f"{document.text}\n\n{needle.cue}", _CUED_TOKENS)
     name = f"{needle.depth:.0%} into {document.tokens:,} tokens"
     return Answer("needle", name, needle.cue, text, [needle.code], holds(text, [needle.code]))
 
 
+def _remember(recollection: Recollection, client: Client) -> Answer:
+    text = client.complete(f"{transcript(recollection.messages)} {recollection.cue}", _CUED_TOKENS)
+    question, expected = recollection.messages[-1]["content"], [recollection.expected]
+    return Answer("conversation", question, recollection.cue, text, expected, holds(text, expected))
+
+
 def _ask(question: Question, count: int, client: Client) -> Answer:
     text = client.chat(question.messages, count)
-    alone = len(question.messages) == 1 or question.kind == "conversation"
-    prompt = question.messages[-1]["content"] if alone else transcript(question.messages)
+    prompt = question.messages[0]["content"] if len(question.messages) == 1 else transcript(question.messages)
     correct = holds(text, question.expected) if question.expected else None
     return Answer(question.kind, question.name, prompt, text, list(question.expected), correct)
 

@@ -1,5 +1,6 @@
 """Run a comparison: the baseline, then its control, then the others, each on a fresh server."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -23,6 +24,7 @@ Progress = Callable[[str, float], None]
 
 _TEMPLATE_TOKENS = 96
 _STEPS_OF_A_VARIANT = 3
+_SECONDS_BETWEEN_SAVES = 5
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class Session:
         self._progress: Progress = lambda step, share: None
         self._folder = Path()
         self._servers = 0
+        self._saved_at = 0.0
         self._done = 0.0
 
     @property
@@ -81,7 +84,7 @@ class Session:
         return next((variant for variant in self.variants if variant.label == self.comparison.best), None)
 
     def run(self, folder: Path, progress: Progress) -> None:
-        """The results are saved after each measure, and at the end however that comes."""
+        """The results are saved as they come, and at the end however that comes."""
         self._folder, self._progress = folder, progress
         comparison = self.comparison
         try:
@@ -89,6 +92,7 @@ class Session:
                 self._run_variant(variant, outcome)
                 if outcome is comparison.reference and self._reference:
                     self._find_floor(variant)
+                    self._checkpoint()
                 self._done = max(self._done, (at + 1) * _STEPS_OF_A_VARIANT)
             comparison.complete = True
         finally:
@@ -97,6 +101,7 @@ class Session:
     def _checkpoint(self) -> None:
         judge(self.comparison)
         saving.save(self.comparison, self._folder)
+        self._saved_at = time.monotonic()
 
     def _announce(self, step: str) -> None:
         self._progress(step, min(1, self._done / (len(self.variants) * _STEPS_OF_A_VARIANT + 1)))
@@ -169,7 +174,8 @@ class Session:
         except RequestFailed as error:
             outcome.unavailable[name] = str(error)
             client.expect_alive()
-        self._checkpoint()
+        if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
+            self._checkpoint()
 
     def _measure_drift(self, client: Client, outcome: Outcome) -> None:
         advance = self._advancing(

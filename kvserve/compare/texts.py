@@ -48,14 +48,25 @@ CODE_REVIEW = Question(
 QUESTIONS = (CODE_REVIEW, DRIFT_PROMPTS[2], DRIFT_PROMPTS[0], DRIFT_PROMPTS[6])
 
 FACTS = (
-    ("My dog is called Biscuit.", "What is my dog called?", "Biscuit"),
-    ("I live in Valparaiso.", "Which city do I live in?", "Valpara"),
-    ("My locker number is 742.", "What is my locker number?", "742"),
-    ("I play the trombone.", "Which instrument do I play?", "trombone"),
-    ("My sister's name is Odile.", "What is my sister's name?", "Odile"),
-    ("My bicycle is purple.", "What colour is my bicycle?", "purple"),
+    ("My dog is called Biscuit.", "What is my dog called?", "Your dog is called", "Biscuit"),
+    ("My locker number is 742.", "What is my locker number?", "Your locker number is", "742"),
+    ("I live in Lisbon.", "Which city do I live in?", "You live in", "Lisbon"),
+    ("I play the trombone.", "Which instrument do I play?", "You play the", "trombone"),
+    ("My sister's name is Odile.", "What is my sister's name?", "Your sister's name is", "Odile"),
+    ("My bicycle is purple.", "What colour is my bicycle?", "Your bicycle is", "purple"),
 )
-VAULTS = ("amber", "cedar", "falcon", "glacier", "harbor", "meadow", "orchid", "saffron", "thunder")
+"""What the user says first, the later question, the start of the answer, and what must follow it."""
+NEEDLES = (
+    "The secret code of the amber vault is",
+    "Doctor Okafor's telephone extension is",
+    "The lottery was won by ticket number",
+    "The glacier's height in metres is",
+    "Captain Lindqvist sails a ship with the number",
+    "The orchid was entered in the catalogue as item",
+    "The password for the radio tower is",
+    "The museum's collection of coins numbers exactly",
+    "The express train to the coast is service",
+)
 
 _WHO = ("baker", "surveyor", "night porter", "beekeeper", "ferry pilot", "archivist", "potter", "teacher")
 _DID = ("repaired", "painted", "measured", "borrowed", "carried", "sketched", "cleaned", "ordered", "sold")

@@ -4,8 +4,8 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from kvserve.backends.sampling import Messages
 from kvserve.compare import texts
-from kvserve.compare.texts import Question
 from kvserve.core.errors import UsageError
 
 SHORTEST_CONTEXT = 512
@@ -78,7 +78,7 @@ _QUICK_ON_CPU = replace(
     document_tokens=(384,),
     needles=3,
     conversation_tokens=128,
-    facts=2,
+    facts=3,
     questions=1,
     answer_tokens=40,
     input_lengths=(192,),
@@ -138,11 +138,19 @@ class Document:
 
 
 @dataclass(frozen=True)
+class Recollection:
+    messages: Messages
+    cue: str
+    """The start of the answer."""
+    expected: str
+
+
+@dataclass(frozen=True)
 class Material:
     """The same text goes to every variant. It is sized once, with the baseline's tokenizer."""
 
     documents: Sequence[Document]
-    conversation: Sequence[Question]
+    conversation: Sequence[Recollection]
     fillers: dict[int, str]
     """For timed requests, by input length."""
 
@@ -159,8 +167,8 @@ def make_material(workload: Workload, count: CountTokens) -> Material:
 def make_document(tokens: int, needle_count: int, count: CountTokens) -> Document:
     codes = random.Random(tokens).sample(range(1000, 10000), needle_count)
     needles = [
-        Needle(at / max(1, needle_count - 1), f"The secret code of the {vault} vault is", str(code))
-        for at, (vault, code) in enumerate(zip(texts.VAULTS, codes, strict=False))
+        Needle(at / max(1, needle_count - 1), cue, str(code))
+        for at, (cue, code) in enumerate(zip(texts.NEEDLES, codes, strict=False))
     ]
     facts = [f"{needle.cue} {needle.code}." for needle in needles]
     lines = _filler(tokens - count(" ".join(facts)), tokens, count)
@@ -170,9 +178,9 @@ def make_document(tokens: int, needle_count: int, count: CountTokens) -> Documen
     return Document(tokens, " ".join(lines), needles)
 
 
-def _conversation(workload: Workload, count: CountTokens) -> list[Question]:
+def _conversation(workload: Workload, count: CountTokens) -> list[Recollection]:
     facts = texts.FACTS[: workload.facts]
-    opening = f"Please remember this. {' '.join(fact for fact, _, _ in facts)}"
+    opening = f"Please remember this. {' '.join(fact for fact, *_ in facts)}"
     turns = [opening, "I will remember that."]
     lines = _filler(workload.conversation_tokens * 3 // 4 - count(opening), 1, count)
     size = max(3, len(lines) // 8 + 1)
@@ -183,8 +191,8 @@ def _conversation(workload: Workload, count: CountTokens) -> list[Question]:
         ]
     history = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(turns)]
     return [
-        Question(question, [*history, *texts.asked(question)], (expected,), "conversation")
-        for _, question, expected in facts
+        Recollection([*history, *texts.asked(question)], cue, expected)
+        for _, question, cue, expected in facts
     ]
 
 
