@@ -19,9 +19,11 @@ _KEYS = ("prompt", "messages", "expected", "name")
 _OTHER_SPELLINGS = {"expect": "expected", "question": "prompt", "answer": "expected"}
 _ROLES = ("system", "user", "assistant")
 _EXAMPLE = '{"prompt": "What is 6 x 7?", "expected": "42"}'
-_GAP = re.compile(r"(?:[\s,\u200b\ufeff]|(?:#|//)[^\n]*)*")
+# Between values: commas, comments, and the fences of a Markdown block.
+_GAP = re.compile(r"(?:[\s,\u200b\ufeff]|(?:#|//|```)[^\n]*)*")
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"')
-_STRING_OR_SPACE = re.compile(r'"(?:[^"\\]|\\.)*"|[\xa0\u2007\u2009\u202f]')
+# Outside strings: pasted spaces, and a comma before a closing bracket.
+_STRING_OR_SLIP = re.compile(r'"(?:[^"\\\n]|\\.)*"|[\xa0\u2007\u2009\u202f]|,(?=\s*[]}])')
 
 
 def read_prompts(source: str) -> list[Question]:
@@ -51,7 +53,7 @@ def _text_entries(text: str) -> Iterator[tuple[int, str]]:
 
 def _json_entries(text: str, name: str) -> Iterator[tuple[int, object]]:
     """Values one after another, so an object may span lines. A list counts as its items."""
-    text = _STRING_OR_SPACE.sub(lambda found: found[0] if len(found[0]) > 1 else " ", text)
+    text = _STRING_OR_SLIP.sub(lambda found: found[0] if len(found[0]) > 1 else " ", text)
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=str, parse_int=str)
     at, line = 0, 1
     while (start := _after_gap(text, at)) < len(text):

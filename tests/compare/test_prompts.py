@@ -29,6 +29,8 @@ def read(tmp_path, content, name="prompts.jsonl"):
         LINES.replace("{", '{\n  "id": 1,\n  '),
         LINES.replace('hi"', 'hi", "expected": null'),
         f"# my prompts\n{LINES}",
+        f"```json\n{LINES}```\n",
+        LINES.replace("}", ",}"),
         f"[{LINES.replace('}', '},', 1)}]",
         LINES.replace('"prompt": "Say hi"', '"messages": [{"role": "User", "content": "Say hi"}]'),
     ],
