@@ -14,6 +14,7 @@ context: 32k
 flash_attention: on  # a quantized V cache needs it
 kv_cache:
   # 3.25 GiB, where f16 takes 8 GiB. Keys are the sensitive half, so they keep 8 bits.
+  # CUDA builds of llama.cpp from before September 2026 need equal types, and get q8_0 for both.
   k: q8_0
   v: q4_0
 # No memory_fraction: the server was measured at 22,698 MiB, which is above 0.92 of the card.
@@ -28,3 +29,5 @@ backends:
     # SGLang's own default on 24 GB is less than the weights take.
     memory_fraction: 0.95
     chunked_prefill: 2048
+    # fa3, the default on an H100, is not known to pair an FP8 cache with an f16 model.
+    attention_backend: flashinfer

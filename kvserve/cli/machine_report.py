@@ -12,7 +12,7 @@ from kvserve.hardware.machine import Gpu, Machine
 from kvserve.planning.devices import describe_holders
 from kvserve.planning.facts import Gatherer
 from kvserve.planning.plan import SCHEMA_VERSION, gpu_json
-from kvserve.planning.support import USUAL_TYPES, Support, probe, probe_model, probe_profile
+from kvserve.planning.support import NO_SUCH_TYPE, USUAL_TYPES, Support, probe, probe_model, probe_profile
 
 Engines = dict[Backend, Engine]
 Grid = dict[str, dict[Backend, Support]]
@@ -48,9 +48,12 @@ def report_machine(
 
 
 def _gate(row: dict[Backend, Support], engines: Engines, machine: Machine) -> tuple[str, str]:
-    """An engine that is not installed counts only where none is."""
+    """Any installed engine may say yes. With none, the first engine that has the type decides."""
     installed = [backend for backend, engine in engines.items() if engine.is_installed]
-    counted = {backend: row[backend].verdict for backend in installed or engines}
+    usual = sorted(
+        engines, key=lambda each: (row[each] is NO_SUCH_TYPE, each.reads_gguf == bool(machine.gpus))
+    )
+    counted = {backend: row[backend].verdict for backend in installed or usual[:1]}
     working = [backend.title for backend, verdict in counted.items() if verdict == "yes"]
     if working and machine.is_local and not (installed or machine.gpus):
         return "unknown", "cannot be judged: there is no GPU and no engine here."

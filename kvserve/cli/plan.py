@@ -136,7 +136,7 @@ def _print_options(options: "list[PrecisionOption]") -> None:
         for memory in [option.plan.memory]
     ]
     print_table(headings, rows, numbers=True)
-    print()
+    print(paint("The last two columns count only what is sure to fit.", "dim"), end="\n\n")
 
 
 def _document(option: "PrecisionOption") -> dict[str, object]:

@@ -27,7 +27,7 @@ class Release:
         return self.order[1:3]
 
     def at_least(self, text: str) -> bool:
-        return self >= release(text)
+        return self.order >= release(text).order
 
 
 @cache

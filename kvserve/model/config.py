@@ -10,6 +10,7 @@ from kvserve.model.description import Model, NotUnderstood, Weights
 from kvserve.model.metadata import Metadata
 
 _LIMIT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
+_DRAFT_LAYER_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 _TIED_BY_DEFAULT = ("gemma", "gpt2", "cohere", "starcoder2", "opt", "gpt_bigcode")
 
 
@@ -51,9 +52,12 @@ def describe_config(
         model = replace(model, layers=layers_of(text, family))
     except NotUnderstood as reason:
         return replace(model, unknown_reason=str(reason))
-    if model.weights is None:
+    if model.weights is None or text.optional(*_DRAFT_LAYER_KEYS):
         with suppress(NotUnderstood):
-            model = replace(model, weights=estimate_weights(model, outer, Metadata(scheme | modelopt)))
+            estimate = estimate_weights(model, outer, Metadata(scheme | modelopt))
+            # The files may hold draft layers, which an engine loads only for speculative decoding.
+            if not weight_bytes or 0.94 < estimate.total_bytes / weight_bytes < 0.99:
+                model = replace(model, weights=estimate)
     return model
 
 

@@ -61,7 +61,8 @@ def _quantized_bytes(weight_type: str | None, scheme: Metadata) -> float | None:
     groups = scheme.section("config_groups")
     listed = (groups.section(name).section("weights").optional("group_size") for name in groups)
     group = scheme.optional("group_size") or next(listed, None) or 128
-    return (bits + (16 + bits) / group) / 8
+    zero_point = 0 if groups else bits
+    return (bits + (16 + zero_point) / group) / 8
 
 
 def _kept_plain(scheme: Metadata, layer: int) -> set[str]:

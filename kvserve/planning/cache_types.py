@@ -39,8 +39,11 @@ def choose_types(backend: Backend, request: Request) -> tuple[Pair, list[Finding
     wanted = request.options.wanted_types
     named = (_exact(backend, request, wanted[0]), _exact(backend, request, wanted[1]))
     pairs = list(_candidates(backend, request, named)) or [(backend.automatic_type(request),) * 2]
-    # A pair that was named and that the build has is honoured or refused, never replaced.
-    tried = [named] if named in pairs else pairs
+    # An exact type that the build has is honoured or refused, never replaced.
+    exact = [
+        (name, kind) for name, kind in zip(named, pairs[0], strict=True) if name not in PRECISION_CLASSES
+    ]
+    tried = pairs[:1] if exact and all(name == kind for name, kind in exact) else pairs
     refusals: list[Finding] = []
     for pair in tried:
         refusal = backend.refusal(request, *pair)

@@ -1,6 +1,7 @@
 """Does it fit, and what would?"""
 
 from collections.abc import Iterator
+from itertools import groupby
 
 from kvserve.backends.base import Backend
 from kvserve.backends.records import Decision
@@ -72,8 +73,10 @@ def review_fit(
 
 def _advice(remedies: list[Remedy], memory: Memory) -> str:
     if remedies:
-        listed = "; or ".join(remedy.words for remedy in remedies)
-        return f"It {'fits' if remedies[0].is_sure else 'may fit'} with {listed}."
+        return " ".join(
+            f"It {'fits' if is_sure else 'may fit'} with {'; or '.join(remedy.words for remedy in group)}."
+            for is_sure, group in groupby(remedies, lambda remedy: remedy.is_sure)
+        )
     return "Try it, or use more memory." if memory.is_tight else "Use a smaller model, or more memory."
 
 

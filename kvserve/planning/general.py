@@ -65,7 +65,8 @@ WEIGHTS_ESTIMATED = Rule(
     "weights-estimated",
     Severity.INFO,
     "The size of the weights is an estimate",
-    "No file sizes could be had, so the weights are counted from config.json, as a range.",
+    "The weights are counted from config.json, as a range. Either no file sizes could be had, or the "
+    "files hold layers that the engine does not load.",
 )
 NEEDS_CHECKPOINT = Rule(
     "model-needs-checkpoint",

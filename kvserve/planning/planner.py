@@ -12,6 +12,7 @@ from kvserve.planning.context import choose_context, longest_context
 from kvserve.planning.facts import Facts
 from kvserve.planning.passed_args import CLASH, absorb
 from kvserve.planning.plan import Plan
+from kvserve.planning.resets import with_reset
 from kvserve.profile.loading import Profile
 
 _ORDER = list(Severity)
@@ -21,6 +22,8 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
     """`thorough` also searches for the longest context, and for changes that would make it fit."""
     absorbed = absorb(backend, facts.engine, profile)
     gpus, gpu_findings = devices.select_gpus(backend, absorbed.options, facts.machine)
+    if backend.reads_gguf and facts.engine.accelerator == "cpu":
+        gpus = ()
     request = Request(
         options=absorbed.options,
         passed=absorbed.passed,
@@ -59,6 +62,8 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
         *general.review_quality(decision),
         *general.review_engine(backend, facts),
     ]
+    if thorough:
+        findings = [with_reset(finding, profile, backend, replan) for finding in findings]
     ordered = sorted(map(repaired, findings), key=lambda finding: _ORDER.index(finding.severity))
     plan = Plan(profile, backend, facts, decision, tuple(ordered), longest)
     return plan.with_weights_at(str(facts.conversion.target)) if facts.conversion else plan

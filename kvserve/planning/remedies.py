@@ -1,6 +1,6 @@
 """Changes that would make a profile fit, the least harmful first. Each one is planned in full."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from kvserve.backends.base import Backend
@@ -26,22 +26,32 @@ class Remedy(NamedTuple):
 def find_remedies(
     backend: Backend, decision: Decision, longest: int | None, replan: Replan, fit_codes: set[str]
 ) -> list[Remedy]:
-    """Every single change that is sure to fit; failing that, the smallest pile of changes that may."""
+    """Each single change that fits, the sure ones first; failing that, the mildest pile of changes."""
     tolerated = {error.code for error in replan({}).errors} - fit_codes
 
     def passes(plan: Plan) -> bool:
         return {error.code for error in plan.errors} <= tolerated
 
-    def first_sure(steps: Iterable[Remedy]) -> Remedy | None:
-        return next(
-            (step for step in steps if passes(plan := replan(step.changes)) and plan.memory.fits), None
-        )
+    def can_go_on(plan: Plan, step: Remedy) -> bool:
+        """Each new error has a fix of its own, which does not undo this step."""
+        new = (error for error in plan.errors if error.code not in tolerated)
+        return all(error.set and not error.set.keys() & step.changes.keys() for error in new)
+
+    def mildest(steps: list[Remedy]) -> Remedy | None:
+        possible = None
+        for step in steps:
+            plan = replan(step.changes)
+            if passes(plan) and plan.memory.fits:
+                return step
+            if passes(plan) and plan.memory.is_tight and not decision.memory.is_tight:
+                possible = possible or step._replace(is_sure=False)
+        return possible
 
     ladders = [steps for steps in _ladders(backend, decision, longest) if steps]
-    singles = [remedy for steps in ladders if (remedy := first_sure(steps))]
+    singles = [remedy for steps in ladders if (remedy := mildest(steps))]
     if singles or decision.memory.is_tight:
-        return singles
-    doubtful = None
+        return sorted(singles, key=lambda remedy: not remedy.is_sure)
+    doubtful = stepping_stone = None
     for pile in _piles([steps[-1] for steps in ladders]):
         plan = replan(pile.changes)
         if passes(plan):
@@ -49,7 +59,9 @@ def find_remedies(
             if remedy.is_sure:
                 return [remedy]
             doubtful = doubtful or remedy
-    return [doubtful] if doubtful else []
+        elif plan.memory.fits is not False and can_go_on(plan, pile):
+            stepping_stone = stepping_stone or _with_context(pile, plan)._replace(is_sure=False)
+    return [remedy for remedy in (doubtful, stepping_stone) if remedy][:1]
 
 
 def _piles(steps: list[Remedy]) -> list[Remedy]:
@@ -90,19 +102,22 @@ def _ladders(backend: Backend, decision: Decision, longest: int | None) -> Itera
     counts = {settings.concurrency * eighths // 8 for eighths in range(8)} | {1}
     fewer = sorted((count for count in counts if 0 < count < settings.concurrency), reverse=True)
     yield [Remedy(f"concurrency {count}", {"concurrency": count}) for count in fewer]
-    yield _higher_fractions(backend, decision)
+    if (decision.options.max_requests or 0) > settings.concurrency:
+        yield [Remedy(f"max_requests {settings.concurrency}", {"max_requests": settings.concurrency})]
+    yield _other_fractions(backend, decision)
     yield _more_gpus(backend, decision)
     # 4-bit keys can ruin answers, and layers on the CPU ruin the speed.
     yield [remedy for pair, remedy in narrower.items() if NOMINAL_BITS[pair[0]] <= 4]
     yield _fewer_gpu_layers(backend, decision)
 
 
-def _higher_fractions(backend: Backend, decision: Decision) -> list[Remedy]:
+def _other_fractions(backend: Backend, decision: Decision) -> list[Remedy]:
     fraction = decision.options.memory_fraction
     if backend.reads_gguf:
         return [Remedy("all free memory", {"memory_fraction": None})] if fraction else []
-    higher = [share for share in FRACTIONS if share > (fraction or 0)]
-    return [Remedy(f"a memory fraction of {share}", {"memory_fraction": share}) for share in higher]
+    # Above the highest safe share, what the engine takes beyond its budget can be the obstacle.
+    shares = [share for share in FRACTIONS if share > (fraction or 0)] or [FRACTIONS[-2]]
+    return [Remedy(f"a memory fraction of {share}", {"memory_fraction": share}) for share in shares]
 
 
 def _more_gpus(backend: Backend, decision: Decision) -> list[Remedy]:

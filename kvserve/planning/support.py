@@ -31,6 +31,9 @@ class Support:
     finding: Finding | None = None
 
 
+NO_SUCH_TYPE = Support("no", "no such type")
+
+
 def probe_profile() -> Profile:
     return load_profile({"model": {"hf": "any/model", "gguf": "any/model:Q4_K_M"}, "context": 1024})
 
@@ -63,7 +66,7 @@ def support_in(plan: Plan, ignored: Collection[str] = ()) -> Support:
     replaced = next((finding for finding in findings if finding.code in _REPLACED), None)
     asked = request.options.wanted_types[0]
     if replaced and not {asked, *backend.classes.get(asked, ())} & set(backend.cache_types(request)):
-        return Support("no", "no such type")
+        return NO_SUCH_TYPE
     if refusal := next((finding for finding in findings if finding in plan.errors), replaced):
         return Support("no", refusal.message, refusal)
     if doubt := next((finding for finding in findings if finding.unknown), None):

@@ -23,6 +23,8 @@ from kvserve.profile.yamltext import Document, parse_yaml
 MAX_FILE_BYTES = MIB
 MAX_EXTENDS = 16
 
+_CODE_FENCE = re.compile(r"(?m)^```\w* *$")  # comes along when a profile is copied from a page
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -131,7 +133,8 @@ def _read(source: str | Path) -> Document:
         text = read_text(source, MAX_FILE_BYTES)
     except UsageError as error:
         raise ProfileError(str(error)) from error
-    document = parse_yaml(plain_spaces(text), "<stdin>" if source == "-" else str(source))
+    text = _CODE_FENCE.sub("", plain_spaces(text))
+    document = parse_yaml(text, "<stdin>" if source == "-" else str(source))
     if not isinstance(document.data, dict):
         raise ProfileError(
             f"{document.source}:{document.lines.get((), 1)}: expected keys and values; "

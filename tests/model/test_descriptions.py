@@ -4,11 +4,11 @@ import random
 import pytest
 
 from kvserve.model.config import describe_config
+from kvserve.model.description import Weights
 from kvserve.model.shape import describe_shape, shape_of
 from kvserve.profile.schema import Shape
 from tests.support import reference
 
-GIB = 2**30
 DENSE = {"num_hidden_layers": 12, "num_attention_heads": 8, "num_key_value_heads": 2, "hidden_size": 1024}
 DENSE |= {"vocab_size": 1000, "intermediate_size": 2048, "max_position_embeddings": 32768}
 GATED_DELTA = {"linear_num_key_heads": 16, "linear_key_head_dim": 128, "linear_conv_kernel_dim": 4}
@@ -50,6 +50,16 @@ def test_layers_and_their_shape(family):
     assert "".join(map(letter, model.layers)) == pattern
     shaped = describe_shape(Shape(**shape_of(model)))
     assert (shaped.layers, shaped.multimodal, shaped.max_context) == (model.layers, True, 32768)
+
+
+def test_weights_come_from_files_unless_those_hold_draft_layers():
+    config = DENSE | {"model_type": "llama"}
+    estimate = describe_config(config).weights
+    per_layer = 1024 * (2 * 1024 + 2 * 256 + 3 * 2048)
+    assert (estimate.total_bytes, estimate.error > 0) == (2 * (12 * per_layer + 2 * 1000 * 1024), True)
+    files = int(estimate.total_bytes * 1.03)
+    assert describe_config(config, None, files).weights == Weights(files)
+    assert describe_config(config | {"num_nextn_predict_layers": 1}, None, files).weights == estimate
 
 
 def test_an_unknown_architecture_is_not_guessed():

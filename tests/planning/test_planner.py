@@ -93,7 +93,7 @@ def test_rope_scaling_raises_the_limit():
 
 
 def test_what_would_fit_is_listed_least_harmful_first():
-    plan = planned("vllm", {"context": "40k", "concurrency": 2}, gpu="2xrtx4090")
+    plan = planned("vllm", {"context": "64k", "concurrency": 2}, gpu="2xrtx5090")
     fix = finding(plan, "does-not-fit").fix
     places = [fix.index(words) for words in ("fp8_e4m3", "a context of", "concurrency 1", "2 GPUs")]
     assert places == sorted(places)

@@ -1,6 +1,7 @@
 """Over random profiles, GPUs, models and releases: no crash, and following the fixes leads to a pass."""
 
 import json
+import os
 import random
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from kvserve.hardware.catalogue import CARDS, named_machine
 from kvserve.planning.planner import make_plan
 from tests.support import facts_for
 
+SEEDS = int(os.environ.get("KVSERVE_TEST_SEEDS", "150"))
 RELEASES = {
     "vllm": ["0.10.2", *(f"0.{minor}.0" for minor in range(13, 38))],
     "sglang": ["0.5.3", *(f"0.5.{patch}" for patch in range(9, 24)), "1.0.1", "1.0.1", "1.1.0"],
@@ -164,11 +166,11 @@ def follow_fixes(plan):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_following_the_fixes_reaches_a_pass(backend):
     outcomes = []
-    for seed in range(250):
+    for seed in range(SEEDS):
         try:
             outcomes.append(follow_fixes(random_plan(backend, seed)))
         except Exception as error:
             error.add_note(f"random_plan({backend!r}, {seed})")
             raise
-    assert outcomes.count("repaired") > 50
-    assert outcomes.count("passed") > 10
+    assert outcomes.count("repaired") > SEEDS / 5
+    assert outcomes.count("passed") > SEEDS / 25

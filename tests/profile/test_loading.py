@@ -74,6 +74,7 @@ def test_values_as_people_type_them(key, spellings, expected):
         CLEAN.replace("kv_cache", "KV-Cache"),
         ("# caf\xe9\n" + CLEAN).encode("cp1252"),
         f"---\n{CLEAN}...\n",
+        f"```yaml\n{CLEAN}```\n",
     ],
 )
 def test_files_as_people_save_them(load, saved):

@@ -69,7 +69,7 @@ def profile_keys():
     headings = ("Key", "Default", "Meaning")
     return page(
         "Profile keys",
-        "[Profiles](profiles.md) explains the file as a whole. `kvserve schema` prints the same as JSON Schema.",
+        "[Profiles](profiles.md) explains the file as a whole. `kvserve schema` prints this as JSON Schema.",
         table(headings, [row for row in rows if row not in shape]),
         "## The shape of a model",
         "A group takes any of the keys from `attention_heads` to `shares_kv`, for its layers alone. "
@@ -121,8 +121,8 @@ def finding_codes():
         )
     return page(
         "Finding codes",
-        "An error blocks a launch, a warning fails only `--strict`, and an info is a note. A rule may lower or "
-        "raise its usual severity for one case. `kvserve explain CODE` gives the long form.",
+        "An error blocks a launch, a warning fails only `--strict`, and an info is a note. A rule may lower "
+        "or raise its usual severity for one case. `kvserve explain CODE` gives the long form.",
         *parts,
     )
 
@@ -168,9 +168,10 @@ def support_matrix():
     ]
     return page(
         "Support matrix",
-        "What `kvserve check` answers for a bf16 model on a default build, by compute capability. A cell says "
-        "how the type runs; `?` is unknown. A row that is `no` everywhere is left out. Dense is head size 128, "
-        "sinks is gpt-oss, and MLA is DeepSeek-V3. [Finding codes](findings.md) gives each rule's evidence.",
+        "What `kvserve check` answers for a bf16 model on a default build, by compute capability. A cell "
+        "says how the type runs; `?` is unknown. A row that is `no` everywhere is left out. Dense is head "
+        "size 128, sinks is gpt-oss, and MLA is DeepSeek-V3. [Finding codes](findings.md) gives each rule's "
+        "evidence.",
         *parts,
         "## Named GPUs",
         "For `--gpu`. Engines see 450 to 770 MiB less than nvidia-smi shows; the last column says whether "

@@ -1,0 +1,44 @@
+"""A last resort for an error that names no change: find the keys of the profile that cause it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from kvserve.backends.base import Backend
+from kvserve.core.findings import Changes, Finding, Severity
+from kvserve.planning.remedies import Replan
+from kvserve.profile.loading import Profile
+from kvserve.profile.schema import ENGINE_KEYS
+
+_NEVER_THE_CAUSE = ("version", "name", "backend", "model", "server", "health", "restart", "command")
+
+
+def with_reset(finding: Finding, profile: Profile, backend: Backend, replan: Replan) -> Finding:
+    """The finding, with the fewest keys to reset so that it goes away, if there are any."""
+    if finding.severity is not Severity.ERROR or finding.set:
+        return finding
+
+    def cures(changes: Changes) -> bool:
+        """The error is gone, and no other one's fix would bring it back."""
+        errors = replan(changes).errors
+        return not any(error.code == finding.code or changes.keys() & (error.set or ()) for error in errors)
+
+    unset: Changes = dict.fromkeys(_keys_set(profile, backend))
+    # On some checkpoints it is the default of 16 bits that cannot be had.
+    changes = next(filter(cures, (unset, {**unset, "kv_cache.precision": "8bit"})), None)
+    if not changes:
+        return finding
+    for key in list(changes):
+        others = {other: value for other, value in changes.items() if other != key}
+        changes = others if others and cures(others) else changes
+    steps = [
+        f"leave out {key}" if value is None else f"set {key} to {value}" for key, value in changes.items()
+    ]
+    return replace(finding, fix=f"In the profile, {', and '.join(steps)}.", set=changes)
+
+
+def _keys_set(profile: Profile, backend: Backend) -> Iterator[str]:
+    for key, value in profile.as_tree(backend.name).items():
+        if key == "kv_cache":
+            yield from (f"{key}.{inner}" for inner in value)
+        elif key not in _NEVER_THE_CAUSE:
+            yield f"backends.{backend.name}.{key}" if key in ENGINE_KEYS else key
