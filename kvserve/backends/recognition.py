@@ -42,6 +42,8 @@ class CommandLine:
     program: ClassVar[str]
     """A pattern for the program's file name."""
     subcommand: ClassVar[str | None] = None
+    tool_command: ClassVar[str | None] = None
+    """A pattern for another program and its subcommand, which start the same server."""
     module: ClassVar[str | None] = None
     """A pattern for what follows a Python's -m."""
     image: ClassVar[str]
@@ -76,6 +78,10 @@ class CommandLine:
     def model(self, passed: Passed) -> str | None:
         """What `model_flags` name, as a profile would."""
         return passed.value(*self.model_flags)
+
+    def respelt(self, flag: PassedFlag, passed: Passed) -> list[str] | None:
+        """Words that mean the same, where the catalogue or the table would not know this spelling."""
+        return None
 
     def from_variables(self, env: Mapping[str, str]) -> FromVariables:
         return FromVariables()

@@ -28,6 +28,8 @@ _PROFILE_KEYS = ("backend", "backends", "kv_cache", "extends", "context")
 
 
 def servers_in_text(text: str, reading: Reading) -> list[Server]:
+    if not text.strip():
+        raise UsageError(f"{reading.source} is empty; paste a launch command, or name a file that holds one")
     # Of a Markdown page only the code counts, and one block may set what the next one uses.
     blocks = [textwrap.dedent(block) for block in _FENCED.split(text)[1::2]] or [text]
     data = [block for block in blocks if _format_of(block) != "shell"]

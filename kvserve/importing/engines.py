@@ -32,6 +32,8 @@ def server_at(words: Sequence[str], at: int, place: Place) -> Server | None:
             rest = words[at + 2 :]
             rest = rest[1:] if rest and rest[0] == line.subcommand else rest
             return Server(line.backend.name, tuple(rest), place, python)
+        if line.tool_command and re.fullmatch(line.tool_command, f"{base_name(word)} {following}"):
+            return Server(line.backend.name, tuple(words[at + 2 :]), place)
         if re.fullmatch(line.program, base_name(word)[:200]) and "=" not in word:
             if following == line.subcommand:
                 return Server(line.backend.name, tuple(words[at + 2 :]), place, word)

@@ -44,6 +44,7 @@ def flags_of(server: Server) -> Flags:
     flags = [*_split(line, weak, notes), *typed, *_split(line, variables.strong, notes)]
     if server.config is not None:
         flags = [flag for flag in flags if not flag.is_called(line.config_flag)]
+    flags = list(_respelt(Passed(flags), line, notes))
     env = {name: value for name, value in place.env.items() if name not in variables.names}
     return Flags(Passed(flags), env, notes)
 
@@ -80,6 +81,14 @@ def _split(line: CommandLine, words: Sequence[str], notes: list[Note]) -> Iterat
             yield replace(flag, words=(flag.name, flag.value))
         else:
             yield flag
+
+
+def _respelt(passed: Passed, line: CommandLine, notes: list[Note]) -> Iterator[PassedFlag]:
+    for flag in passed:
+        words = line.respelt(flag, passed)
+        if words:
+            notes.append(info(f"{flag.name} was read as {words[0]}, which means the same."))
+        yield from (flag,) if words is None else line.grammar.split(words)
 
 
 def _unabbreviated(line: CommandLine, word: str) -> str:

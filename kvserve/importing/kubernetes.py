@@ -10,6 +10,7 @@ from kvserve.importing.records import Container, Note, Place, Reading, Server, i
 from kvserve.importing.scripts import container_servers
 from kvserve.importing.variables import NAME, shown, unresolved
 
+_GROUP_SIZE = "LWS_GROUP_SIZE"
 _READ = ("name", "image", "command", "args", "env", "envFrom", "ports", "volumeMounts", "workingDir")
 
 
@@ -49,7 +50,7 @@ def _launch(
 ) -> docker.Launch:
     env, notes = _environment(container, config_maps, reading)
     if size := text_of(mapping(manifest, "spec", "leaderWorkerTemplate").get("size")):
-        env["LWS_GROUP_SIZE"] = size
+        env[_GROUP_SIZE] = size
     command, arguments = (
         [_expand(word, env, reading) for word in texts(container.get(key))] for key in ("command", "args")
     )
@@ -66,6 +67,7 @@ def _launch(
         Container(text_of(container.get("image")), mounts=mounts),
         files,
         tuple(notes),
+        supplied=(f"${_GROUP_SIZE}",),
     )
     return docker.Launch(place, command or None, arguments)
 

@@ -30,6 +30,8 @@ _PROMPT = re.compile(
 _ROOT_PROMPT = re.compile(rf"{_BLANK}*+#{_BLANK}")
 _REDIRECT = re.compile(r"(?:\d|&|\*)?(?:<<<|<<-?|>>|>\||[<>]&?)")
 _PLACEHOLDER = re.compile(r"<[A-Za-z][\w ./-]{0,60}(?<! )>")
+# As in an unquoted pattern, blk.(1|2).ffn, which a shell would refuse.
+_GROUP = re.compile(r"\([^\s()]{1,200}\)")
 _GAP = re.compile(rf"(?:{_BLANK}*+(?:#[^\n]*+)?\n)*+{_BLANK}*+")
 _FLAG = re.compile(rf"(?:--?|[{_DASHES}])[A-Za-z]")
 # As in "here's my command", above the command.
@@ -140,7 +142,7 @@ class Lexer:
                     return command
             elif not _PLACEHOLDER.match(self._text, self._at) and (redirect := self._take(_REDIRECT)):
                 self._redirect(command, redirect[0])
-            elif character in ";&|()":
+            elif character in ";&|()" and not (command.words and _GROUP.match(self._text, self._at)):
                 self._at += 1
                 return command
             elif array := self._take(_ARRAY):
@@ -219,6 +221,8 @@ class Lexer:
         while character := self._next():
             if placeholder := self._take(_PLACEHOLDER):
                 words[-1].append(f"\0{placeholder[0]}\0")
+            elif character == "(" and (group := self._take(_GROUP)):
+                words[-1].append(group[0])
             elif character in _BLANKS or character in "\n;&|()<>":
                 break
             elif (value := self._expansion()) is not None:

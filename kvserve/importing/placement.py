@@ -17,7 +17,7 @@ _EVERY_ADDRESS = "0.0.0.0"
 
 
 def read_environment(draft: Draft, env: Mapping[str, str], place: Place) -> None:
-    rest = dict(env)
+    rest = {name: value for name, value in env.items() if f"${name}" not in place.supplied}
     _read_gpus(draft, rest, place)
     kept = {}
     for name, value in rest.items():
@@ -47,7 +47,7 @@ def _read_gpus(draft: Draft, env: dict[str, str], place: Place) -> None:
     if container and "cpu" in image_parts(container.image)[0].split("-"):
         given, chosen = None, ""
     text = chosen if chosen is not None else given
-    if text is None or draft.lacks_values("the choice of GPUs", text, given or ""):
+    if text is None or text == "all" or draft.lacks_values("the choice of GPUs", text, given or ""):
         return
     gpus = [item.strip() for item in text.strip("\"'").split(",") if item.strip() not in ("", "-1", "void")]
     if given and chosen:

@@ -65,7 +65,7 @@ class Place:
     """Files whose content the text itself gives, by path."""
     notes: tuple[Note, ...] = ()
     supplied: tuple[str, ...] = ()
-    """References that the launcher fills in, so that they are no gap in the text."""
+    """References that the launcher fills in, which are neither gaps nor variables of the engine."""
     depth: int = 0
 
     def noting(self, *notes: Note) -> "Place":
@@ -101,9 +101,7 @@ class Reading:
     def spend(self, characters: int) -> None:
         self._allowance -= characters
         if self._allowance < 0:
-            raise UsageError(
-                f"{self.source} is too long, or grows too large as it is expanded; paste just the server's part"
-            )
+            raise UsageError(f"{self.source} is or grows too large; paste just the server's part")
 
     def neighbour(self, path: str) -> str | None:
         """A file that the text names, if it is here."""

@@ -21,7 +21,7 @@ _WITHOUT_EFFECT = re.compile(
 )
 _MENTIONS = re.compile(r"pkill|pgrep|killall|grep|which|type|man|alias|cmake|make|git|sed|awk|cp|mv|ln|chmod")
 _WRAPPERS = re.compile(
-    r"sudo|env|nohup|exec|time|setsid|nice|stdbuf|uvx?|poetry|pixi|conda|command|call|start"
+    r"sudo|uvicorn|env|nohup|exec|time|setsid|nice|stdbuf|uvx?|poetry|pixi|conda|command|call|start"
 )
 _TAKE_A_SCRIPT = ("eval", "ssh", "tmux", "screen", "su", "sbatch", "cmd")
 _MOST_LEADING_WORDS = 100
@@ -37,6 +37,7 @@ class Script:
         self._exports_all = False
         self._open_blocks = 0
         self._steps: list[str] = []
+        self._last_step: list[str] = []
         self._doubtful: dict[str, None] = {}
 
     def servers(self, text: str, dialect: Dialect = POSIX, *, root_prompts: bool = False) -> list[Server]:
@@ -71,6 +72,7 @@ class Script:
             found = list(servers_of(words, self._place(command), self._reading))
             if not found:
                 self._steps.append(_summary(words))
+                self._last_step = words
             return found
         return []
 
@@ -92,6 +94,8 @@ class Script:
             return self._source(arguments[0])
         elif command.output and (text := _written(name, arguments, command)) is not None:
             self._files[command.output] = text
+            if self._last_step == ["rm", "-f", command.output]:
+                self._steps, self._last_step = self._steps[:-1], []
         else:
             return bool(_WITHOUT_EFFECT.fullmatch(name))
         return True

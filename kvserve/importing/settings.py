@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterable
+from dataclasses import replace
 
 from kvserve.backends.arguments import Passed, PassedFlag
 from kvserve.backends.recognition import CommandLine, Default
@@ -34,6 +35,7 @@ class FlagReader:
         self._defaults: dict[str, Default] = {}
 
     def read(self, passed: Passed, more_defaults: Iterable[Default]) -> None:
+        passed = Passed(map(self._as_meant, passed))
         usable = Passed(flag for flag in passed if self._is_usable(flag))
         values: dict[str, object] = {}
         for flag in usable:
@@ -59,6 +61,28 @@ class FlagReader:
         was_switch = flag.known and flag.known.arity == "?" and not flag.values
         release = self._backend.oldest if was_switch else self._backend.newest
         return [row for row in rows if release in row.releases] or rows
+
+    def _as_meant(self, flag: PassedFlag) -> PassedFlag:
+        """A value that is typed as a profile would take it, such as 32,768, 92% or Q8_0."""
+        if len(flag.values) != 1 or (plain := _plain_spelling(flag.value)) == flag.value:
+            return flag
+        mended = replace(flag, values=(plain,), words=(flag.name, plain))
+        if self._is_readable(flag) or not self._is_readable(mended):
+            return flag
+        message = (
+            f"{self._backend.title} would not understand {flag.name} {flag.value}; it was read as {plain}."
+        )
+        self._draft.notes.append(info(message))
+        return mended
+
+    def _is_readable(self, flag: PassedFlag) -> bool:
+        try:
+            for row in self._rows(flag):
+                if row.read:
+                    row.read(flag)
+        except ValueError:
+            return False
+        return True
 
     def _is_usable(self, flag: PassedFlag) -> bool:
         if not self._draft.lacks_values(shown(flag.name) or "what it stands for", *flag.words):
@@ -126,8 +150,8 @@ class FlagReader:
         decision = make_plan(profile, backend, facts, thorough=False).decision
         kept: list[PassedFlag] = []
         for flag in draft.args:
-            # Behind a flag of the user's, one of ours keeps its place.
-            rows = [row for row in self._rows(flag) if row.key or all(map(self._rows, kept))]
+            # Behind a flag that stays, one of ours keeps its place.
+            rows = [row for row in self._rows(flag) if row.key or not kept]
             if [flag.name, *flag.values] not in (write_flags([row], decision) for row in rows):
                 kept.append(flag)
         draft.args = kept
@@ -160,6 +184,15 @@ class FlagReader:
             notes.append(
                 warning(f"{backend.title} {backend.newest} no longer has {', '.join(gone)}.", "args")
             )
+
+
+def _plain_spelling(value: str) -> str:
+    if re.fullmatch(r"[1-9]\d{0,2}([,_]\d{3})+", value, re.ASCII):
+        return re.sub("[,_]", "", value)
+    if re.fullmatch(r"0,\d{1,9}|\d{1,2}(\.\d{1,9})?%", value, re.ASCII):
+        return f"{float(value[:-1]) / 100:g}" if "%" in value else value.replace(",", ".")
+    # The case of a suffix is its meaning: 32k is not 32K.
+    return value if value[:1].isdigit() else value.lower()
 
 
 def _section(key: str) -> str:

@@ -10,7 +10,7 @@ from kvserve.export import formats
 from kvserve.export.target import Target
 from kvserve.planning.planner import make_plan
 from kvserve.profile.loading import load_profile
-from tests.importing.support import imported, profile_of
+from tests.importing.support import imported, messages, profile_of
 from tests.support import LLAMA_8B, facts_for
 
 CASES = 40
@@ -99,7 +99,9 @@ def test_an_import_renders_as_what_it_was_imported_from(backend, form):
         version = str(chance.choice(get_backend(backend).catalogue.releases))
         profile, changes = random_profile(backend, form, chance)
         first = FORMATS[form](planned_for(profile, backend, version)).write()
-        again = profile_of(imported(first, version=version)).with_changes({"name": "trip"})
+        result = imported(first, version=version)
+        assert "not imported" not in messages(result)
+        again = profile_of(result).with_changes({"name": "trip"})
         assert FORMATS[form](planned_for(again, backend, version)).write() == first, (version, changes)
 
 

@@ -132,7 +132,7 @@ def test_what_is_lost_or_wrong_is_reported(text, words):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("", "starts no vLLM"),
+        ("\n", "is empty"),
         (
             "pip install vllm\nwhich llama-server\ncmake --build b --target llama-server -j 8",
             "starts no vLLM",

@@ -28,6 +28,7 @@ _HUB_FILE = re.compile(r"https://huggingface\.co/([^/]+/[^/]+)/resolve/main/([^?
 
 class LlamaCppCommandLine(CommandLine):
     program = r"(ik[_-])?llama[-_]server([-_.].*)?(?<!\.sh)(?<!\.log)(?<!\.bat)(?<!\.service)"
+    tool_command = r"llama server?"
     image = r"(ik[_-])?llama[._-]?(cpp|server)(?![._-]python)(-.*)?"
     image_env: ClassVar = {"LLAMA_ARG_HOST": "0.0.0.0", "LLAMA_ARG_PORT": "8080"}
     model_flags = ("--model", "--hf-repo", "--hf-file", "--model-url")

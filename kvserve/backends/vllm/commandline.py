@@ -1,8 +1,9 @@
 """Other people's vLLM commands (vLLM 0.13 to 0.35, entrypoints/cli/serve.py and envs.py)."""
 
+import re
 from collections.abc import Iterable, Mapping
 
-from kvserve.backends.arguments import Passed
+from kvserve.backends.arguments import Passed, PassedFlag
 from kvserve.backends.recognition import CommandLine, Default, FromVariables
 from kvserve.core.releases import Release
 
@@ -19,6 +20,16 @@ class VllmCommandLine(CommandLine):
     serves_under_path = True
     key_variable = "VLLM_API_KEY"
     config_flag = "--config"
+
+    def respelt(self, flag: PassedFlag, passed: Passed) -> list[str] | None:
+        if flag.name.replace("_", "-") == "--rope-scaling" and not passed.last("--hf-overrides"):
+            # Gone before 0.13, but many model cards still show it.
+            return ["--hf-overrides", f'{{"rope_scaling": {flag.value}}}']
+        if re.fullmatch(r"-O\d?", flag.name):
+            return ["--optimization-level", *flag.name[2:], *flag.values]
+        if flag.name == "--enable-chunked-prefill" and passed.last("--max-num-batched-tokens"):
+            return []  # the chunk's size says it
+        return None
 
     def from_variables(self, env: Mapping[str, str]) -> FromVariables:
         if not env.get(_BACKEND_VARIABLE):
