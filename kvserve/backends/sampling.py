@@ -48,9 +48,6 @@ class Control:
     """The prompts are sent all at once, so the engine batches them."""
 
 
-BATCHED = Control("the prompts sent all at once", concurrent=True)
-
-
 def other_chunks(decision: Decision, tokens: int) -> Control:
     tokens *= 2 if decision.options.chunked_prefill == tokens else 1
     return Control(f"prefill in chunks of {tokens} tokens", {"chunked_prefill": tokens})
@@ -95,11 +92,25 @@ class Sampler(ABC):
         """Best first. The first that starts and moves the logits sets the noise floor."""
 
 
-class QuietOnMiss(Sampler):
-    """For engines that leave the count of cached tokens out when it is 0."""
+class BatchingSampler(Sampler):
+    """What vLLM and SGLang have in common."""
+
+    # A model's generation_config.json may set one.
+    unpenalised: ClassVar = {"repetition_penalty": 1.0}
+
+    def tokenize(self, post: Post, text: str) -> list[int]:
+        return list(post("/tokenize", {"prompt": text})["tokens"])
+
+    def tokenize_chat(self, post: Post, messages: Messages) -> list[int]:
+        """SGLang 0.5.9 refuses messages; 0.5.16 takes them."""
+        return list(post("/tokenize", {"messages": messages, **NO_THINKING})["tokens"])
 
     def cached_tokens(self, chunk: Mapping[str, Any]) -> int:
+        """Some releases leave the count out when it is 0."""
         return super().cached_tokens(chunk) or 0
+
+    def controls(self, decision: Decision) -> Sequence[Control]:
+        return [Control("the prompts sent all at once", concurrent=True), other_chunks(decision, 256)]
 
 
 def get_sampler(backend: str) -> Sampler:
