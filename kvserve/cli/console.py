@@ -49,6 +49,8 @@ class Console:
 
     def engine_output(self, lines: list[str]) -> None:
         for line in lines:
+            if self._waiting_bytes > _MOST_WAITING_BYTES // 2:
+                return  # the log file has it all, and the rest of the room is for our own events
             if self.style.json_log:
                 self.log("output", line)
             else:

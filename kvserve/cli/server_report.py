@@ -73,7 +73,7 @@ def invitation(record: Record, key_variable: str | None) -> list[str]:
 def details(record: Record) -> list[str]:
     state = paint(record.state.value, _STATE_STYLES.get(record.state, "yellow"))
     lines = [f"{paint(record.name, 'bold')}: {state}" + (f" for {_age(record)}" if record.since else "")]
-    earlier = record.last_failure if not record.detail else None
+    earlier = record.last_failure if record.restarts else None
     facts = {
         "": record.detail,
         "url": record.url,

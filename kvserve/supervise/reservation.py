@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from kvserve.backends.monitoring import new_monitor
-from kvserve.core.errors import EngineFailed, KvserveError
+from kvserve.backends.monitoring import PORT_FIX, new_monitor
+from kvserve.core.errors import EngineFailed, KvserveError, UsageError
 from kvserve.runstate.claim import Claim
-from kvserve.runstate.record import Folder, Record, State
+from kvserve.runstate.record import Folder, Record, State, all_records
 from kvserve.supervise.cache_health import metrics_from
 from kvserve.supervise.engine import url_of
 from kvserve.supervise.job import Job
@@ -32,6 +32,7 @@ def reserved(job: Job, *, owns_process: bool) -> Iterator[Claim]:
             folder.write(record)
         if job.serves_api:
             require_free_port(job.host, job.port)
+            _require_unclaimed_url(record)
         yield claim
     except BaseException as error:
         has_failed = isinstance(error, KvserveError)
@@ -41,6 +42,15 @@ def reserved(job: Job, *, owns_process: bool) -> Iterator[Claim]:
             folder.write(record)
         claim.release()
         raise
+
+
+def _require_unclaimed_url(ours: Record) -> None:
+    """An engine that is still loading has not opened its port yet, and some would later share it."""
+    with suppress(UsageError):
+        for other in all_records():
+            runs_here = other.pid and other.stamp and other.stamp == stamp_of(other.pid)
+            if runs_here and other.url == ours.url and other.name != ours.name:
+                raise EngineFailed(f"{other.name} is starting at {other.url}.\nFix: {PORT_FIX}")
 
 
 def first_record(job: Job, *, owns_process: bool) -> Record:

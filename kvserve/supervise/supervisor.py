@@ -141,6 +141,8 @@ class Supervisor:
         self._gpus.mark()
         engine = self._engine = Engine(job, self.folder.path, self._store_output, self._wake)
         self.record.engine_pid, self.record.processes = engine.tree.pid, engine.tree.stamps()
+        self.record.detail = engine.monitor.phase
+        self._save()
         if not job.serves_api:
             self._wait(_WORKER_NODE_SECONDS)
             engine.mark_ready()

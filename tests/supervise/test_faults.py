@@ -7,6 +7,8 @@ import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import psutil
 import pytest
@@ -123,14 +125,27 @@ def test_a_taken_port_is_found_before_the_launch(start, tiny):
     assert up.log == ""
 
 
-def test_a_stranger_that_takes_the_port_during_the_load_is_not_our_server(start):
-    slow = start(standin_profile(load_seconds=100), name="slow")
+def test_a_port_that_is_taken_during_the_load(start):
+    asked = []
+
+    class Stranger(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append((self.path, self.headers["Authorization"]))
+            self.send_response(200)
+            self.end_headers()
+
+    keyed = {"server": {"api_key_env": "KEY"}, "launch": {"env": {"KEY": "s3cret"}}}
+    slow = start(standin_profile(load_seconds=100), name="slow", **keyed)
     port = int(slow.until(lambda record: record.engine_pid).url.rpartition(":")[2])
-    other = start(standin_profile(), name="other", server={"port": port})
-    assert slow.ended() == 3
+    second = start(standin_profile(), name="second", server={"port": port})
+    assert second.ended() == 3
+    assert "slow is starting at" in second.words
+    with HTTPServer(("127.0.0.1", port), Stranger) as stranger:
+        stranger.timeout = 60
+        stranger.handle_request()
+        assert slow.ended() == 3
     assert f"Port {port} is already in use" in slow.words
-    other.ready()
-    assert other.log.count("completion:") == 1
+    assert asked == [("/health", None)]
 
 
 def test_a_crash_loop_backs_off_and_gives_up(start):
@@ -254,4 +269,21 @@ def test_as_pid_1_it_reaps_strays_and_can_be_stopped_from_outside(start, as_pid_
     by_name["llama-server"].kill()
     up.ready(restarts=1)
     assert kvserve("down").returncode == 0
+    assert up.ended() == 0
+
+
+def test_a_restart_on_a_disk_that_is_full_for_the_state_too(start, as_pid_1, tiny, tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    mount = f'mount -t tmpfs -o size=256k none "{disk}" && exec "$@"'
+    launch = {"prefix": [*as_pid_1, "sh", "-c", mount, "sh"], "env": {"KVSERVE_STATE_DIR": str(disk)}}
+    up = start(llama_profile(tiny), launch=launch)
+    wait_for(lambda: "Ready after" in up.output)
+    up.note_processes()
+    (supervisor,) = up.process.children()
+    with pytest.raises(OSError, match=os.strerror(errno.ENOSPC)):
+        Path(f"/proc/{supervisor.pid}/root{disk}/filler").write_bytes(bytes(2**20))
+    next(process for process in up.survivors() if process.name() == "llama-server").kill()
+    wait_for(lambda: up.output.count("Ready after") == 2)
+    supervisor.terminate()
     assert up.ended() == 0

@@ -193,3 +193,24 @@ def test_a_program_that_cannot_be_run(start, tmp_path):
     up = start(standin_profile(), "--set", f"backends.vllm.command={broken}")
     assert up.ended() == 3
     assert f"Cannot run {broken}" in up.words
+
+
+def test_a_key_in_passed_args_is_used_and_masked(start):
+    up = start(standin_profile(), "-v", "--set", "backends.vllm.args=[--api-key, s3cret]")
+    assert all(row["ok"] is not False for row in up.ready().verified)
+    assert up.post("/v1/completions", prompt="A").status_code == 401
+    assert "s3cret" not in up.log + up.output
+
+
+def test_a_server_for_embeddings_under_a_prefix(start, tiny):
+    up = start(llama_profile(tiny, "--embeddings", "--pooling", "mean", "--api-prefix", "/llm"))
+    assert up.ready().url.endswith("/llm")
+    assert kvserve("health").returncode == 0
+
+
+def test_down_during_the_conversion(start, smollm2, tmp_path):
+    up = start(llama_profile(smollm2), launch={"env": {"KVSERVE_CACHE_DIR": str(tmp_path / "cache")}})
+    up.until(lambda _: "Converting" in up.output)
+    up.folder.ask_to_stop()
+    assert up.ended() == 0
+    assert up.record.state == "stopped"
