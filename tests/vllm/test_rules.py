@@ -193,6 +193,12 @@ def test_the_request_cap_is_lowered_to_the_state_blocks_and_raised_to_the_concur
     assert flag_value(plan({"concurrency": 300, "context": 256}, gpu="l40s"), "--max-num-seqs") == "300"
 
 
+@pytest.mark.parametrize(("words", "cap"), [("-O3", "256"), ("-O=3", "256"), ("-O 0", None), ("-O0", None)])
+def test_the_optimization_shorthands_are_understood(words, cap):
+    planned = command(words, shape=HYBRID, version="0.26.0")
+    assert (planned.errors, flag_value(planned, "--max-num-seqs")) == ((), cap)
+
+
 def test_inherited_variables_that_overrule_the_profile_are_taken_out():
     first = plan()
     inherited = frozenset({"VLLM_ATTENTION_BACKEND", "VLLM_API_KEY", "HOME"})

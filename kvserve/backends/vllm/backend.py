@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from kvserve.backends import hf_engine
-from kvserve.backends.arguments import Passed
+from kvserve.backends.arguments import Grammar, KnownFlag, Passed
 from kvserve.backends.base import Backend, device_environment
 from kvserve.backends.records import Decision, Engine, Request
 from kvserve.backends.vllm import choices, kernels, memory, refusals, rules
@@ -28,6 +28,8 @@ from kvserve.core.settings import Settings
 from kvserve.core.units import GIB, ceil_div
 from kvserve.profile.schema import Options
 
+# vLLM rewrites these before its parser sees them, so flags.json lacks them.
+_OPTIMIZATION_SHORTHANDS = (KnownFlag(("-O",), "1"), KnownFlag(("-O0", "-O1", "-O2", "-O3"), "0"))
 _DISTRIBUTED_FLAGS = (
     "--data-parallel",
     "--distributed-executor",
@@ -62,6 +64,10 @@ class Vllm(Backend):
         module = ("-m", "vllm.entrypoints.cli.main", "serve")
         engine = hf_engine.find_engine(options.command, "vllm", module, self.newest)
         return replace(engine, traits=_cpu_traits()) if engine and engine.accelerator == "cpu" else engine
+
+    def grammar(self, engine: Engine) -> Grammar:
+        listed = super().grammar(engine)
+        return replace(listed, flags=(*_OPTIMIZATION_SHORTHANDS, *listed.flags))
 
     def combine(self, read: dict[str, object], passed: Passed, concurrency: int) -> dict[str, object]:
         switch = passed.last("--no-enable-chunked-prefill")

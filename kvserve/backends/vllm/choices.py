@@ -291,7 +291,8 @@ def data_parallel(request: Request) -> int:
 
 
 def is_eager(request: Request) -> bool:
-    return request.passed.is_on("--enforce-eager") or request.passed.value("--optimization-level") == "0"
+    level = request.passed.last("--optimization-level", "-O", "-O0")
+    return request.passed.is_on("--enforce-eager") or bool(level and (level.value or level.name[2:]) == "0")
 
 
 def caches_prefixes(request: Request) -> bool:

@@ -48,7 +48,10 @@ def forecast(request: Request, settings: Settings) -> Forecast:
     result = _forecast(request, settings, layout, choices.batch_limits(request, settings.context))
     # Fewer requests also free memory, so the pool is worked out anew.
     while not request.options.max_requests and lacks_state_blocks(request, result):
-        requests = max(settings.concurrency, 1 << (result.batch.requests - 1).bit_length() >> 1)
+        memory, most = result.memory, result.batch.requests - 1
+        if memory.kv_is_fixed or (memory.weights and memory.weights.high > (memory.budget_bytes or 0)):
+            most = result.fewest_blocks or most  # here no memory that is freed can grow the pool
+        requests = max(settings.concurrency, 1 << most.bit_length() >> 1)
         if requests >= result.batch.requests:
             break
         result = _forecast(request, settings, layout, replace(result.batch, requests=requests))
