@@ -56,4 +56,4 @@ def describe_setup(plan: Plan) -> Setup:
 
 
 def command_of(plan: Plan) -> str:
-    return shell_script(plan.launch).replace(" \\\n  ", " ").strip()
+    return shell_script(plan.launch).strip()

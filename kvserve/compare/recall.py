@@ -44,7 +44,7 @@ def _find(document: Document, needle: Needle, client: Client) -> Answer:
 
 
 def _remember(recollection: Recollection, client: Client) -> Answer:
-    text = client.complete(f"{transcript(recollection.messages)} {recollection.cue}", _CUED_TOKENS)
+    text = client.complete(f"{transcript(recollection.messages)} {recollection.cue}", _CUED_TOKENS, "\n")
     question, expected = recollection.messages[-1]["content"], [recollection.expected]
     return Answer("conversation", question, recollection.cue, text, expected, holds(text, expected))
 

@@ -54,20 +54,9 @@ def tiny(tmp_path):
 
 def perplexity_kl(model, folder, kinds):
     (folder / "text").write_text(" ".join(sentences(30, seed=0)))
-    command = [
-        program("llama-perplexity"),
-        "-m",
-        model,
-        "-f",
-        "text",
-        "-c",
-        "128",
-        "-b",
-        "128",
-        "--chunks",
-        "1",
-    ]
-    command += ["-fa", "on", "--kl-divergence-base", "logits"]
+    # It prints no summary for fewer than 100 positions.
+    command = [program("llama-perplexity"), "-m", model, "-f", "text", "-c", "128", "-b", "128", "-t", "1"]
+    command += ["--chunks", "2", "-fa", "on", "--kl-divergence-base", "logits"]
     subprocess.run(command, cwd=folder, capture_output=True, check=True)
     figures = []
     for kind in kinds:
