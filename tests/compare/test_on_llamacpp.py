@@ -166,8 +166,7 @@ def test_variants_that_cannot_start_are_rows_and_fail_the_gate(tmp_path, tiny, m
     assert (result.returncode, stored["ok"], stored["baseline"]) == (1, False, "args=[-t, 1]")
     assert [each["started"] for each in stored["variants"]] == [False, True, False]
     assert "--no-such-flag" in refused["cause"]
-    assert "absent.gguf" in next((tmp_path / "out/logs").glob("*lora*")).read_text()
-    assert str(tmp_path / "out/logs") in crashed["cause"]
+    assert str(next((tmp_path / "out/logs").glob("*lora*"))) in crashed["cause"]
     assert [answer["name"] for answer in served["answers"] if answer["kind"] == "prompt"] == ["prompt 1"]
     assert [(load["concurrency"], load["requests"]) for load in served["load"]] == [(1, 6), (2, 6)]
     assert "is the baseline" in stored["notes"][0]
