@@ -1,6 +1,7 @@
 """The `kvserve` command. Each command's module imports what it needs when it runs."""
 
 import gc
+import io
 import os
 import sys
 from importlib import import_module
@@ -48,6 +49,8 @@ def _options(
 def main() -> None:
     # Imports are most of a command's time, and they make no garbage worth collecting.
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     try:
         _dispatch(sys.argv[1:])
     except KvserveError as error:

@@ -52,7 +52,10 @@ def find_remedies(
     if singles or decision.memory.is_tight:
         return sorted(singles, key=lambda remedy: not remedy.is_sure)
     doubtful = stepping_stone = None
-    for pile in _piles([steps[-1] for steps in ladders]):
+    piles = _piles([steps[-1] for steps in ladders])
+    if replan(piles[-1].changes).memory.fits is False:
+        return []
+    for pile in piles:
         plan = replan(pile.changes)
         if passes(plan):
             remedy = _with_context(pile, plan)

@@ -6,6 +6,7 @@ usage: python -m tests.accuracy
 import os
 import sys
 import tempfile
+from itertools import groupby
 
 import pytest
 
@@ -20,9 +21,9 @@ def main():
         sys.exit(f"cannot measure: {missing}")
     lines = [(row.reference, row.cases, row.bar, row.result, "yes" if row.holds else "NO") for row in rows]
     print(table(("Reference", "Cases", "Bar", "Result", "Holds"), lines))
-    for row in rows:
-        if row.notes:
-            print(f"\n{row.reference}:\n\n" + "\n".join(f"- {note}" for note in row.notes))
+    for reference, alike in groupby(rows, lambda row: row.reference):
+        if notes := [f"- {note}" for row in alike for note in row.notes]:
+            print(f"\n### {reference}\n\n" + "\n".join(notes))
     sys.exit(not all(row.holds for row in rows))
 
 

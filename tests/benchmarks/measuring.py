@@ -25,7 +25,8 @@ import os, sys, time
 start = time.monotonic()
 quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
 _, status, used = os.wait4(os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ, file_actions=quiet), 0)
-print(used.ru_utime + used.ru_stime, time.monotonic() - start, used.ru_maxrss / 1024, os.waitstatus_to_exitcode(status))
+print(used.ru_utime + used.ru_stime, time.monotonic() - start, used.ru_maxrss / 1024)
+print(os.waitstatus_to_exitcode(status))
 """
 
 
