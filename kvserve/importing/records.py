@@ -101,7 +101,7 @@ class Reading:
     def spend(self, characters: int) -> None:
         self._allowance -= characters
         if self._allowance < 0:
-            raise UsageError(f"{self.source} is or grows too large; paste just the server's part")
+            raise UsageError(f"{self.source} is too large, or grows too large; paste just the server's part")
 
     def neighbour(self, path: str) -> str | None:
         """A file that the text names, if it is here."""
