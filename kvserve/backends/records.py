@@ -30,6 +30,8 @@ class Engine:
     """The flags of this very build, where they were read from it."""
     traits: Mapping[str, object] = field(default_factory=dict)
     """What else its own package found out about the build."""
+    is_missing: bool = False
+    """The profile says where it is on this machine, and it is not there."""
 
 
 @dataclass(frozen=True)

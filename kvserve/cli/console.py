@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from kvserve.cli.output import paint, printable, wrap
+from kvserve.cli.output import error_text, paint, printable, wrap
 from kvserve.core.errors import KvserveError
 
 _STYLES = {"ready": "green", "warning": "yellow", "unhealthy": "yellow", "restarting": "yellow"}
@@ -60,10 +60,7 @@ class Console:
         if self.style.json_log:
             self.log("failed", str(error), exit_code=int(error.exit_code))
         else:
-            first, *others = str(error).splitlines() or [""]
-            headline = wrap(first, "error: ", "  ").removeprefix("error")
-            rest = (wrap(line, "  ", "    ") for line in others)
-            self.write(2, "\n".join([paint("error", "red", sys.stderr) + headline, *rest]))
+            self.write(2, error_text(error))
         self.document({"schema_version": 1, "ok": False, "error": str(error)})
 
     def document(self, document: object) -> None:

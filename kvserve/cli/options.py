@@ -50,9 +50,11 @@ ForceOption = Annotated[bool, typer.Option("--force", help="Go on despite errors
 
 
 def changes_from(backend: str | None, assignments: list[str] | None, **keys: str | None) -> dict[str, object]:
-    from kvserve.profile.loading import parse_assignments
+    from kvserve.profile.loading import check_option, parse_assignments
 
     given = {key: value for key, value in {**keys, "backend": backend}.items() if value is not None}
+    for key, value in given.items():
+        check_option(key, value)
     return parse_assignments(assignments or ()) | given
 
 

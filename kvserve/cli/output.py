@@ -81,7 +81,15 @@ def print_findings(findings: Iterable[Finding], stream: TextIO) -> None:
         print("\n".join(lines), file=stream)
 
 
+def error_text(error: KvserveError) -> str:
+    first, *others = str(error).splitlines() or [""]
+    headline = wrap(first, "error: ", "  ").removeprefix("error")
+    rest = (wrap(line, "  ", "    ") for line in others)
+    return "\n".join([paint("error", "red", sys.stderr) + headline, *rest])
+
+
 def report_error(error: KvserveError, *, as_json: bool) -> None:
-    print(f"{paint('error', 'red', sys.stderr)}: {printable(str(error))}", file=sys.stderr)
+    # In a log, one problem stays on one line.
+    print(error_text(error) if sys.stderr.isatty() else f"error: {printable(str(error))}", file=sys.stderr)
     if as_json:
         print_json({"schema_version": 1, "ok": False, "error": str(error)})

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Iterator
 
-from kvserve.backends import get_backend
 from kvserve.backends.base import Backend
 from kvserve.core.names import CHECKPOINT_BACKENDS, GGUF_BACKENDS
 from kvserve.planning.facts import Gatherer
+from kvserve.planning.general import ENGINE_PASSED_OVER, review_command
 from kvserve.planning.plan import Plan
 from kvserve.planning.planner import make_plan
 from kvserve.profile.loading import Profile, load_profile
@@ -28,28 +28,44 @@ def plan(
 
 def plan_with(profile: Profile, gatherer: Gatherer) -> Plan:
     """With `backend: auto`: the first engine that passes, or else the first one's refusal."""
-    plans = []
+    refused: list[Plan] = []
     for backend in candidate_backends(profile, gatherer):
-        plans.append(make_plan(profile, backend, gatherer.facts(backend, profile.options(backend.name))))
-        if plans[-1].ok:
-            return plans[-1]
-    return plans[0]
+        tried = make_plan(profile, backend, gatherer.facts(backend, profile.options(backend.name)))
+        if tried.ok:
+            return _with_reasons_for_choice(tried, refused, gatherer)
+        refused.append(tried)
+    return _with_reasons_for_choice(refused[0], [], gatherer)
+
+
+def _with_reasons_for_choice(chosen: Plan, refused: list[Plan], gatherer: Gatherer) -> Plan:
+    reasons = [
+        ENGINE_PASSED_OVER.found(
+            f"{each.backend.title} was passed over. {each.errors[0].message}", field="backend"
+        )
+        for each in refused
+    ]
+    names = _preferred_names(chosen.profile, gatherer)
+    for backend in gatherer.backends(names[: names.index(chosen.backend.name)]):
+        options = chosen.profile.options(backend.name)
+        reasons += review_command(backend, gatherer.engine(backend, options), options)
+    return chosen.with_findings(reasons)
+
+
+def _preferred_names(profile: Profile, gatherer: Gatherer) -> tuple[str, ...]:
+    options, machine = profile.options(), gatherer.machine
+    if options.backend != "auto":
+        return (options.backend,)
+    if not options.model.hf:
+        return GGUF_BACKENDS
+    has_gpu = bool(machine.gpus) and options.gpus != () and machine.gpus[0].vendor != "apple"
+    if options.model.gguf or not has_gpu:
+        return GGUF_BACKENDS + CHECKPOINT_BACKENDS
+    return CHECKPOINT_BACKENDS + GGUF_BACKENDS
 
 
 def candidate_backends(profile: Profile, gatherer: Gatherer) -> Iterator[Backend]:
     """The installed engines that could serve it, best first; where there is none, all that could."""
-    options, machine = profile.options(), gatherer.machine
-    if options.backend != "auto":
-        yield get_backend(options.backend)
-        return
-    has_gpu = bool(machine.gpus) and options.gpus != () and machine.gpus[0].vendor != "apple"
-    if not options.model.hf:
-        names = GGUF_BACKENDS
-    elif options.model.gguf or not has_gpu:
-        names = GGUF_BACKENDS + CHECKPOINT_BACKENDS
-    else:
-        names = CHECKPOINT_BACKENDS + GGUF_BACKENDS
-    absent = []
+    names, absent = _preferred_names(profile, gatherer), []
     for backend in gatherer.backends(names):
         if gatherer.engine(backend, profile.options(backend.name)).is_installed:
             yield backend

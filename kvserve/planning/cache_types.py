@@ -65,6 +65,12 @@ def working_pairs(backend: Backend, request: Request) -> list[Pair]:
     return [(kind, kind) for kind in working if kind]
 
 
+def is_built(backend: Backend, request: Request, name: str) -> bool:
+    """Whether the build has this type, its stand-in, or a type of this class."""
+    kinds = backend.classes.get(name) or (_exact(backend, request, name),)
+    return name == "auto" or any(kind in backend.cache_types(request) for kind in kinds)
+
+
 def pair_bits(pair: Pair) -> int:
     return NOMINAL_BITS[pair[0]] + NOMINAL_BITS[pair[1]]
 
@@ -131,10 +137,8 @@ def _report(
         if pair != wanted and wanted != ("16bit", "16bit"):
             yield CHOSEN.found(f"{asked} is {used} on {backend.title} here.", field=field)
         return
-    engine, built = f"{backend.title} {request.release}", backend.cache_types(request)
-    absent = [
-        name for name in dict.fromkeys(missed) if not set(backend.classes.get(name, (name,))) & set(built)
-    ]
+    engine = f"{backend.title} {request.release}"
+    absent = [name for name in dict.fromkeys(missed) if not is_built(backend, request, name)]
     fix = f"Ask for {used} to accept it."
     if absent:
         cause = f"{engine} has no {' or '.join(absent)} cache."

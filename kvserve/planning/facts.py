@@ -76,9 +76,8 @@ class Gatherer:
         assumed = backend.assume(self.release or (found.release if found else backend.newest))
         if not options.command:
             return assumed
-        return replace(
-            assumed, command=found.command if found else _completed(options.command, backend.command)
-        )
+        command = found.command if found else _completed(options.command, backend.command)
+        return replace(assumed, command=command, is_missing=self.machine.is_local and not found)
 
     def model(self, options: Options, *, prefers_gguf: bool) -> ModelFacts:
         model = options.model

@@ -4,13 +4,14 @@ import shlex
 from collections.abc import Iterator
 
 from kvserve.backends.base import Backend
-from kvserve.backends.records import Decision, Request
+from kvserve.backends.records import Decision, Engine, Request
 from kvserve.core.findings import Finding, Rule, Severity
 from kvserve.core.names import NOMINAL_BITS
 from kvserve.core.network import is_loopback
 from kvserve.model.hub import HubUnreachable
 from kvserve.planning.facts import Facts
 from kvserve.profile.loading import Profile
+from kvserve.profile.schema import Options
 
 ENGINE_ASSUMED = Rule(
     "engine-assumed",
@@ -18,6 +19,19 @@ ENGINE_ASSUMED = Rule(
     "The engine's release is assumed",
     "The engine is not installed here, or the question is about another machine or release. The answer is "
     "for a default build of the release that is named. `--engine-version` asks about another one.",
+)
+ENGINE_NOT_FOUND = Rule(
+    "engine-not-found",
+    Severity.WARNING,
+    "The engine is not where the profile says",
+    "`backends.ENGINE.command` names a program that is not on this machine, or a Python without the engine. "
+    "`up` cannot start it, and `backend: auto` passes it over.",
+)
+ENGINE_PASSED_OVER = Rule(
+    "engine-passed-over",
+    Severity.INFO,
+    "backend: auto did not take its first choice",
+    "An engine that comes earlier in the order fails the check. `--backend` shows its findings and fixes.",
 )
 ENGINE_NEWER = Rule(
     "engine-newer",
@@ -160,6 +174,16 @@ LOOPBACK_IN_CONTAINER = Rule(
 _PROMISES = ("concurrency", "kv_cache.overflow", "kv_cache.prefix_caching")
 _LONG_CONTEXT = 32 * 1024
 _HIGH_FRACTION = 0.95
+
+
+def review_command(backend: Backend, engine: Engine, options: Options) -> Iterator[Finding]:
+    if engine.is_missing:
+        yield ENGINE_NOT_FOUND.found(
+            f"{backend.title} was not found at {options.command[0]}.",
+            field=f"backends.{backend.name}.command",
+            fix="Correct the command, or remove it to search PATH.",
+            set={f"backends.{backend.name}.command": None},
+        )
 
 
 def review_engine(backend: Backend, facts: Facts) -> Iterator[Finding]:

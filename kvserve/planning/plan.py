@@ -1,5 +1,6 @@
 """The answer to "will this profile work here, and how is it started?"."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -15,6 +16,8 @@ from kvserve.planning.facts import Facts
 from kvserve.profile.loading import Profile
 
 SCHEMA_VERSION = 1
+
+_GRAVEST_FIRST = list(Severity)
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,11 @@ class Plan:
     @cached_property
     def launch(self) -> Launch:
         return self.backend.launch(self.decision)
+
+    def with_findings(self, more: Iterable[Finding]) -> "Plan":
+        """The gravest come first."""
+        ordered = sorted((*self.findings, *more), key=lambda finding: _GRAVEST_FIRST.index(finding.severity))
+        return replace(self, findings=tuple(ordered))
 
     def with_weights_at(self, path: str) -> "Plan":
         """The same plan, with its model loaded from a path, under the same served name."""

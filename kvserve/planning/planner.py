@@ -15,8 +15,6 @@ from kvserve.planning.plan import Plan
 from kvserve.planning.resets import with_reset
 from kvserve.profile.loading import Profile
 
-_ORDER = list(Severity)
-
 
 def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: bool = True) -> Plan:
     """`thorough` also searches for the longest context, and for changes that would make it fit."""
@@ -60,12 +58,12 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
         *context_findings,
         *fit.review_fit(backend, decision, longest, replan if thorough else None),
         *general.review_quality(decision),
+        *general.review_command(backend, facts.engine, absorbed.options),
         *general.review_engine(backend, facts),
     ]
     if thorough:
         findings = [with_reset(finding, profile, backend, replan) for finding in findings]
-    ordered = sorted(map(repaired, findings), key=lambda finding: _ORDER.index(finding.severity))
-    plan = Plan(profile, backend, facts, decision, tuple(ordered), longest)
+    plan = Plan(profile, backend, facts, decision, (), longest).with_findings(map(repaired, findings))
     return plan.with_weights_at(str(facts.conversion.target)) if facts.conversion else plan
 
 

@@ -64,8 +64,7 @@ def support_in(plan: Plan, ignored: Collection[str] = ()) -> Support:
     backend, request = plan.backend, plan.decision.request
     findings = [finding for finding in plan.findings if finding.code not in ignored]
     replaced = next((finding for finding in findings if finding.code in _REPLACED), None)
-    asked = request.options.wanted_types[0]
-    if replaced and not {asked, *backend.classes.get(asked, ())} & set(backend.cache_types(request)):
+    if not cache_types.is_built(backend, request, request.options.wanted_types[0]):
         return NO_SUCH_TYPE
     if refusal := next((finding for finding in findings if finding in plan.errors), replaced):
         return Support("no", refusal.message, refusal)

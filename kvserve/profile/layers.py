@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kvserve.core.errors import ProfileError
-from kvserve.core.names import parse_backend
+from kvserve.core.names import BACKENDS, parse_backend
 from kvserve.profile.schema import ENGINE_KEYS
 from kvserve.profile.yamltext import Document, KeyPath
 
@@ -29,6 +29,8 @@ class Layer:
     """Where each key was written, for error messages."""
     backend: str | None = None
     """The one engine that this layer is for."""
+    clears: bool = False
+    """The section is null, which unsets the earlier ones for its engine."""
 
 
 def split_layers(document: Document, folder: Path, *, numbered: bool = True) -> list[Layer]:
@@ -55,7 +57,8 @@ def split_layers(document: Document, folder: Path, *, numbered: bool = True) -> 
         return tree
 
     tree = canonical(document.data, (), ())
-    sections = tree.pop("backends", None) or {}
+    sections = tree.pop("backends", {})
+    sections = dict.fromkeys(BACKENDS) if sections is None else sections or {}
     for key in ENGINE_KEYS:
         if key in tree:
             raise ProfileError(f"{places[key,]}: {key} belongs to one engine; write backends.ENGINE.{key}")
@@ -69,7 +72,7 @@ def split_layers(document: Document, folder: Path, *, numbered: bool = True) -> 
         for key in ("backend", "backends", "extends", "version"):
             if key in (section or {}):
                 raise ProfileError(f"{inside[key,]}: {key} cannot differ by engine; move it to the top level")
-        layers.append(Layer(_anchored(section or {}, folder), inside, name))
+        layers.append(Layer(_anchored(section or {}, folder), inside, name, clears=section is None))
     return layers
 
 
@@ -110,6 +113,13 @@ def _anchored(tree: Tree, folder: Path) -> Tree:
     if isinstance(command, list) and command and isinstance(command[0], str) and "/" in command[0]:
         command[0] = _absolute(command[0], folder)
     return tree
+
+
+def looks_like_model(text: str, folder: Path) -> bool:
+    if text.lower().endswith((".yaml", ".yml", ".json")):
+        return False
+    is_hub_id = _HUB_GGUF.fullmatch(text) and not _exists(folder / text.partition("/")[0])
+    return bool(is_hub_id) or text.lower().endswith(".gguf") or _exists(folder / text / "config.json")
 
 
 def _names_gguf(text: str, folder: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from kvserve.core.names import did_you_mean, parse_backend
 from kvserve.core.textfile import plain_spaces, read_text
 from kvserve.core.units import MIB
 from kvserve.profile import problems
-from kvserve.profile.layers import Layer, Tree, split_layers, stack
+from kvserve.profile.layers import Layer, Tree, looks_like_model, split_layers, stack
 from kvserve.profile.schema import FORMAT_VERSION, Options, Shape
 from kvserve.profile.yamltext import Document, parse_yaml
 
@@ -70,7 +71,9 @@ class Profile:
         return self._stacked(backend).tree
 
     def _stacked(self, backend: str | None) -> Layer:
-        return stack(layer for layer in self._layers if layer.backend in (None, backend))
+        layers = [layer for layer in self._layers if layer.backend in (None, backend)]
+        cleared = max((at for at, layer in enumerate(layers) if layer.clears), default=0)
+        return stack(layer for at, layer in enumerate(layers) if layer.backend is None or at >= cleared)
 
     def _validated(self) -> "Profile":
         for backend in dict.fromkeys(layer.backend for layer in self._layers):
@@ -108,6 +111,12 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, object]:
     return changes
 
 
+def check_option(key: str, value: str) -> None:
+    """Refuse a bad value of a key that has an option of its own, under that option's name."""
+    layers = (*_change("model", "any/model", ""), *_change(key, value, f"--{key}"))
+    Profile("", layers).options()
+
+
 def shipped_profiles() -> dict[str, Path]:
     here = Path(__file__).parent
     folder = here / "shipped" if (here / "shipped").is_dir() else here.parent.parent / "profiles"
@@ -116,12 +125,18 @@ def shipped_profiles() -> dict[str, Path]:
 
 def _locate(text: str, folder: Path, where: str) -> Path:
     path = folder / os.path.expanduser(text)  # noqa: PTH111 (Path.expanduser raises on an unknown ~user)
-    if os.path.exists(path) and not path.is_dir():  # noqa: PTH110 (Path.exists raises on a long name)
+    is_file = os.path.exists(path) and not path.is_dir()  # noqa: PTH110 (Path.exists raises on a long name)
+    if is_file and path.suffix.lower() != ".gguf":
         return path
     shipped = shipped_profiles()
     name = text.removeprefix("./").removeprefix("profiles/").removesuffix(".yaml")
     if name in shipped:
         return shipped[name]
+    if not where and looks_like_model(text, folder):
+        raise ProfileError(
+            f"{text} looks like a model, and a profile is needed here; "
+            f"write one with: kvserve init {shlex.quote(text)} -o my.yaml"
+        )
     raise ProfileError(
         f"{where}no profile at {path}{did_you_mean(name, shipped)}; "
         f"name a YAML file, or one of the shipped profiles: {', '.join(shipped)}"

@@ -62,7 +62,8 @@ def at(layer: Layer, path: KeyPath, advice: str) -> str:
     known = path
     while known and known not in layer.places:
         known = known[:-1]
-    return f"{layer.places[known]}: {'.'.join(map(str, path))}: {advice}"
+    place, key = layer.places[known], ".".join(map(str, path))
+    return f"{place}: {advice}" if place in (f"--{key}", f"--set {key}") else f"{place}: {key}: {advice}"
 
 
 def section_of(annotation: object) -> type[Section] | None:

@@ -176,3 +176,10 @@ def test_the_public_names_are_these():
         *("KvserveError", "ProfileError", "CheckFailed", "EngineFailed"),
     }
     assert all(getattr(package, name) for name in package.__all__)
+
+
+@pytest.mark.parametrize("option", ["--backend", "--context", "--concurrency"])
+def test_a_bad_value_is_reported_under_its_own_option(option):
+    result = kvserve("plan", "llama8b-fp8", option, "lots")
+    assert result.returncode == 2
+    assert result.stderr.startswith(f"error: {option}: ")

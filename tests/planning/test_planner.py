@@ -215,3 +215,18 @@ def test_quality_advice():
 def test_backend_auto(model, gpu, version, expected):
     profile = load_profile({"model": model | {"shape": LLAMA_8B}})
     assert plan_with(profile, Gatherer(gpu, version)).backend.name == expected
+
+
+def test_backend_auto_says_why_it_passed_an_engine_over():
+    keys = {"model": {"hf": "a/b", "shape": LLAMA_8B}, "backends": {"vllm": {"args": ["--no-such-flag"]}}}
+    plan = plan_with(load_profile(keys), Gatherer("h100"))
+    assert plan.backend.name == "sglang"
+    assert "--no-such-flag" in finding(plan, "engine-passed-over").message
+
+
+@pytest.mark.parametrize("backend", ["auto", "llamacpp"])
+def test_a_command_that_is_not_here_is_reported(backend, tmp_path):
+    keys = {"model": {"gguf": "a/b:Q4_0", "shape": LLAMA_8B}, "backend": backend}
+    profile = load_profile(keys, {"backends.llamacpp.command": str(tmp_path / "llama-sever")})
+    assert "llama-sever" in finding(plan_with(profile, Gatherer()), "engine-not-found").message
+    assert "engine-not-found" not in codes(plan_with(profile, Gatherer("h100")))

@@ -220,3 +220,22 @@ def test_shipped_profiles_match_the_json_schema(name):
     jsonschema.validate(content, schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(content | {"contxt": 1}, schema)
+
+
+@pytest.mark.parametrize(("key", "sglang_args"), [("backends", ()), ("backends.vllm", ("-b",))])
+def test_null_unsets_whole_engine_sections(load, key, sglang_args):
+    profile = load(CLEAN + "backends: {vllm: {args: [-a], context: 1k}, sglang: {args: [-b]}}")
+    changed = profile.with_changes({key: None, "backends.vllm.concurrency": 2})
+    vllm = changed.options("vllm")
+    assert (vllm.args, vllm.context, vllm.concurrency) == ((), 32768, 2)
+    assert changed.options("sglang").args == sglang_args
+
+
+@pytest.mark.parametrize("model", ["Qwen/Qwen3-8B", "org/name:Q4_K_M", "weights.gguf", "folder"])
+def test_a_model_in_place_of_a_profile_is_led_to_init(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "weights.gguf").write_bytes(b"GGUF\0")
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder/config.json").touch()
+    with pytest.raises(ProfileError, match=f"kvserve init {model} "):
+        load_profile(model)
