@@ -111,3 +111,10 @@ def test_only_a_private_server_keeps_its_internal_ports_on_loopback():
 def test_replicas_see_more_than_the_first_gpu():
     assert plan_args("--dp-size 2", gpu="2xh100").launch.env["CUDA_VISIBLE_DEVICES"] == "0,1"
     assert sglang({BACKEND: "triton"}, gpu="2xh100").launch.env["CUDA_VISIBLE_DEVICES"] == "0"
+
+
+def test_only_the_cpu_build_is_known_to_start_on_a_cpu():
+    changes = {"context": "4k", "kv_cache.size": "needed"}
+    assert "sglang-cpu-build" in codes(sglang(changes, gpu="none", model=model("smollm2")), "warning")
+    changes["backends.sglang.env.SGLANG_USE_CPU_ENGINE"] = "1"
+    assert "sglang-cpu-build" not in codes(sglang(changes, gpu="none", model=model("smollm2")))

@@ -47,6 +47,7 @@ def review(decision: Decision) -> Iterator[Finding]:
     request, kind = decision.request, decision.settings.k
     kernels, sizing = choose_kernels(request, kind), size_up(request, decision.settings)
     yield from limits.doubts(request, kind)
+    yield from _build(request)
     yield from _attention(request, kernels)
     yield from _pages(request, kernels)
     yield from _scales(request, kind)
@@ -56,6 +57,15 @@ def review(decision: Decision) -> Iterator[Finding]:
     yield from _server(request)
     yield from _passed_flags(request, kernels)
     yield from _variables(request)
+
+
+def _build(request: Request) -> Iterator[Finding]:
+    if not request.gpus and "SGLANG_USE_CPU_ENGINE" not in {*request.environment, *request.options.env}:
+        yield rules.CPU_BUILD.found(
+            "On a CPU, SGLang starts only in its CPU build, or with vLLM installed beside it.",
+            field="backend",
+            fix="Use llama.cpp, which is made for CPUs.",
+        )
 
 
 def _attention(request: Request, kernels: Kernels) -> Iterator[Finding]:

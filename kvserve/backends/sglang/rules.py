@@ -221,6 +221,15 @@ HOST_RAM_FILLED = Rule(
     "On a CPU the automatic fraction is a share of all free RAM, whatever limit a container has.",
     "A run of SGLang 1.0.1 on a CPU",
 )
+CPU_BUILD = Rule(
+    "sglang-cpu-build",
+    Severity.WARNING,
+    "SGLang's usual build is not made for a CPU",
+    "Its CPU engine is a build of its own, for Xeons with AMX, and SGLANG_USE_CPU_ENGINE turns it on. The "
+    "usual build runs on a CPU only if it can import vllm._custom_ops.",
+    "Runs of SGLang 0.5.23 and 1.0.1 on a CPU with AVX2",
+    unknown=True,
+)
 FULL_WINDOW = Rule(
     "sglang-window-stored-in-full",
     Severity.INFO,
