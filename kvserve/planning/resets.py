@@ -18,11 +18,13 @@ def with_reset(finding: Finding, profile: Profile, backend: Backend, replan: Rep
         return finding
 
     def cures(changes: Changes) -> bool:
-        """The error is gone, and no other one's fix would bring it back. A new value must cure all."""
+        """The error is gone or has a fix now, and no fix would bring it back. A new value must cure all."""
         errors = replan(changes).errors
         if any(changes.values()) and errors:
             return False
-        return not any(error.code == finding.code or changes.keys() & (error.set or ()) for error in errors)
+        return not any(
+            changes.keys() & error.set if error.set else error.code == finding.code for error in errors
+        )
 
     unset: Changes = dict.fromkeys(_keys_set(profile, backend))
     # On some checkpoints it is the default of 16 bits that cannot be had.

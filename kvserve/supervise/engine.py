@@ -95,10 +95,13 @@ class Engine:
         if found and found.fix:
             return found
         line = found.line if found else "" if self.was_ready else monitor.last_line
-        fix = _FIXES.get(self.tree.exit_code or 0) if died and not found else None
+        code = self.tree.exit_code or 0
+        # A wrapper's shell gives 128 plus the signal.
+        fix = _FIXES.get(_SHELL_SIGNAL_BASE - code if code > 0 else code) if died and not found else None
         return Diagnosis(line, fix) if line or fix else None
 
 
+_SHELL_SIGNAL_BASE = 128
 _FIXES = {
     -9: "If nobody killed it, the system may have run out of memory; `dmesg` would say so.",
     -4: "The engine was built for a newer CPU; install a build for this one.",

@@ -92,9 +92,17 @@ def test_a_failed_start_gives_cause_fix_and_log_and_is_not_retried(start):
 
 
 def test_a_real_failed_start_is_diagnosed(start, tiny, tmp_path):
+    up = start(llama_profile(tiny, command=wrapper(tmp_path, "-ctk q3_0")))
+    assert up.ended() == 3
+    assert "Unsupported cache type: q3_0 Fix: Set kv_cache.precision" in up.words
+
+
+def test_a_real_crash_at_the_start_gets_a_fix(start, tiny, tmp_path):
     up = start(llama_profile(tiny, command=wrapper(tmp_path, "-fa off")))
     assert up.ended() == 3
-    assert "requires flash_attn Fix: Set flash_attention: on" in up.words
+    # llama-server logs from a thread, so its crash can come before the line with the cause.
+    logged = "requires flash_attn" in up.log
+    assert ("Fix: Set flash_attention: on" if logged else "Fix: It crashed before it could log") in up.words
 
 
 def test_good_health_without_a_token_is_not_ready(start):
