@@ -6,7 +6,7 @@
 import math
 import struct
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypedDict
 
 from kvserve.core.errors import ModelError
@@ -151,6 +151,11 @@ def read_header(read: ReadRange, size: int, name: str) -> Header:
     if not isinstance(alignment, int) or alignment < 1:
         raise cursor.damaged("its alignment is no positive number")
     return {"metadata": metadata, "part_bytes": _tensor_table(cursor, tensors, alignment)}
+
+
+def shard_headers(headers: Iterable[Header]) -> list[Header]:
+    """As in llama.cpp, only the first shard's metadata counts, so the others' is not kept."""
+    return [{**header, "metadata": {}} if at else header for at, header in enumerate(headers)]
 
 
 def refuse_lfs_pointer(start: bytes, name: str) -> None:

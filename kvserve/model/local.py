@@ -12,7 +12,7 @@ from kvserve.core.units import MIB, format_size
 from kvserve.model.description import Model
 from kvserve.model.files import weight_files
 from kvserve.model.gguf import describe_gguf, shard_names
-from kvserve.model.gguf_header import Header, read_header, refuse_lfs_pointer
+from kvserve.model.gguf_header import Header, read_header, refuse_lfs_pointer, shard_headers
 
 _LARGEST_JSON = 100 * MIB
 
@@ -89,7 +89,7 @@ def read_gguf(path: Path) -> tuple[Model, list[str]]:
     stamp = fingerprint(shards)
     headers = recall("gguf", str(shards[0]), stamp)
     if headers is None:
-        headers = [_header(shard) for shard in shards]
+        headers = shard_headers(map(_header, shards))
         remember("gguf", str(shards[0]), headers, stamp)
     return describe_gguf(headers), [str(shard) for shard in shards]
 

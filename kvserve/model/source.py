@@ -13,7 +13,7 @@ from kvserve.model import hub, local
 from kvserve.model.description import Model
 from kvserve.model.files import gguf_files, weight_files
 from kvserve.model.gguf import describe_gguf
-from kvserve.model.gguf_header import read_header
+from kvserve.model.gguf_header import read_header, shard_headers
 from kvserve.model.shape import describe_shape
 from kvserve.profile.schema import ModelOptions
 
@@ -118,7 +118,9 @@ def _fetch(source: Source) -> dict[str, Any]:
             files = gguf_files(sizes, source.quant, source.repo)
             if not all(sizes[name] for name in files):
                 raise hub.HubUnreachable(f"{hub.endpoint()} gives no file sizes for {source.repo}.")
-            headers = [read_header(partial(repo.read_range, name), sizes[name], name) for name in files]
+            headers = shard_headers(
+                read_header(partial(repo.read_range, name), sizes[name], name) for name in files
+            )
             return entry | {"files": files, "headers": headers}
         if "config.json" not in sizes:
             raise ModelError(
