@@ -2,10 +2,12 @@
 
 import pytest
 
+from kvserve.backends.sampling import get_sampler
 from kvserve.compare import saving
-from kvserve.compare.variants import choose_variants
+from kvserve.compare.variants import changed, choose_variants
 from kvserve.compare.workload import make_material, size_workload
 from kvserve.core.errors import KvserveError, UsageError
+from kvserve.planning.api import plan_with
 from kvserve.planning.facts import Gatherer
 from kvserve.profile.loading import load_profile
 from tests.compare.made_up import judged
@@ -35,6 +37,22 @@ def test_by_default_the_profile_meets_a_true_16_bit_baseline():
         "bf16",
         "fp8_e4m3",
     )
+
+
+def test_vllm_on_a_cpu_takes_its_noise_floor_from_wider_arithmetic():
+    asked = {
+        "gpus": "none",
+        "kv_cache.precision": "f16",
+        "backends.vllm.args": ["--dtype=half", "--seed", "1"],
+    }
+    baseline = plan_with(profile(asked), Gatherer())
+    control = get_sampler("vllm").controls(baseline.decision)[0]
+    wider = plan_with(changed(baseline, control.changes), Gatherer())
+    assert (baseline.settings.k, wider.settings.k) == ("f16", "f32")
+    assert wider.decision.options.args == ("--seed", "1", "--dtype", "float32")
+
+    on_gpu = plan_with(profile(), Gatherer("h100"))
+    assert get_sampler("vllm").controls(on_gpu.decision)[0].concurrent
 
 
 def test_a_sliding_window_model_is_also_tried_with_those_layers_skipped():

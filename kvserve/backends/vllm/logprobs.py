@@ -1,7 +1,12 @@
 """Measuring vLLM. Its log-probabilities are those before any penalty or temperature."""
 
+from collections.abc import Sequence
+
 from kvserve.backends import sampling
-from kvserve.backends.sampling import BatchingSampler, Post, Prompt, Scored, Step, Token
+from kvserve.backends.records import Decision
+from kvserve.backends.sampling import BatchingSampler, Control, Post, Prompt, Scored, Step, Token
+from kvserve.backends.vllm.choices import model_dtype
+from kvserve.backends.vllm.refusals import ARGS
 
 
 class VllmSampler(BatchingSampler):
@@ -16,6 +21,16 @@ class VllmSampler(BatchingSampler):
             Step(_id(step.token), {_id(key): step.top[key] for key in step.top}) for step in scored.steps
         ]
         return Scored(steps, scored.prompt_tokens)
+
+    def controls(self, decision: Decision) -> Sequence[Control]:
+        """Its CPU kernels can give the same bits for any batch or chunk. A wider type cannot."""
+        request, usual = decision.request, super().controls(decision)
+        if request.gpus or decision.settings.k != model_dtype(request):
+            return usual
+        passed = request.passed
+        kept = passed.words_without(*(flag for flag in passed if flag.is_called("--dtype")))
+        wider = {ARGS: [*kept, "--dtype", "float32"], "backends.vllm.kv_cache.precision": "auto"}
+        return [Control("32-bit arithmetic", wider), *usual]
 
 
 def _id(placeholder: Token) -> int:
