@@ -1,7 +1,9 @@
 """Bring a plan's weights onto this machine before the engine starts, so its deadline excludes them."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from kvserve.core.errors import ModelError
 from kvserve.model import hub
@@ -43,14 +45,16 @@ def _download(source: Source, report: Report) -> Path:
 
     weights = [escape(name) for name in source.files] or ["*.safetensors"]
     try:
-        folder = snapshot_download(
-            source.repo,
-            revision=source.revision,
-            allow_patterns=weights if source.is_gguf else [*weights, *_SMALL_FILES],
-            endpoint=hub.endpoint(),
-            cache_dir=hub.downloads_dir(),
-            local_files_only=hub.is_offline(),
-        )
+        with ExitStack() as bars:
+            folder = snapshot_download(
+                source.repo,
+                revision=source.revision,
+                allow_patterns=weights if source.is_gguf else [*weights, *_SMALL_FILES],
+                endpoint=hub.endpoint(),
+                cache_dir=hub.downloads_dir(),
+                local_files_only=hub.is_offline(),
+                tqdm_class=_bar_erased_by(bars),
+            )
     except Exception as error:  # The hub client raises the errors of whichever HTTP library it uses.
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise ModelError(
@@ -58,6 +62,18 @@ def _download(source: Source, report: Report) -> Path:
             "Check the connection, HF_TOKEN and the free disk space; complete files are kept."
         ) from error
     return Path(str(folder))
+
+
+def _bar_erased_by(bars: ExitStack) -> Any:
+    """The hub client leaves some bars open, and the next line would run into them."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"leave": False})  # type: ignore[no-untyped-call]
+            bars.callback(self.close)
+
+    return Bar
 
 
 def _convert(folder: Path, target: Path, report: Report) -> None:
