@@ -121,7 +121,10 @@ class Up:
 
     @property
     def engine(self):
-        return psutil.Process(self.record.engine_pid)
+        pid = self.record.engine_pid
+        # psutil takes None for the test's own process, which a fault would then kill.
+        assert pid, self.output
+        return psutil.Process(pid)
 
     @property
     def worker(self):
