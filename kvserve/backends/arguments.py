@@ -52,6 +52,10 @@ class PassedFlag:
 
 
 class Passed(tuple[PassedFlag, ...]):
+    def called(self, *names: str) -> list[PassedFlag]:
+        """Every use of these flags, under any spelling."""
+        return [flag for flag in self if flag.is_called(*names)]
+
     def last(self, *names: str) -> PassedFlag | None:
         """The flag that wins, under any of its spellings."""
         return next((flag for flag in reversed(self) if flag.is_called(*names)), None)

@@ -117,7 +117,7 @@ def label(name: str) -> str:
 def _listening_on(plan: Plan, host: str) -> Plan:
     request = plan.decision.request
     carriers = [row.name for row in plan.backend.table if row.key == "server.host"]
-    args = request.passed.words_without(*(flag for flag in request.passed if flag.is_called(*carriers)))
+    args = request.passed.words_without(*request.passed.called(*carriers))
     server = request.options.server.model_copy(update={"host": host})
     options = request.options.model_copy(update={"server": server, "args": tuple(args)})
     request = replace(request, options=options, passed=plan.backend.grammar(request.engine).split(args))

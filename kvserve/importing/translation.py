@@ -122,7 +122,7 @@ def _without_rank(draft: Draft, passed: Passed, line: CommandLine) -> Passed:
     except UsageError:
         return passed
     counts = [row.name for row in line.backend.table if row.key == "parallel.nodes"]
-    dropped = [flag for flag in passed if flag.is_called(*names)]
+    dropped = passed.called(*names)
     if not dropped or passed.value(*counts) in (None, "1"):
         return passed
     listed = ", ".join(flag.name for flag in dropped)

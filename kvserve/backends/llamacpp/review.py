@@ -16,7 +16,7 @@ def review_engine(
     """`name` is the backend's."""
     if runtime.split_mode == "tensor" and decision.settings.flash_attention is False:
         passed = runtime.request.passed
-        modes = (flag for flag in passed if flag.is_called("--split-mode", "--split_mode"))
+        modes = passed.called("--split-mode", "--split_mode")
         yield rules.TENSOR_SPLIT.found(
             "The tensor split needs flash attention, which is off.",
             field=f"backends.{name}.args",

@@ -115,7 +115,7 @@ def _review_cap(decision: Decision) -> Iterator[Finding]:
     request = decision.request
     if not flags.would_be_capped(decision):
         return
-    passed = [flag.value for flag in request.passed if flag.is_called("--override-kv")]
+    passed = [flag.value for flag in request.passed.called("--override-kv")]
     if any(".context_length=" in value for value in passed) or (request.model.family and not passed):
         return
     yield rules.CONTEXT_CAPPED.found(

@@ -33,5 +33,5 @@ def attention_replicas(request: Request) -> int:
 
 
 def dropping(request: Request, *names: str) -> Changes:
-    flags = [flag for flag in request.passed if flag.is_called(*names)]
+    flags = request.passed.called(*names)
     return {ARGS_KEY: request.passed.words_without(*flags)} if flags else {}

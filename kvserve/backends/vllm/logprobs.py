@@ -27,8 +27,7 @@ class VllmSampler(BatchingSampler):
         request, usual = decision.request, super().controls(decision)
         if request.gpus or decision.settings.k != model_dtype(request):
             return usual
-        passed = request.passed
-        kept = passed.words_without(*(flag for flag in passed if flag.is_called("--dtype")))
+        kept = request.passed.words_without(*request.passed.called("--dtype"))
         wider = {ARGS: [*kept, "--dtype", "float32"], "backends.vllm.kv_cache.precision": "auto"}
         return [Control("32-bit arithmetic", wider), *usual]
 
