@@ -33,6 +33,12 @@ def lives(process):
     return False
 
 
+def engine_process(pid, output=""):
+    # psutil takes None for the test's own process, which a fault would then kill.
+    assert pid, f"no engine is running\n{output}"
+    return psutil.Process(pid)
+
+
 def standin_profile(engine="vllm", **script):
     return {
         "backend": engine,
@@ -121,10 +127,7 @@ class Up:
 
     @property
     def engine(self):
-        pid = self.record.engine_pid
-        # psutil takes None for the test's own process, which a fault would then kill.
-        assert pid, self.output
-        return psutil.Process(pid)
+        return engine_process(self.record.engine_pid, self.output)
 
     @property
     def worker(self):

@@ -8,14 +8,20 @@ import sys
 import tempfile
 
 import httpx
-import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvserve.runstate.record import Folder, Record, State, all_records
 from kvserve.supervise.cache_health import METRICS
 from kvserve.supervise.reservation import stop_server
-from tests.supervise.harness import lives, llama_profile, standin_profile, wait_for, write_profile
+from tests.supervise.harness import (
+    engine_process,
+    lives,
+    llama_profile,
+    standin_profile,
+    wait_for,
+    write_profile,
+)
 from tests.support import free_port, kvserve, run_python
 
 
@@ -49,7 +55,7 @@ def test_two_detached_servers_from_start_to_stop(detached, tiny, tmp_path):
     assert "llama_kv_cache" in kvserve("logs", "one").stdout
     assert kvserve("health", "one").returncode == 0
 
-    engine = psutil.Process(document["engine_pid"])
+    engine = engine_process(document["engine_pid"])
     assert kvserve("down", "one").returncode == 0
     assert not lives(engine)
     assert kvserve("health", "one").returncode == 1

@@ -7,6 +7,7 @@ import pytest
 
 import kvserve as api
 from tests.supervise.harness import (
+    engine_process,
     lives,
     llama_profile,
     running,
@@ -168,7 +169,7 @@ def test_a_further_node_is_watched_as_a_process(start):
 def test_serve_gives_a_verified_server_and_cleans_up_after_an_interrupt(tiny, tmp_path):
     profile = write_profile(tmp_path, llama_profile(tiny))
     with pytest.raises(KeyboardInterrupt), api.serve(profile) as server:  # noqa: PT012
-        engine = psutil.Process(server.engine_pid)
+        engine = engine_process(server.engine_pid)
         assert (server.observed.k, server.observed.context) == ("q8_0", 4096)
         assert all(row.ok for row in server.verified)
         assert json.loads(kvserve("status", "test", "--json").stdout)["url"] == server.url
@@ -189,7 +190,7 @@ def test_serve_raises_what_went_wrong_and_leaks_no_file(tmp_path):
         pass
     mortal = write_profile(tmp_path, standin_profile(), restart={"policy": "never"})
     with pytest.raises(api.EngineFailed, match="SIGKILL"), api.serve(mortal, probes=False) as server:  # noqa: PT012
-        psutil.Process(server.engine_pid).kill()
+        engine_process(server.engine_pid).kill()
         wait_for(lambda: server.status()["state"] == "failed")
     assert psutil.Process().num_fds() <= files
 
