@@ -15,3 +15,5 @@ class Settings:
     prefix_caching: bool
     attention_backend: str | None = None
     block_size: int | None = None
+    offload_bytes: int | None = 0
+    """Host RAM for reusable prefixes. None: a passed flag decides."""

@@ -115,7 +115,7 @@ def _review_host(decision: Decision) -> Iterator[Finding]:
     machine, needed, offload = (
         decision.request.machine,
         decision.memory.host_bytes,
-        decision.options.kv_cache.offload,
+        decision.options.kv_cache.given_offload,
     )
     if (
         not needed

@@ -10,6 +10,7 @@ from kvserve.planning import devices, fit, general
 from kvserve.planning.cache_types import choose_types
 from kvserve.planning.context import choose_context, longest_context
 from kvserve.planning.facts import Facts
+from kvserve.planning.offload import choose_offload
 from kvserve.planning.passed_args import CLASH, absorb
 from kvserve.planning.plan import Plan
 from kvserve.planning.resets import with_reset
@@ -35,7 +36,7 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
     (k, v), type_findings = choose_types(backend, request)
     decide = decider(backend, request, k, v)
     context, context_findings = choose_context(request, decide)
-    decision = decide(context)
+    decision, offload_findings = choose_offload(decide(context))
     longest = longest_context(request, decide) if thorough else None
 
     def repaired(finding: Finding) -> Finding:
@@ -56,6 +57,7 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
         *general.review_move(backend, profile),
         *by_release,
         *context_findings,
+        *offload_findings,
         *fit.review_fit(backend, decision, longest, replan if thorough else None),
         *general.review_quality(decision),
         *general.review_command(backend, facts.engine, absorbed.options),

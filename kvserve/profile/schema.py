@@ -111,7 +111,10 @@ class CacheOptions(Section):
     scales: Annotated[str, *values.choice("checkpoint", "calculate", otherwise=values.parse_text)] = _key(
         "checkpoint", "FP8 scales: checkpoint, calculate or a file."
     )
-    offload: Annotated[int, *values.SIZE] = _key(0, "Host RAM for reusable prefixes.")
+    offload: Annotated[int | Literal["auto"], *values.choice("auto", otherwise=units.parse_size)] = _key(
+        "auto",
+        "Host RAM for reusable prefixes. auto is the engine's default, within the free RAM; 0 is none.",
+    )
     full_window: Annotated[bool, *values.SWITCH] = _key(
         False, "Keep sliding-window layers at full length, for prefix reuse."
     )
@@ -119,6 +122,11 @@ class CacheOptions(Section):
         "error", "At the context's end: error, or shift out the oldest tokens."
     )
     keep_tokens: Annotated[int, *values.whole(0)] = _key(4, "Tokens at the start that a shift keeps.")
+
+    @property
+    def given_offload(self) -> int:
+        """The bytes that the profile insists on. `auto` takes only what is left over, so it needs none."""
+        return 0 if self.offload == "auto" else self.offload
 
 
 class Parallel(Section):

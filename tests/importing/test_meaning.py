@@ -48,7 +48,7 @@ GIB = 2**30
         (f"{LLAMA} -c 32768 -np 4 -kvu", {"context": 32768, "concurrency": 1, "max_requests": 4, "args": ()}),
         (f"{LLAMA} -c 32768", {"context": 32768, "concurrency": 1, "max_requests": 4}),
         (f"{LLAMA} -c 0 -np 6", {"context": "model", "concurrency": 1, "max_requests": 6}),
-        (LLAMA, {"context": "max", "kv_cache.offload": 8 * GIB, "server.port": 8080}),
+        (LLAMA, {"context": "max", "kv_cache.offload": "auto", "server.port": 8080}),
         (f"{LLAMA} -cram -1", {"args": ("-cram", "-1")}),
         (f"{LLAMA} -fa -ub 256", {"flash_attention": "on", "chunked_prefill": 256}),
         (f"{LLAMA} -fa off --temp=0.5", {"flash_attention": "off", "args": ("--temp", "0.5")}),

@@ -40,6 +40,9 @@ class LlamaCpp(LlamaEngine):
     def runtime(self, request: Request) -> Runtime:
         return server.server_runtime(request)
 
+    def offload_bytes(self, request: Request) -> int | None:
+        return server.offload_bytes(request)
+
     def review(self, decision: Decision) -> Iterable[Finding]:
         runtime = self.runtime(decision.request)
         yield from review_engine(runtime, decision, self.name, _GPU_BUILD_ADVICE)

@@ -89,12 +89,8 @@ class LlamaCppCommandLine(CommandLine):
             yield Default(
                 "context", max(1, 4096 // slots), f"Without -c, llama-server {build} has 4096 cells."
             )
-        if build.at_least("b6999"):
-            if (passed.number("--parallel") or -1) < 0:
-                yield Default("max_requests", 4, "Without -np, llama-server has 4 slots that share one pool.")
-            yield Default(
-                "kv_cache.offload", "8GiB", "Without -cram, llama-server keeps 8 GiB of prompts in RAM."
-            )
+        if build.at_least("b6999") and (passed.number("--parallel") or -1) < 0:
+            yield Default("max_requests", 4, "Without -np, llama-server has 4 slots that share one pool.")
         if not build.at_least("b6402"):
             yield Default("flash_attention", "off", f"Without -fa, llama-server {build} has it off.")
             yield Default(

@@ -29,6 +29,10 @@ class LlamaEngine(Backend):
     @abstractmethod
     def runtime(self, request: Request) -> Runtime: ...
 
+    def offload_bytes(self, request: Request) -> int | None:
+        """Before the planner has held `auto` to the free RAM."""
+        return request.options.kv_cache.given_offload
+
     def cache_types(self, request: Request) -> Sequence[str]:
         listed = request.engine.traits.get("cache_types")
         if isinstance(listed, list | tuple) and listed:
@@ -50,7 +54,15 @@ class LlamaEngine(Backend):
 
     def settle(self, request: Request, k: str, v: str, context: int) -> Settings:
         is_fused, options = attention.flash_attention(self.runtime(request), k, v), request.options
-        return Settings(context, options.concurrency, k, v, is_fused, options.kv_cache.prefix_caching)
+        return Settings(
+            context,
+            options.concurrency,
+            k,
+            v,
+            is_fused,
+            options.kv_cache.prefix_caching,
+            offload_bytes=self.offload_bytes(request),
+        )
 
     def memory(self, request: Request, settings: Settings) -> Memory:
         return memory.predict(self.runtime(request), settings)

@@ -177,9 +177,9 @@ TABLE = (
     Flag(
         "--cache-ram",
         "kv_cache.offload",
-        lambda d: ceil_div(d.options.kv_cache.offload, MIB),
+        lambda d: ceil_div(d.settings.offload_bytes or 0, MIB),
         lambda flag: f"{as_int(flag)}MiB" if as_int(flag) >= 0 else None,
-        "In MiB.",
+        "In MiB. `auto` is 8192, as in a bare server, or less where RAM is short.",
         _since("--cache-ram"),
     ),
     Flag("--swa-full", "kv_cache.full_window", lambda d: d.options.kv_cache.full_window, as_switch),

@@ -37,7 +37,7 @@ def predict_devices(runtime: Runtime, settings: Settings) -> list[Memory]:
         kv_is_fixed=True,
         capacity_tokens=cells.total,
         bytes_per_token=sum(growing) if model.layers else None,
-        host_bytes=options.kv_cache.offload,
+        host_bytes=options.kv_cache.given_offload,
     )
     if not runtime.gpus:
         return [_with_cache(runtime, _on_host(runtime, settings, cells, whole), sum(caches))]

@@ -6,9 +6,11 @@ from kvserve.backends.llamacpp import runtime
 from kvserve.backends.llamacpp.runtime import Runtime, first_passed
 from kvserve.backends.records import Request
 from kvserve.core.releases import release
+from kvserve.core.units import GIB
 
 USUAL_BATCH = 2048
 AUTOMATIC_SLOTS = 4
+USUAL_CACHE_RAM = 8 * GIB
 
 # The first examined build with each flag that the oldest lacks.
 FIRST_BUILDS = {
@@ -54,6 +56,17 @@ def shares_pool(request: Request) -> bool:
 def adds_slots(request: Request) -> bool:
     """These builds take one slot for four, unless the pool is unified."""
     return slot_count(request) == 1 and release("b6402") < request.release < release("b7700")
+
+
+def offload_bytes(request: Request) -> int | None:
+    wanted = request.options.kv_cache
+    if not has_flag(request, "--cache-ram"):
+        return 0
+    if wanted.offload != "auto":
+        return wanted.offload
+    if request.passed.last("--cache-ram"):
+        return None  # -1, which is no limit
+    return USUAL_CACHE_RAM if wanted.prefix_caching else 0
 
 
 def server_runtime(request: Request) -> Runtime:

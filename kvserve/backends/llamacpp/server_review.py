@@ -26,7 +26,7 @@ def _review_absent_flags(request: Request) -> Iterator[Finding]:
     options = request.options
     wishes = (
         ("kv_cache.prefix_caching", "--no-cache-prompt", not options.kv_cache.prefix_caching),
-        ("kv_cache.offload", "--cache-ram", options.kv_cache.offload),
+        ("kv_cache.offload", "--cache-ram", options.kv_cache.given_offload),
         ("max_requests", "--kv-unified", (options.max_requests or 0) > options.concurrency),
     )
     for key, flag, is_wished in wishes:
@@ -98,7 +98,7 @@ def _review_shifting(runtime: Runtime, decision: Decision) -> Iterator[Finding]:
 def _review_prefixes(runtime: Runtime, decision: Decision) -> Iterator[Finding]:
     wanted, is_recurrent = decision.options.kv_cache, runtime.request.model.is_recurrent
     if not wanted.prefix_caching:
-        if wanted.offload:
+        if wanted.given_offload:
             yield idle("kv_cache.offload", "prefix_caching is off")
     elif is_recurrent or _is_trimmed(runtime, decision):
         kind = "recurrent" if is_recurrent else "sliding-window"

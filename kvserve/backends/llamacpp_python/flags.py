@@ -95,12 +95,8 @@ TABLE = (
         _read_boolean,
     ),
     Flag("--n_gpu_layers", "gpu_layers", lambda d: wanted_gpu_layers(d.request), read_gpu_layers),
-    Flag(
-        "--cache", "kv_cache.offload", lambda d: str(bool(d.options.kv_cache.offload)).lower(), _read_boolean
-    ),
-    Flag(
-        "--cache_size", "kv_cache.offload", lambda d: d.options.kv_cache.offload or None, as_int, "In bytes."
-    ),
+    Flag("--cache", "kv_cache.offload", lambda d: str(bool(d.settings.offload_bytes)).lower(), _read_boolean),
+    Flag("--cache_size", "kv_cache.offload", lambda d: d.settings.offload_bytes or None, as_int, "In bytes."),
     Flag("--n_ubatch", "chunked_prefill", lambda d: explicit(d.options.chunked_prefill), as_int),
     Flag(
         "--rope_scaling_type",

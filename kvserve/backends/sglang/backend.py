@@ -10,7 +10,7 @@ from kvserve.backends.records import Decision, Engine, Request
 from kvserve.backends.sglang import cache_types, environment, limits, rules
 from kvserve.backends.sglang.attention import PLAIN, choose_kernels
 from kvserve.backends.sglang.flags import KEY_FILE, TABLE
-from kvserve.backends.sglang.memory import size_up
+from kvserve.backends.sglang.memory import offload_bytes, size_up
 from kvserve.backends.sglang.review import review
 from kvserve.core.findings import Finding, rules_in
 from kvserve.core.launch import Launch
@@ -69,9 +69,9 @@ class Sglang(Backend):
     def settle(self, request: Request, k: str, v: str, context: int) -> Settings:
         kernels = choose_kernels(request, k)
         is_fused = kernels.main != PLAIN if kernels.main or request.gpus else None
-        concurrency = request.options.concurrency
+        concurrency, offload = request.options.concurrency, offload_bytes(request)
         return Settings(
-            context, concurrency, k, v, is_fused, kernels.prefix_caching, kernels.main, kernels.page
+            context, concurrency, k, v, is_fused, kernels.prefix_caching, kernels.main, kernels.page, offload
         )
 
     def memory(self, request: Request, settings: Settings) -> Memory:

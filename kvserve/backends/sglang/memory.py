@@ -234,8 +234,14 @@ def offload_gb(request: Request) -> int:
     """For each worker, as `--hicache-size` takes it."""
     if not request.gpus:
         return 0
-    shared = ceil_div(request.options.kv_cache.offload, 10**9 * local_workers(request))
+    shared = ceil_div(request.options.kv_cache.given_offload, 10**9 * local_workers(request))
     return (passed.count(request, "--hicache-size") or shared) if shared else 0
+
+
+def offload_bytes(request: Request) -> int | None:
+    """For all workers of this machine. None where SGLang sizes it as a multiple of the cache."""
+    size = offload_gb(request) * 10**9 * local_workers(request)
+    return None if not size and request.passed.is_on("--enable-hierarchical-cache") else size
 
 
 def _host(request: Request, allocated: int | None) -> int:

@@ -143,7 +143,7 @@ def _scales(request: Request, kind: str) -> Iterator[Finding]:
 
 def _offload(decision: Decision) -> Iterator[Finding]:
     request, settings = decision.request, decision.settings
-    asked, size = request.options.kv_cache.offload, offload_gb(request) * 10**9
+    asked, size = request.options.kv_cache.given_offload, offload_gb(request) * 10**9
     without = {_OFFLOAD: None, **passed.dropping(request, "--enable-hierarchical-cache", "--hicache-size")}
     if not asked and not request.passed.is_on("--enable-hierarchical-cache"):
         return

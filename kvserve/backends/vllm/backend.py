@@ -107,6 +107,7 @@ class Vllm(Backend):
             prefix_caching=choices.caches_prefixes(request),
             attention_backend=backend,
             block_size=layout.block_size if layout else choices.given_block(request),
+            offload_bytes=choices.offload_bytes(request),
         )
 
     def memory(self, request: Request, settings: Settings) -> Memory:

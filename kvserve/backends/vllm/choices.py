@@ -310,7 +310,7 @@ def keeps_windows(request: Request) -> bool:
 
 
 def offload_bytes(request: Request) -> int:
-    return request.options.kv_cache.offload if request.gpus and caches_prefixes(request) else 0
+    return request.options.kv_cache.given_offload if request.gpus and caches_prefixes(request) else 0
 
 
 def without(request: Request, *, backend: bool = False, block: bool = False) -> Request:

@@ -190,7 +190,7 @@ def _review_reuse(decision: Decision) -> Iterator[Finding]:
         )
     if cache.full_window and model.is_recurrent:
         yield _ignored("kv_cache.full_window", "recurrent layers need the hybrid cache manager")
-    if not cache.offload:
+    if not cache.given_offload:
         return
     key = "kv_cache.offload"
     if not request.gpus:
