@@ -28,13 +28,9 @@ def choose_offload(decision: Decision) -> tuple[Decision, list[Finding]]:
         return decision, []
     spare = _spare_ram(decision)
     size = usual if spare is None else min(usual, _steady(int(spare * _SHARE_OF_SPARE_RAM)))
-    chosen = replace(
-        decision,
-        settings=replace(decision.settings, offload_bytes=size),
-        memory=replace(decision.memory, host_bytes=decision.memory.host_bytes + size),
-    )
     if size == usual:
-        return chosen, []
+        return decision, []
+    chosen = replace(decision, settings=replace(decision.settings, offload_bytes=size))
     message = (
         f"Earlier prompts get {format_size(size)} of RAM, not the engine's usual {format_size(usual)}: "
         f"{format_size(spare or 0)} stays free beside the server."
