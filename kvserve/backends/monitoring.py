@@ -17,6 +17,7 @@ from typing import Any, ClassVar, Protocol
 from kvserve.core.observation import Counters, Observed
 
 _LONGEST_QUOTE = 400
+_REFUSALS = (400, 404, 405, 422, 501)
 _PREFIX = re.compile(
     r"(?:\(\w+ pid=\d+\) ?)?(?:[A-Z]+ \d\d-\d\d [\d:]+ \[[^\]]*\] |\[\d{4}-[^\]]*\] |\d+(?:\.\d+){3} [A-Z] )?"
 )
@@ -46,6 +47,12 @@ class Reply:
         value = self.at(*path)
         return value if isinstance(value, int) else None
 
+    @property
+    def has_result(self) -> bool:
+        """A token, a vector or a score. The token may end the text, which some engines do not count."""
+        places = (("choices", 0, "text"), ("usage", "completion_tokens"), ("data",), ("results",))
+        return self.at("choices", 0, "finish_reason") == "stop" or any(self.at(*each) for each in places)
+
 
 class Ask(Protocol):
     def __call__(self, path: str, body: Mapping[str, object] | None = None) -> Reply:
@@ -59,6 +66,7 @@ class Diagnosis:
     fix: str | None = None
 
 
+COMPLETIONS, EMBEDDINGS, RERANK = "/v1/completions", "/v1/embeddings", "/v1/rerank"
 SHRINK = "Lower context or concurrency, or choose a smaller kv_cache.precision"
 PORT_FIX = "Stop the program that holds the port, or set another server.port."
 FLAG_FIX = "This release of the engine does not take that argument; correct it under backends.NAME.args."
@@ -128,6 +136,9 @@ class Monitor(ABC):
         self.argv = tuple(argv)
         self.phase = "starting the engine"
         self.metrics_path: str | None = "/metrics"
+        self.routes: tuple[str, ...] = (COMPLETIONS, EMBEDDINGS)
+        """Those on which it is safe to ask for a result. `try_out` keeps the one that gives it."""
+        self._prompt = "kvserve:"
         self._found: dict[str, list[re.Match[str]]] = {}
         self._patterns = [(name, re.compile(pattern)) for name, pattern in self.patterns.items()]
         self._causes = [(re.compile(text), fix) for text, fix in {**self.causes, **_COMMON_CAUSES}.items()]
@@ -159,9 +170,33 @@ class Monitor(ABC):
         """The first error with a known cause, or else the first error of any kind."""
         return self._known or (Diagnosis(self._first_error) if self._first_error else None)
 
+    def try_out(self, ask: Ask, model: str) -> Reply | None:
+        """Have the model compute something. The result is the reply that shows it to be broken, if any."""
+        failure = None
+        for route in self.routes:
+            reply = self._compute(ask, model, route)
+            if reply.has_result:
+                self.routes = (route,)
+                return None
+            # A refusal says that the model does something else, such as transcribing speech.
+            failure = failure or (None if reply.status in _REFUSALS else reply)
+        if not failure:
+            self.routes = ()
+        return failure
+
+    def _compute(self, ask: Ask, model: str, route: str, prompt: str | None = None) -> Reply:
+        # Each prompt extends the last: on a hybrid model, llama-server b9222 aborts at one that it holds.
+        if prompt is None:
+            prompt = self._prompt = f"{self._prompt} check"
+        bodies: dict[str, dict[str, object]] = {
+            COMPLETIONS: {"prompt": prompt, "max_tokens": 1, "temperature": 0},
+            RERANK: {"query": prompt, "documents": [prompt]},
+        }
+        return ask(route, {"model": model, **bodies.get(route, {"input": prompt})})
+
     @abstractmethod
     def observe(self, ask: Ask, model: str) -> Observed:
-        """Called once, after the first token."""
+        """Called once, after `try_out`."""
 
     def counters(self, text: str) -> Counters | None:
         """Read the body of `metrics_path`."""
@@ -171,9 +206,13 @@ class Monitor(ABC):
         """Whether `probe` is harmless now."""
         return False
 
-    def probe(self, ask: Ask, model: str) -> Reply:
-        """Have the engine compute one token."""
-        return ask("/v1/completions", {"model": model, "prompt": "1", "max_tokens": 1, "temperature": 0})
+    def probe(self, ask: Ask, model: str, *, clients_wait: bool) -> Reply:
+        """A request that only a working engine answers."""
+        return self._compute(ask, model, self.routes[0], "1")
+
+    def is_paused(self, ask: Ask) -> bool:
+        """Whether the engine says that it was told to rest."""
+        return False
 
     def api_key(self, environment: Mapping[str, str]) -> str | None:
         """The key that reaches the engine past the profile's `api_key_env`, if any."""
@@ -193,8 +232,14 @@ class Monitor(ABC):
                 return value if equals else following
         return None
 
+    def has_flag(self, *flags: str) -> bool:
+        return any(self.value_of(flag) is not None for flag in flags)
+
     def _all(self, name: str) -> list[re.Match[str]]:
         return self._found.get(name, [])
+
+    def _first(self, name: str) -> str | None:
+        return self._found[name][0][1] if self._found.get(name) else None
 
     def _last(self, name: str) -> str | None:
         return self._found[name][-1][1] if self._found.get(name) else None

@@ -1,6 +1,6 @@
 """Tell a hung engine from a busy one. Pure: readings and the time go in, a verdict comes out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvserve.supervise.job import Policy
 
@@ -9,6 +9,7 @@ _BUSY_SHARE = 0.03
 _GPU_PATIENCE = 5
 _CPU_PATIENCE = 30
 """Stall timeouts granted while the engine computes. It has an end, since a hung GPU makes its driver spin."""
+_SLACK_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,18 @@ class HangDetector:
         self._stalled_since: float | None = None
         self._window_start = 0.0
         self._cpu_seconds = 0.0
+        self._last_at: float | None = None
+        self._paused_seconds = 0.0
 
     def judge(self, reading: Reading) -> str | None:
         """Why the engine must be restarted, if it must."""
+        gap = 0 if self._last_at is None else reading.at - self._last_at
+        self._last_at = reading.at
+        # No round takes this long. We were paused ourselves, as by `docker pause`, and the engine with us.
+        if gap > self._policy.interval + 2 * self._policy.timeout + _SLACK_SECONDS:
+            self._paused_seconds += gap
+            return None
+        reading = replace(reading, at=reading.at - self._paused_seconds)
         if reading.fault is None or reading.overloaded:
             self.failures = 0
         else:

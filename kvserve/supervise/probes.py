@@ -21,6 +21,7 @@ class Prober:
         self._engine, self._on_done = engine, on_done
         self._scrape: Call[Reply] | None = None
         self._token: Call[Reply] | None = None
+        self._pause: Call[bool] | None = None
         self._token_is_owed = False
         self._last_progress = self._last_reading = time.monotonic()
         self._cpu = engine.tree.cpu_seconds()
@@ -38,7 +39,7 @@ class Prober:
     def reading(self, alive: Reply) -> Reading:
         engine, now = self._engine, time.monotonic()
         is_scrape_open = self._scrape is not None and not self._scrape.is_done
-        progressed = self._take_scrape() | self._take_token()
+        progressed = self._take_scrape() | self._take_token() | self._take_pause()
         counters = self.counters or Counters()
         if progressed or counters.asleep:
             self._last_progress, self._token_is_owed = now, False
@@ -88,13 +89,33 @@ class Prober:
             self.own_traffic = replace(own, prefix_queries=queries, requests=requests)
         return is_alive(reply)
 
+    def _take_pause(self) -> bool:
+        if self._pause is None or not self._pause.is_done:
+            return False
+        is_paused, self._pause = self._pause.result(), None
+        return is_paused
+
     def _send_token_if_due(self, now: float, *, queued: bool) -> None:
         """Also where requests seem queued: the gauges can stay up after the last one was aborted."""
         engine, job = self._engine, self._engine.job
-        if self._token is not None or now - self._last_progress < job.policy.stall_timeout / 2:
+        if now - self._last_progress < job.policy.stall_timeout / 2:
             return
-        if self._token_is_owed or engine.monitor.may_probe(
-            lambda: queued or engine.tree.has_clients(job.port)
-        ):
-            self._token_is_owed = True
-            self._token = Call(lambda: engine.monitor.probe(engine.client(None), job.model), self._on_done)
+        monitor, ask = engine.monitor, engine.client(None)
+
+        def clients_wait() -> bool:
+            return queued or engine.tree.has_clients(job.port)
+
+        if self._token is None and (self._token_is_owed or monitor.may_probe(clients_wait)):
+            self._token_is_owed, waiting = True, clients_wait()
+            # A request can crash an engine that sleeps.
+            self._token = Call(
+                lambda: (
+                    Reply(200)
+                    if monitor.is_paused(ask)
+                    else monitor.probe(ask, job.model, clients_wait=waiting)
+                ),
+                self._on_done,
+            )
+        elif self._pause is None and (queued or self._token):
+            # A pause also holds up the requests that came before it, ours among them.
+            self._pause = Call(lambda: monitor.is_paused(ask), self._on_done)

@@ -11,7 +11,6 @@ from kvserve.supervise.engine import Engine
 _HEALTH_SECONDS = 30
 """SGLang takes 20 s to answer that it is not ready."""
 _READ_BACK_SECONDS = 60
-_NO_TEXT_MODEL = (400, 404, 405, 501)
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ def await_health(engine: Engine) -> None:
 
 
 def prove(engine: Engine) -> Proof:
-    _require_token(engine)
+    _require_result(engine)
     engine.output.catch_up()
     monitor, ask = engine.monitor, engine.client(_READ_BACK_SECONDS)
     observed = monitor.observe(ask, engine.job.model)
@@ -37,19 +36,12 @@ def prove(engine: Engine) -> Proof:
     return Proof(observed, monitor.counters(metrics.text) if metrics.status == 200 else None)
 
 
-def _require_token(engine: Engine) -> None:
-    ask, model = engine.client(None), engine.job.model
+def _require_result(engine: Engine) -> None:
     for attempt in range(engine.job.policy.failures):
         time.sleep(0.5 if attempt else 0)
-        reply = ask("/v1/completions", {"model": model, "prompt": "A B C", "max_tokens": 1, "temperature": 0})
-        # The token may be the one that ends the text, which some engines do not count.
-        ended = reply.at("choices", 0, "finish_reason") == "stop"
-        if ended or reply.at("choices", 0, "text") or reply.at("usage", "completion_tokens"):
+        if not (reply := engine.monitor.try_out(engine.client(None), engine.job.model)):
             return
-        if reply.status in _NO_TEXT_MODEL and ask("/v1/embeddings", {"model": model, "input": "A"}).at(
-            "data"
-        ):
-            return
+    assert reply
     said = f"status {reply.status}: {' '.join(reply.text.split())[:300]}" if reply.status else "no answer"
     fix = "\nFix: The engine has a key that kvserve lacks; name it in server.api_key_env."
     raise EngineFailed(

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from kvserve.core.observation import Observed, Verified
 from kvserve.supervise.job import Wanted
 
-# Engines exchange these for each other, at the same width.
-_ALIKE = ({"f16", "bf16"}, {"fp8_e4m3", "fp8_ds_mla"}, {"nvfp4", "nvfp4_ds_mla"})
+# Engines exchange these for each other: types of one width, and two names of one attention backend.
+_ALIKE = ({"f16", "bf16"}, {"fp8_e4m3", "fp8_ds_mla"}, {"nvfp4", "nvfp4_ds_mla"}, {"nsa", "dsa"})
 _OVERRIDDEN = "Look for a wrapper script, a config file or a variable that overrides the setting."
 _TOO_SMALL = (
     "Lower context or concurrency, choose a smaller kv_cache.precision, or give the cache more memory."

@@ -8,6 +8,9 @@ It replays their start-up log and metrics. STANDIN in the environment holds its 
   ignore_term   neither process heeds SIGTERM
   setsid        the worker leaves the process group
   no_tokens     /health is 200, but completions are 500
+  routes        the POST routes that it has, if not /v1/completions
+  no_stats      as with vLLM's --disable-log-stats
+POST /pause or /pause_generation holds all requests until /resume or /continue_generation.
 POST /fault/NAME injects: hang, spin, exit, flood, chatter, preempt.
 A prompt "busy N" computes for N seconds.
 """
@@ -29,6 +32,8 @@ IS_SGLANG = SCRIPT.get("engine") == "sglang"
 RECORDINGS = Path(__file__).parent / "recordings"
 RECORDED = "sglang-1.0.1" if IS_SGLANG else "vllm-0.32.0"
 added = Counter()
+resumed = threading.Event()
+resumed.set()
 
 
 def flag(name):
@@ -64,6 +69,9 @@ def metrics():
     def current(sample):
         return f"{sample[1]}{sample[2]}{sample[3]} {float(sample[4]) + added[sample[2]]}"
 
+    if SCRIPT.get("no_stats"):
+        labels = 'handler="/v1/completions",method="POST",status="2xx"'
+        return f"http_requests_total{{{labels}}} {added['request_success_total']}"
     text = (RECORDINGS / f"{RECORDED}-metrics.txt").read_text()
     text = re.sub(r'(?m)^.*finished_reason="(?!length).*\n', "", text)
     return re.sub(r"(?m)^(\w+:)(\w+)(\{.*\}) (\S+)$", current, text)
@@ -89,10 +97,15 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.is_refused():
             return
-        if IS_SGLANG and self.path.startswith("/health"):
+        if IS_SGLANG and self.path.startswith(("/health", "/ready")) and not resumed.is_set():
+            self.answer("", 503)
+            return
+        if IS_SGLANG and self.path.startswith(("/health", "/server_info")):
+            print("scheduler:", self.path, flush=True)
             compute("token")
         info = {"kv_cache_dtype": "fp8_e4m3", "page_size": 16, "disable_radix_cache": False}
         pages = {
+            "/is_paused": {"is_paused": not resumed.is_set()},
             "/v1/models": {"data": [{"max_model_len": 8192 if IS_SGLANG else 2048}]},
             "/server_info": info | {"attention_backend": "torch_native", "max_total_num_tokens": 4096},
         }
@@ -104,10 +117,20 @@ class Handler(BaseHTTPRequestHandler):
             return
         if self.path.startswith("/fault/"):
             self.inject(self.path.removeprefix("/fault/"))
+        elif self.path.startswith(("/pause", "/resume", "/continue")):
+            resumed.clear() if self.path.startswith("/pause") else resumed.set()
+            self.answer({})
+        elif self.path not in SCRIPT.get("routes", ["/v1/completions"]):
+            self.answer({"detail": "Not Found"}, 404)
+        elif self.path != "/v1/completions":
+            print("pooled:", request["input"], flush=True)
+            compute("token")
+            self.answer({"data": [{"data": [0.5]}], "usage": {"prompt_tokens": 1}})
         elif SCRIPT.get("no_tokens"):
             self.answer({"error": "the sampler is broken"}, 500)
         else:
             print("completion:", request["prompt"], flush=True)
+            resumed.wait()
             compute(request["prompt"] if request["prompt"].startswith("busy") else "token")
             added.update(["generation_tokens_total", "prefix_cache_queries_total", "request_success_total"])
             self.answer({"choices": [{"text": "x"}], "usage": {"prompt_tokens": 1, "completion_tokens": 1}})

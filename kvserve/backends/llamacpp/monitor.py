@@ -4,9 +4,20 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from kvserve.backends.monitoring import FLAG_FIX, PORT_FIX, SHRINK, Ask, Monitor, Samples
+from kvserve.backends.monitoring import (
+    COMPLETIONS,
+    EMBEDDINGS,
+    FLAG_FIX,
+    PORT_FIX,
+    RERANK,
+    SHRINK,
+    Ask,
+    Monitor,
+    Reply,
+    Samples,
+)
 from kvserve.core.observation import Counters, Observed
 from kvserve.core.units import MIB
 
@@ -14,8 +25,10 @@ _NAMES = {"f8_e4m3": "fp8_e4m3"}
 # With these the user puts work on the CPU, and the graph's splits no longer tell where attention runs.
 _CPU_ON_PURPOSE = (
     *("-nkvo", "--no-kv-offload", "--offload-kqv", "-ot", "--override-tensor"),
-    *("-cmoe", "--cpu-moe", "-ncmoe", "--n-cpu-moe"),
+    *("-cmoe", "--cpu-moe", "-ncmoe", "--n-cpu-moe", "-ncffn", "--n-cpu-ffn", "--rpc", "--no-op-offload"),
 )
+# Every GPU build has attention kernels for these, so further splits come from other operations.
+_USUAL_PAIRS = (("f16", "f16"), ("q8_0", "q8_0"))
 _REFETCH = "The file is damaged or no GGUF; download it again."
 
 
@@ -29,7 +42,7 @@ class LlamaServerMonitor(Monitor):
         "layers": r"offloaded (\d+)/(\d+) layers to GPU",
         "flash": r"llama_context: flash_attn += (\w+)",
         "resolved": r"Flash Attention (?:(?:was auto|not supported), set to )?(enabled|disabled)",
-        "splits": r"graph.{0,80}splits = (?:\d+ / |\d+ \(with bs=\d+\), )?(\d+)",
+        "splits": r"graph.{0,80}splits = (?:(\d+)(?: / | \(with bs=\d+\), ))?(\d+)",
         "pool": r"llama_context: n_ctx += (\d+)",
         "slot": r"(?:n_ctx_slot|new slot, n_ctx) = (\d+)",
         "slots": r"(?:n_slots|n_seq_max) += (\d+)",
@@ -60,6 +73,10 @@ class LlamaServerMonitor(Monitor):
     def __init__(self, argv: Sequence[str] = ()) -> None:
         super().__init__(argv)
         self._reads_draft = False
+        if self.has_flag("--rerank", "--reranking"):
+            self.routes = (RERANK,)
+        elif self.has_flag("--embedding", "--embeddings") and self.value_of("--embedding") != "false":
+            self.routes = (EMBEDDINGS,)
         if self.value_of("--sleep-idle-seconds") not in (None, "-1"):
             self.metrics_path = None  # a scrape counts as work, and would keep it awake
 
@@ -78,24 +95,33 @@ class LlamaServerMonitor(Monitor):
             self._found.clear()  # what came before was a trial run of --fit
         super().read(line)
 
+    def try_out(self, ask: Ask, model: str) -> Reply | None:
+        """A client that came first has tried it out, and our prompt could take its slot."""
+        if any(slot.get("id_task", -1) >= 0 for slot in self._slots(ask)):
+            self.routes = ()
+        return super().try_out(ask, model)
+
+    def _slots(self, ask: Ask) -> list[dict[str, Any]]:
+        slots = ask("/slots").at()
+        return [slot for slot in slots if isinstance(slot, dict)] if isinstance(slots, list) else []
+
     def observe(self, ask: Ask, model: str) -> Observed:
         context = ask("/props").number_at("default_generation_settings", "n_ctx") or self._count("slot")
         return replace(self._from_log(context), prefix_caching=self._reuses_prefix(ask, model))
 
     def _reuses_prefix(self, ask: Ask, model: str) -> bool | None:
-        """No line or endpoint says so; but the cache is still empty, so a trial evicts nothing."""
-        request = {"model": model, "prompt": "1 2 3 4 5 6", "max_tokens": 1, "temperature": 0}
-        first, second = (ask("/v1/completions", request).number_at("timings", "prompt_n") for _ in range(2))
-        if first is None or second is None:
+        """No line or endpoint says so; but a prompt that extends our first one shows it."""
+        if self.routes != (COMPLETIONS,) or any(slot.get("is_processing") for slot in self._slots(ask)):
             return None
-        # Recurrent and sliding layers reuse a prefix only from a checkpoint, which a short prompt lacks.
-        is_dense = len(self._all("cache")) == 1 and not self._buffers("RS")
-        return True if second < first else (False if is_dense else None)
+        reply = self._compute(ask, model, COMPLETIONS)
+        computed, length = reply.number_at("timings", "prompt_n"), reply.number_at("usage", "prompt_tokens")
+        return None if computed is None or length is None else computed < length
 
     def _from_log(self, context: int | None) -> Observed:
         cache = next(iter(self._all("cache")), None)
         pool = int(cache[1]) * int(cache[3] or 1) if cache else self._count("pool")
-        fused = self._last("resolved") or self._last("flash")
+        # The first context is the model's. Later ones predict drafts or encode images.
+        fused = self._first("resolved") or self._first("flash")
         return Observed(
             k=_NAMES.get(cache[4], cache[4]) if cache else None,
             v=_NAMES.get(cache[5], cache[5]) if cache else None,
@@ -136,16 +162,21 @@ class LlamaServerMonitor(Monitor):
     def _attention_on_gpu(self) -> bool | None:
         if self._gpu_layers() == 0:
             return False
-        if self._gpu_layers() != "all" or any(self.value_of(flag) is not None for flag in _CPU_ON_PURPOSE):
+        if self._gpu_layers() != "all" or self.has_flag(*_CPU_ON_PURPOSE):
             return None
         if "CPU" in self._buffers("KV"):
             return False
-        splits, layers = self._count("splits"), sum(int(match[2]) for match in self._all("cache"))
-        # The input and each GPU make one split; a layer whose attention goes to the CPU adds two.
-        extra = splits - len({"CPU", *self._buffers("model")}) if splits else None
-        if extra is None or 0 < extra < 2 * layers:
+        caches = self._all("cache")
+        if not (caches and self._all("splits")):
             return None
-        return extra <= 0
+        for_prompts, splits = self._all("splits")[0].groups()
+        # The input and each GPU make one split; a layer whose attention goes to the CPU adds two.
+        extra = int(splits) - len({"CPU", *self._buffers("model")})
+        if extra <= 0:
+            return True
+        # Weights in host RAM are sent to the GPU for a prompt, so there the two counts differ.
+        has_other_cause = for_prompts not in (None, splits) or caches[0].group(4, 5) in _USUAL_PAIRS
+        return None if has_other_cause or extra < 2 * sum(int(cache[2]) for cache in caches) else False
 
     def counters(self, text: str) -> Counters:
         samples = Samples(text, "llamacpp:")

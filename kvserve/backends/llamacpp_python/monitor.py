@@ -1,7 +1,7 @@
 """Reading llama-cpp-python's server. It logs as llama.cpp does, and has no health or metrics route."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from kvserve.backends.llamacpp.monitor import LlamaServerMonitor
 from kvserve.backends.monitoring import SHRINK, Ask
@@ -26,6 +26,9 @@ class LlamaCppPythonMonitor(LlamaServerMonitor):
     def __init__(self, argv: Sequence[str] = ()) -> None:
         super().__init__(argv)
         self.metrics_path = None
+
+    def _slots(self, ask: Ask) -> list[dict[str, Any]]:
+        return []
 
     def observe(self, ask: Ask, model: str) -> Observed:
         return self._from_log(self._count("pool"))

@@ -1,6 +1,6 @@
 """Reading SGLang. Its /health computes a token, and gives 503 after any 20 s with no output."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 from kvserve.backends.monitoring import FLAG_FIX, SHRINK, Ask, Monitor, Reply, Samples
@@ -23,7 +23,7 @@ class SglangMonitor(Monitor):
     alive_path = "/v1/models"
     has_workers = True
     patterns: ClassVar = {
-        "dtype": r"(?:KV Cache is allocated\. dtype|Using KV cache dtype): torch\.(\w+)",
+        "dtype": r"(?:KV Cache (?:is allocated|VA upper bound)\. dtype|Using KV cache dtype): torch\.(\w+)",
         "tokens": r"max_total_num_tokens=(\d+), chunked_prefill_size",
         "context": r"max_running_requests=\d+, context_len=(\d+)",
         "requests": r"max_running_requests=(\d+), context_len",
@@ -52,23 +52,34 @@ class SglangMonitor(Monitor):
         r"The memory capacity is unbalanced": "Another program holds memory on one of the GPUs; stop it.",
     }
 
+    def __init__(self, argv: Sequence[str] = ()) -> None:
+        super().__init__(argv)
+        self._failed_check = False
+
+    def try_out(self, ask: Ask, model: str) -> Reply | None:
+        """Its own check knows what to send to a model that embeds, and to half of a disaggregated pair."""
+        reply = ask("/health_generate")
+        return None if reply.status == 200 else reply
+
     def observe(self, ask: Ask, model: str) -> Observed:
-        info = ask("/server_info")
-        info = ask("/get_server_info") if info.status == 404 else info
+        info = _server_info(ask)
         kind = self._cache_type(info.at("kv_cache_dtype"))
         tokens = info.number_at("max_total_num_tokens") or self._count("tokens")
         promised = self._count("context") or ask("/v1/models").number_at("data", 0, "max_model_len")
         # It starts with a pool below the context, and then refuses the requests that do not fit.
         context = min(promised, tokens) if promised and tokens else None
+        # Each replica logs its own pool and its own cap, and a request cannot span two pools.
+        replicas, cap = _replicas(info), self._count("requests")
+        fitting = tokens / context if tokens and context else None
         on_gpu = None if self._last("device") is None else self._last("device") == "gpu"
         no_radix, weights = info.at("disable_radix_cache"), self._last("weights")
         return Observed(
             k=kind,
             v=kind,
             context=context,
-            capacity_tokens=tokens,
-            concurrency=tokens / context if tokens and context else None,
-            max_requests=self._count("requests"),
+            capacity_tokens=tokens and tokens * replicas,
+            concurrency=int(fitting) * replicas if fitting and replicas > 1 else fitting,
+            max_requests=cap and cap * replicas,
             attention_backend=info.at("attention_backend") or info.at("decode_attention_backend"),
             attention_on_gpu=on_gpu,
             block_size=info.number_at("page_size"),
@@ -80,10 +91,13 @@ class SglangMonitor(Monitor):
         )
 
     def _cache_type(self, asked: object) -> str | None:
-        stored = self._last("dtype")
-        if stored and asked in NOMINAL_BITS and asked not in _TORCH_NAMES.values():
-            return str(asked)  # block-scaled types are logged as the type that their bytes are kept in
-        return _TORCH_NAMES.get(stored or "")
+        """A draft model's pool, or an indexer's, can have another type than the model's."""
+        stored = [_TORCH_NAMES.get(match[1]) for match in self._all("dtype")]
+        # Block-scaled types are logged as the type that their bytes are kept in.
+        is_scaled = asked in NOMINAL_BITS and asked not in _TORCH_NAMES.values()
+        return (
+            str(asked) if stored and (is_scaled or (asked and asked in stored)) else next(iter(stored), None)
+        )
 
     def _cache_bytes(self, ask: Ask, info: Reply) -> int | None:
         exact = Samples(ask("/metrics").text, "sglang:").highest("kv_cache_memory_usage_gb")
@@ -117,9 +131,28 @@ class SglangMonitor(Monitor):
     def may_probe(self, clients_wait: Callable[[], bool]) -> bool:
         return True
 
-    def probe(self, ask: Ask, model: str) -> Reply:
-        """Its own probe, which the scheduler drops while it has work for users."""
-        return ask("/health_generate")
+    def probe(self, ask: Ask, model: str, *, clients_wait: bool) -> Reply:
+        """The scheduler answers /server_info even while paused, and takes no cache for it.
+
+        Its own check also covers the detokenizer. But that fails in a pause, which /ready tells of, and
+        on an idle engine it takes a page. A failed check turns /ready off too, so it is repeated.
+        """
+        if not (self._failed_check or (clients_wait and ask("/ready").status == 200)):
+            return _server_info(ask)
+        reply = ask("/health_generate")
+        self._failed_check = reply.status != 200
+        return reply
+
+
+def _server_info(ask: Ask) -> Reply:
+    info = ask("/server_info")
+    return ask("/get_server_info") if info.status == 404 else info
+
+
+def _replicas(info: Reply) -> int:
+    """Before 1.0, dp_size also counts the replicas of data-parallel attention."""
+    sizes = [info.number_at(name) or 1 for name in ("dp_size", "attn_dp_size")]
+    return max(sizes) if info.at("enable_dp_attention") else sizes[0] * sizes[1]
 
 
 MONITOR = SglangMonitor

@@ -1,15 +1,22 @@
 """Reading vLLM. Its API process answers /health and /metrics even while the engine core is frozen."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
-from kvserve.backends.monitoring import SHRINK, Ask, Monitor, Samples, whole
+from kvserve.backends.monitoring import COMPLETIONS, EMBEDDINGS, SHRINK, Ask, Monitor, Samples, whole
 from kvserve.core.names import NOMINAL_BITS
 from kvserve.core.observation import Counters, Observed
 from kvserve.core.units import GIB
 
 _NAMES = {"fp8": "fp8_e4m3", "bfloat16": "bf16", "float16": "f16", "float32": "f32"}
-_RECURRENT_BACKENDS = ("GDN", "MAMBA", "LINEAR", "SHORT_CONV", "KDA")
+# Recurrent layers, and the side caches of sparse attention, are listed as attention too.
+_SIDE_BACKEND = re.compile("GDN|MAMBA|LINEAR|CONV|KDA|INDEX|Compressor|TAIL|SUMMARY|SPARSE_SWA")
+_ENCODER = re.compile("vis(?:ion|ual)|audio|speech|sound|image|tower|encoder|vpm|vit\\b")
+_OWN_NAMES = {"ROCM_AITER_FA": "FLASH_ATTN", "ROCM_AITER_TRITON_MLA": "AITER_TRITON_MLA"}
+"""Backends that call themselves by another name than the one that selects them."""
+# Such a server takes requests from its router, and some connectors raise on any other.
+_HALF_OF_A_PAIR = re.compile(r"\b(?:kv_producer|kv_consumer|ec_producer)\b")
 # From here on a block that holds no prefix is the first to be reused (v1/core/block_pool.py).
 _PROBES_EVICT_NOTHING = (0, 26)
 _OTHER_TYPE = "Choose another kv_cache.precision, or leave attention_backend and kv_cache.block_size unset."
@@ -26,7 +33,8 @@ class VllmMonitor(Monitor):
         "device": r", device_config=(\w+),",
         "stored": r"Using (\w+) data type to store kv cache",
         "backend": r"Using (?:AttentionBackendEnum\.(\w+) backend\.|(\w+) attention backend)",
-        "layers": r"attention +\| +\d+ \| (\w+)(?: \[kv_cache=(\w+))?",
+        "table": r"Backends selected for (.+)",
+        "layers": r"attention +\| +\d+ \| (\w+)(?: \[kv_cache=(\w+)\])? *(?:\| (.*))?",
         "tokens": r"KV cache size: ([\d,]+) tokens",
         "concurrency": r"Maximum concurrency for ([\d,]+) tokens per request: ([\d.]+)x",
         "weights": r"Model loading took ([\d.]+) ?GiB",
@@ -65,6 +73,18 @@ class VllmMonitor(Monitor):
         r"Failed to infer device type": "vLLM sees no GPU; check the driver, or use --backend llamacpp.",
     }
 
+    def __init__(self, argv: Sequence[str] = ()) -> None:
+        super().__init__(argv)
+        is_paired = _HALF_OF_A_PAIR.search(" ".join(argv))
+        self.routes = () if is_paired else (COMPLETIONS, EMBEDDINGS, "/pooling")
+        self._pause_routes = ["is_paused", "is_sleeping"]
+
+    def read(self, line: str) -> None:
+        tables = self._all("table")
+        is_drafts_row = " | " in line and tables and tables[-1][1] != tables[0][1]
+        if not is_drafts_row:
+            super().read(line)
+
     def observe(self, ask: Ask, model: str) -> Observed:
         config = next(iter(Samples(ask("/metrics").text, "vllm:").each("cache_config_info")), ({}, 0))[0]
         kind, backend = self._cache_type(config.get("cache_dtype")), self._backend()
@@ -89,22 +109,41 @@ class VllmMonitor(Monitor):
 
     def _cache_type(self, labelled: str | None) -> str | None:
         """The layers' own word comes first: a worker can change the type behind the API process."""
-        in_layers = next((match[2] for match in self._all("layers") if match[2]), None)
-        name = in_layers or self._last("stored") or labelled or self._last("asked")
+        in_layers = next((match[2] for match in self._model_rows() if match[2]), None)
+        drafts_own = "kv_cache_dtype" in (self.value_of("--speculative-config") or "")
+        name = in_layers or (None if drafts_own else self._last("stored")) or labelled or self._last("asked")
         if name == "auto":
             may_be_fp8 = (self._last("quantization") or "").startswith(("compressed", "modelopt"))
             name = None if may_be_fp8 and not self._all("layers") else self._last("dtype")
         name = _NAMES.get(name or "", name)
         return name if name in NOMINAL_BITS else None
 
+    def _model_rows(self) -> list[re.Match[str]]:
+        """The rows of the layer table that hold the language model's attention."""
+        rows = [row for row in self._all("layers") if not _SIDE_BACKEND.search(row[1])]
+        # One row lists all modules with the same backend, so it can hold the model's and an encoder's.
+        decoding = [row for row in rows if not all(map(_ENCODER.search, re.split(r", (?=\D)", row[3] or "")))]
+        return decoding or rows
+
     def _backend(self) -> str | None:
-        names = [match[1] or match[2] for match in (*self._all("layers"), *self._all("backend"))]
-        return next((name for name in names if not name.startswith(_RECURRENT_BACKENDS)), None)
+        names = [row[1] for row in self._model_rows()]
+        names += [match[1] or match[2] for match in self._all("backend")]
+        asked = (self.value_of("--attention-backend") or "").upper()
+        if _OWN_NAMES.get(asked) in names or asked in names:
+            return asked
+        return next((name for name in names if not _SIDE_BACKEND.search(name)), None)
 
     def counters(self, text: str) -> Counters:
         samples = Samples(text, "vllm:")
         usage, queries = samples.highest("kv_cache_usage_perc"), samples.total("prefix_cache_queries_total")
         sleep = samples.each("engine_sleep_state")
+        if usage is None:
+            # With --disable-log-stats only the web server counts, and a probe can wait behind any backlog.
+            answered = Samples(text, "http_").each("requests_total")
+            done = (
+                n for labels, n in answered if (labels.get("method"), labels.get("status")) == ("POST", "2xx")
+            )
+            return Counters(progress=(sum(done),))
         return Counters(
             cache_usage=usage,
             running=samples.total("num_requests_running"),
@@ -125,7 +164,14 @@ class VllmMonitor(Monitor):
     def may_probe(self, clients_wait: Callable[[], bool]) -> bool:
         """Older releases take the probe's block from a cached prefix, so there it needs a reason."""
         releases = [(int(match[1]), int(match[2])) for match in self._all("release")]
-        return all(release >= _PROBES_EVICT_NOTHING for release in releases) or clients_wait()
+        is_harmless = all(release >= _PROBES_EVICT_NOTHING for release in releases)
+        return bool(self.routes) and (is_harmless or clients_wait())
+
+    def is_paused(self, ask: Ask) -> bool:
+        """No metric tells of /pause. A server that lacks these routes cannot be paused, and is asked once."""
+        replies = {name: ask(f"/{name}") for name in self._pause_routes}
+        self._pause_routes = [name for name, reply in replies.items() if reply.status != 404]
+        return any(reply.at(name) is True for name, reply in replies.items())
 
 
 MONITOR = VllmMonitor
