@@ -170,6 +170,9 @@ class Monitor(ABC):
         """The first error with a known cause, or else the first error of any kind."""
         return self._known or (Diagnosis(self._first_error) if self._first_error else None)
 
+    def keep_clear_of_clients(self, ask: Ask, clients_wait: bool) -> None:  # noqa: B027
+        """Drop `routes` where a request could cut an earlier client's stream, or take its slot."""
+
     def try_out(self, ask: Ask, model: str) -> Reply | None:
         """Have the model compute something. The result is the reply that shows it to be broken, if any."""
         failure = None

@@ -25,6 +25,8 @@ class Observed:
     weights_bytes: int | None = None
     kv_bytes: int | None = None
     """Like `weights_bytes`: on the fullest GPU, or in host RAM where none is used."""
+    replicas: int | None = None
+    """Caches that each serve their own requests. The figures above are those of one."""
 
 
 @dataclass(frozen=True)

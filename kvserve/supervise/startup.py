@@ -28,9 +28,11 @@ def await_health(engine: Engine) -> None:
 
 
 def prove(engine: Engine) -> Proof:
+    monitor, ask = engine.monitor, engine.client(_READ_BACK_SECONDS)
+    engine.output.catch_up()
+    monitor.keep_clear_of_clients(ask, engine.tree.has_clients(engine.job.port))
     _require_result(engine)
     engine.output.catch_up()
-    monitor, ask = engine.monitor, engine.client(_READ_BACK_SECONDS)
     observed = monitor.observe(ask, engine.job.model)
     metrics = ask(monitor.metrics_path) if monitor.metrics_path else Reply(None)
     return Proof(observed, monitor.counters(metrics.text) if metrics.status == 200 else None)

@@ -41,6 +41,10 @@ def verify(wanted: Wanted, observed: Observed) -> tuple[Verified, ...]:
     if fitting and observed.context:
         fitting = round(fitting * observed.context / settings.context, 2)
         fitting = min(fitting, observed.max_requests or fitting)
+    replicas = observed.replicas or 1
+    if fitting and replicas > 1:
+        fitting = int(fitting) * replicas  # a request cannot span two caches
+    capacity = observed.capacity_tokens and observed.capacity_tokens * replicas
     needed = settings.context * settings.concurrency
     rows = [
         same("k"),
@@ -51,8 +55,8 @@ def verify(wanted: Wanted, observed: Observed) -> tuple[Verified, ...]:
         row(
             "capacity_tokens",
             needed,
-            observed.capacity_tokens,
-            (observed.capacity_tokens or 0) >= needed or (fitting or 0) >= settings.concurrency,
+            capacity,
+            (capacity or 0) >= needed or (fitting or 0) >= settings.concurrency,
         ),
         same("attention_backend" if _has_backends(wanted, observed) else "flash_attention"),
         *([same("block_size")] if settings.block_size or observed.block_size else []),

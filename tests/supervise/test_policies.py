@@ -54,6 +54,13 @@ def test_when_an_engine_counts_as_hung():
     assert restart_time(fault="no answer", overloaded=True, cpu_seconds=5) == 600
 
 
+def test_time_in_which_kvserve_was_paused_too_does_not_count():
+    detector = HangDetector(replace(POLICY, failures=1), on_gpu=True)
+    assert not any(detector.judge(Reading(at, has_work=True)) for at in range(0, 61, 5))
+    assert not detector.judge(Reading(5000, has_work=True, fault="no answer"))
+    assert next(at for at in range(5005, 9000, 5) if detector.judge(Reading(at, has_work=True))) == 5060
+
+
 def test_the_default_deadline_outlasts_a_first_compilation():
     assert make_job(planned("sglang")).policy.startup_timeout > 2 * 7 * 60
 

@@ -15,7 +15,6 @@ from kvserve.backends.monitoring import (
     SHRINK,
     Ask,
     Monitor,
-    Reply,
     Samples,
 )
 from kvserve.core.observation import Counters, Observed
@@ -95,11 +94,9 @@ class LlamaServerMonitor(Monitor):
             self._found.clear()  # what came before was a trial run of --fit
         super().read(line)
 
-    def try_out(self, ask: Ask, model: str) -> Reply | None:
-        """A client that came first has tried it out, and our prompt could take its slot."""
+    def keep_clear_of_clients(self, ask: Ask, clients_wait: bool) -> None:
         if any(slot.get("id_task", -1) >= 0 for slot in self._slots(ask)):
             self.routes = ()
-        return super().try_out(ask, model)
 
     def _slots(self, ask: Ask) -> list[dict[str, Any]]:
         slots = ask("/slots").at()

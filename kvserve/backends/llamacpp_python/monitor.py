@@ -1,7 +1,7 @@
 """Reading llama-cpp-python's server. It logs as llama.cpp does, and has no health or metrics route."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from kvserve.backends.llamacpp.monitor import LlamaServerMonitor
 from kvserve.backends.monitoring import SHRINK, Ask
@@ -13,6 +13,7 @@ class LlamaCppPythonMonitor(LlamaServerMonitor):
     ready_path = "/openapi.json"
     alive_path = "/openapi.json"
     key_variable = "API_KEY"
+    patterns: ClassVar = LlamaServerMonitor.patterns | {"served": r'"POST /v1/\S+ HTTP/[\d.]+" 200'}
     causes: ClassVar = LlamaServerMonitor.causes | {
         r"ValueError: Failed to (?:create llama_context|load model from file)": (
             "The reason is only logged with --verbose true; take --verbose out of backends.NAME.args."
@@ -27,8 +28,9 @@ class LlamaCppPythonMonitor(LlamaServerMonitor):
         super().__init__(argv)
         self.metrics_path = None
 
-    def _slots(self, ask: Ask) -> list[dict[str, Any]]:
-        return []
+    def keep_clear_of_clients(self, ask: Ask, clients_wait: bool) -> None:
+        if clients_wait or self._all("served"):
+            self.routes = ()
 
     def observe(self, ask: Ask, model: str) -> Observed:
         return self._from_log(self._count("pool"))

@@ -68,18 +68,15 @@ class SglangMonitor(Monitor):
         promised = self._count("context") or ask("/v1/models").number_at("data", 0, "max_model_len")
         # It starts with a pool below the context, and then refuses the requests that do not fit.
         context = min(promised, tokens) if promised and tokens else None
-        # Each replica logs its own pool and its own cap, and a request cannot span two pools.
-        replicas, cap = _replicas(info), self._count("requests")
-        fitting = tokens / context if tokens and context else None
         on_gpu = None if self._last("device") is None else self._last("device") == "gpu"
         no_radix, weights = info.at("disable_radix_cache"), self._last("weights")
         return Observed(
             k=kind,
             v=kind,
             context=context,
-            capacity_tokens=tokens and tokens * replicas,
-            concurrency=int(fitting) * replicas if fitting and replicas > 1 else fitting,
-            max_requests=cap and cap * replicas,
+            capacity_tokens=tokens,
+            concurrency=tokens / context if tokens and context else None,
+            max_requests=self._count("requests"),
             attention_backend=info.at("attention_backend") or info.at("decode_attention_backend"),
             attention_on_gpu=on_gpu,
             block_size=info.number_at("page_size"),
@@ -88,6 +85,7 @@ class SglangMonitor(Monitor):
             # On the CPU that figure is a difference of free host RAM, which others change too.
             weights_bytes=round(float(weights) * GIB) if weights and on_gpu else None,
             kv_bytes=self._cache_bytes(ask, info),
+            replicas=_replicas(info) if info.at("dp_size") else None,
         )
 
     def _cache_type(self, asked: object) -> str | None:

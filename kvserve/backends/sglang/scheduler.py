@@ -7,7 +7,7 @@ from kvserve.backends.records import Request
 from kvserve.backends.sglang import passed
 from kvserve.backends.sglang.attention import PLAIN, Kernels
 from kvserve.core.releases import ALL_RELEASES, Releases
-from kvserve.core.units import GIB, MIB
+from kvserve.core.units import GIB, MIB, round_up
 
 _UNCHUNKED_TOKENS = 16384
 _SMALL_GRAPH_SIZES = (
@@ -56,9 +56,16 @@ def nominal_bytes(request: Request) -> int | None:
 
 
 def running_cap(request: Request) -> int | None:
-    """SGLang's own cap is 2048 at the least."""
-    options = request.options
-    return options.max_requests or (options.concurrency if options.concurrency > 2048 else None)
+    """None where SGLang's own cap lets the concurrency through. It divides a cap among the replicas."""
+    options, own = request.options, 2048
+    if request.passed.last("--speculative-algorithm", "--speculative-draft-model-path"):
+        own = 48
+    elif request.model.family == "deepseek_v4":
+        own = 256
+    needed = round_up(options.concurrency, passed.attention_replicas(request))
+    if options.max_requests:
+        return needed if options.concurrency <= options.max_requests < needed else options.max_requests
+    return needed if needed > own else None
 
 
 def asked_schedule(request: Request) -> Schedule:
