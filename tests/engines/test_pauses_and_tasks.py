@@ -9,7 +9,7 @@ import pytest
 
 from kvserve.model.hub import downloaded_snapshot
 from tests.engines.cpu import cpu_changes
-from tests.supervise.harness import running
+from tests.supervise.harness import running, write_profile
 from tests.support import ROOT, unavailable
 
 pytestmark = [pytest.mark.engines, pytest.mark.slow, pytest.mark.timeout(3600)]
@@ -18,13 +18,13 @@ STALL_SECONDS = 8
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
-def serving(backend, folder, *args, env=None, changes=None):
+def serving(backend, folder, *args, env=None, profile=ROOT / "profiles/quickstart.yaml"):
     own = cpu_changes(backend, folder)
     own[f"backends.{backend}.args"] += args
     own[f"backends.{backend}.env"] |= env or {}
-    own |= {"health": {"interval": 1, "stall_timeout": STALL_SECONDS}} | (changes or {})
+    own |= {"health": {"interval": 1, "stall_timeout": STALL_SECONDS}}
     options = [word for key, value in own.items() for word in ("--set", f"{key}={json.dumps(value)}")]
-    return running(ROOT / "profiles/quickstart.yaml", *options)
+    return running(profile, *options)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,8 @@ def test_a_paused_engine_is_left_alone(backend, args, pause, resume, smollm2, tm
 
 def test_a_reranker_gets_ready(tmp_path):
     folder = downloaded_snapshot(RERANKER, "main") or unavailable(f"{RERANKER} is not downloaded")
-    with serving("vllm", tmp_path, changes={"model": {"hf": str(folder)}, "context": 512}) as up:
+    profile = write_profile(tmp_path, {"model": str(folder), "context": 512, "gpus": "none"})
+    with serving("vllm", tmp_path, profile=profile) as up:
         record = up.ready(seconds=START_SECONDS)
         documents = ["Cats sleep a lot.", "Paris is the capital of France."]
         reply = up.post("/v1/rerank", model=record.model, query="France's capital?", documents=documents)
