@@ -119,7 +119,7 @@ TABLE = (
         "concurrency",
         lambda d: server.slot_count(d.request),
         as_int,
-        "Or max_requests, if higher.",
+        "Or max_requests, if higher. Further requests wait; a bare server runs 4 that share one context.",
     ),
     Flag(
         "--kv-unified",
@@ -158,7 +158,7 @@ TABLE = (
         "--fit",
         None,
         lambda _: "off",
-        note="Else the engine drops context or layers unasked.",
+        note="Else the engine drops context or layers unasked. The check refuses what does not fit.",
         releases=_since("--fit"),
     ),
     Flag(
@@ -233,12 +233,17 @@ TABLE = (
         _write_trained_length,
         note="With RoPE scaling: else the server caps each request at the trained length.",
     ),
-    Flag("--metrics", None, lambda _: True, note="For `status` and hang detection."),
+    Flag(
+        "--metrics",
+        None,
+        lambda _: True,
+        note="For `status` and hang detection. It opens /metrics, behind the API key.",
+    ),
     Flag(
         "--verbosity",
         None,
         lambda _: 4,
-        note="Only then does the log show the cache.",
+        note="Only then does the log show the cache. It logs more for each request, but no prompts.",
         releases=Releases(since="b8647"),
     ),
 )

@@ -1,12 +1,12 @@
 """Findings that hold for llama.cpp behind either server."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from kvserve.backends.llamacpp import attention, cache, rules
 from kvserve.backends.llamacpp.memory import layers_on_gpu
 from kvserve.backends.llamacpp.runtime import Runtime
 from kvserve.backends.records import Decision
-from kvserve.core.findings import Finding
+from kvserve.core.findings import Finding, Severity
 from kvserve.core.units import format_size
 
 
@@ -117,6 +117,19 @@ def _review_source(runtime: Runtime) -> Iterator[Finding]:
             field="model.revision",
             fix="Use `up`, or download the file and name it as model.gguf.",
         )
+
+
+def withheld(names: Sequence[str], key_variable: str) -> Finding:
+    message = f"The engine will not see {', '.join(names)}."
+    if key_variable not in names:
+        return rules.SETTINGS_IGNORED.found(message)
+    return rules.SETTINGS_IGNORED.found(
+        f"{message} It will ask clients for no key.",
+        field="server.api_key_env",
+        fix="To require that key, name its variable.",
+        set={"server.api_key_env": key_variable},
+        severity=Severity.WARNING,
+    )
 
 
 def idle(key: str, reason: str) -> Finding:

@@ -166,6 +166,24 @@ SHARED_POOL = Rule(
     "them: once the pool is full, every running request fails with HTTP 500.",
     "Runs of b9222 and 1.0",
 )
+ONE_SLOT = Rule(
+    "llamacpp-one-slot",
+    Severity.INFO,
+    "A second request waits for the first",
+    "A bare llama-server runs 4 requests in one context, and fails them all once they overfill it. kvserve "
+    "gives each running request a whole context. Prefixes are reused about as well either way, from "
+    "`kv_cache.offload`. Set `concurrency` for more slots, or `max_requests: 4` for the bare server's.",
+    "tools/server/server.cpp in 1.0; runs of b9222 and 1.0",
+    Releases(since="b6999"),
+)
+NO_LOGPROBS = Rule(
+    "llamacpp-logprobs-off",
+    Severity.INFO,
+    "llama-cpp-python gives no logprobs",
+    "By default it keeps the logits of the whole context, which take 18.5 GiB of RAM for a Qwen model at "
+    "32k. kvserve turns that off, and a request for logprobs then gets HTTP 500.",
+    "llama_cpp/llama.py in 0.3.38; a run of 0.3.38",
+)
 CONTEXT_ROUNDED = Rule(
     "llamacpp-context-rounded",
     Severity.INFO,
@@ -261,7 +279,7 @@ SETTINGS_IGNORED = Rule(
     Severity.INFO,
     "Variables or a config file are kept from the engine",
     "The engine would take settings from them that the check has not seen. What the server needs belongs "
-    "in the profile's `args` or `env`.",
+    "in the profile's `args` or `env`. For an API key this is a warning, since the server then takes anyone.",
     "common/arg.cpp in 1.0; llama_cpp/server/__main__.py in 0.3.38; runs of both",
 )
 SETTINGS_UNCHECKED = Rule(

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from kvserve.backends.llamacpp import cache, flags, rules, server
 from kvserve.backends.llamacpp.build import SYSTEM_CONFIG
-from kvserve.backends.llamacpp.review import idle
+from kvserve.backends.llamacpp.review import idle, withheld
 from kvserve.backends.llamacpp.runtime import Runtime
 from kvserve.backends.records import Decision, Request
 from kvserve.core.findings import Finding, Severity
 
 _MULTIMODAL_ROPE = ("qwen2vl", "qwen25vl", "qwen3vl", "qwen35", "paddleocr")
+_SLOT_KEYS = ("concurrency", "max_requests")
 _SWITCHES = ("LLAMA_API_KEY", "LLAMA_ATTN_ROT_DISABLE", "LLAMA_KV_ROWS_DISABLE", "LLAMA_SET_ROWS")
 
 
@@ -56,6 +57,8 @@ def _review_slots(runtime: Runtime, decision: Decision) -> Iterator[Finding]:
             fix="Remove max_requests, and further requests wait for a slot.",
             set={"max_requests": None},
         )
+    elif runtime.release in rules.ONE_SLOT.releases and not any(map(decision.options.sets, _SLOT_KEYS)):
+        yield rules.ONE_SLOT.found("One request runs at a time, and others wait.", field="concurrency")
 
 
 def _is_trimmed(runtime: Runtime, decision: Decision) -> bool:
@@ -148,7 +151,7 @@ def _review_outside_settings(runtime: Runtime) -> Iterator[Finding]:
     ]
     ignored += ["your llama.cpp/config.ini"] if config_keys(runtime, "user") else []
     if ignored:
-        yield rules.SETTINGS_IGNORED.found(f"The engine will not see {', '.join(ignored)}.")
+        yield withheld(ignored, "LLAMA_API_KEY")
     if keys := config_keys(runtime, "system"):
         yield rules.SETTINGS_UNCHECKED.found(
             f"{SYSTEM_CONFIG} sets {', '.join(keys)}.", fix="Move those settings into the profile."

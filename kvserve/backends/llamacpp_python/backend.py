@@ -8,7 +8,7 @@ from kvserve.backends.arguments import Passed
 from kvserve.backends.base import device_environment
 from kvserve.backends.llamacpp import cache, rules, runtime
 from kvserve.backends.llamacpp.engine import LlamaEngine
-from kvserve.backends.llamacpp.review import review_engine
+from kvserve.backends.llamacpp.review import review_engine, withheld
 from kvserve.backends.llamacpp_python import flags, package
 from kvserve.backends.records import Decision, Engine, Request
 from kvserve.core.findings import Finding, Severity
@@ -99,6 +99,11 @@ class LlamaCppPython(LlamaEngine):
                 field="model.gguf",
                 fix="Use `up`, or download the files and name the first as model.gguf.",
             )
+        if not request.passed.last("--logits_all", "--draft_model"):
+            yield rules.NO_LOGPROBS.found(
+                "Requests for logprobs fail, since the logits of the context are not kept.",
+                fix="If clients need them, add --logits_all true to args.",
+            )
         yield from self._review_outside_settings(request)
 
     def launch(self, decision: Decision) -> Launch:
@@ -142,7 +147,7 @@ class LlamaCppPython(LlamaEngine):
         inherited = self._settings_among(request, request.environment) - env.keys()
         inherited -= {"API_KEY"} if request.options.server.api_key_env else set()
         if inherited and request.machine.is_local:
-            yield rules.SETTINGS_IGNORED.found(f"The engine will not see {', '.join(sorted(inherited))}.")
+            yield withheld(sorted(inherited), "API_KEY")
 
 
 BACKEND = LlamaCppPython()

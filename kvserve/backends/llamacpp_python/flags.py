@@ -124,10 +124,23 @@ TABLE = (
         lambda d: wanted_chunk(d.request) > USUAL_BATCH and wanted_chunk(d.request),
         note="Only for a chunk above the usual batch, which would cap it.",
     ),
-    Flag("--logits_all", None, lambda _: "false", note="Else it keeps context x vocabulary x 4 bytes."),
-    Flag("--use_mlock", None, lambda _: "false"),
     Flag(
-        "--interrupt_requests", None, lambda _: "false", note="Else a second client cuts the first one off."
+        "--logits_all",
+        None,
+        lambda _: "false",
+        note="Else it keeps context x vocabulary x 4 bytes. Requests for logprobs then fail.",
+    ),
+    Flag(
+        "--use_mlock",
+        None,
+        lambda _: "false",
+        note="As in llama-server: a host that is short of RAM may read weights from disk again.",
+    ),
+    Flag(
+        "--interrupt_requests",
+        None,
+        lambda _: "false",
+        note="A second client waits, where it would cut the first one off.",
     ),
     Flag("--verbose", None, lambda _: "true", note="Only then does the log show the cache."),
 )

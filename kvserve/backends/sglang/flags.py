@@ -76,7 +76,13 @@ def _for_nvfp4(phase: str) -> Flag:
 
 TABLE = (
     Flag("--model-path", "model.hf", lambda d: d.request.source.text, as_text),
-    Flag("--served-model-name", "model.served_name", lambda d: d.request.served_name, as_text),
+    Flag(
+        "--served-model-name",
+        "model.served_name",
+        lambda d: d.request.served_name,
+        as_text,
+        "A folder is served under its name, not its path.",
+    ),
     Flag("--revision", "model.revision", hf_engine.write_revision, as_text),
     Flag("--host", "server.host", lambda d: d.options.server.host, as_text),
     Flag("--port", "server.port", lambda d: d.options.server.port, as_int),
@@ -86,7 +92,7 @@ TABLE = (
         lambda d: d.options.server.api_key_env and KEY_FILE,
         note="SGLang reads no variable for the key, so it gets a private file.",
     ),
-    Flag("--device", None, lambda d: None if d.request.gpus else "cpu"),
+    Flag("--device", None, lambda d: None if d.request.gpus else "cpu", note="Only where no GPU is used."),
     Flag("--context-length", "context", lambda d: d.settings.context, as_count),
     Flag(
         "--json-model-override-args",
@@ -123,7 +129,13 @@ TABLE = (
         lambda d: d.options.kv_cache.full_window,
         lambda _: True,
     ),
-    Flag("--max-running-requests", "max_requests", lambda d: running_cap(d.request), as_int),
+    Flag(
+        "--max-running-requests",
+        "max_requests",
+        lambda d: running_cap(d.request),
+        as_int,
+        "Unset, it is written only for a concurrency above SGLang's own cap.",
+    ),
     Flag("--chunked-prefill-size", "chunked_prefill", _write_chunk, _read_chunk),
     Flag(
         "--attention-backend",
@@ -135,7 +147,12 @@ TABLE = (
     Flag("--tp-size", "parallel.tensor", lambda d: above_one(d.options.parallel.tensor), as_int),
     Flag("--pp-size", "parallel.pipeline", lambda d: above_one(d.options.parallel.pipeline), as_int),
     Flag("--nnodes", "parallel.nodes", lambda d: above_one(d.options.parallel.nodes), as_int),
-    Flag("--enable-metrics", None, lambda _: True, note="For `status` and hang detection."),
+    Flag(
+        "--enable-metrics",
+        None,
+        lambda _: True,
+        note="For `status` and hang detection. It opens /metrics, which needs no API key.",
+    ),
     Flag("--enable-cache-report", None, lambda _: True, note="Replies count their cached tokens."),
     # An imported command keeps these as args, which come last: so must they, for the same command.
     _for_nvfp4("prefill"),

@@ -58,6 +58,12 @@ def _write_chunk(decision: Decision) -> int | None:
     return explicit(decision.options.chunked_prefill) or (tokens if tokens > default else None)
 
 
+def _write_prefix_caching(decision: Decision) -> bool:
+    """The flag also forces it on embedding and speech models, which can then crash or answer wrongly."""
+    needs_flag = decision.options.sets("kv_cache.prefix_caching") or decision.request.model.is_recurrent
+    return decision.settings.prefix_caching and needs_flag
+
+
 def _write_backend(decision: Decision) -> str | None:
     name = (decision.options.attention_backend or "auto").upper()
     return None if name == "AUTO" else name
@@ -69,6 +75,7 @@ TABLE = (
         "model.served_name",
         lambda d: d.request.served_name,
         lambda flag: flag.value if len(flag.values) == 1 else None,
+        "A folder is served under its name, not its path.",
     ),
     Flag("--revision", "model.revision", hf_engine.write_revision, as_text),
     Flag("--host", "server.host", lambda d: d.options.server.host, as_text),
@@ -80,7 +87,7 @@ TABLE = (
         "kv_cache.precision",
         lambda d: choices.own_spelling(d.request, d.settings.k),
         lambda flag: parse_precision(flag.value),
-        "One type for K and V.",
+        "One type for K and V. `16bit` overrules a checkpoint that asks for FP8, which halves the tokens.",
     ),
     Flag(
         "--kv-cache-dtype-skip-layers",
@@ -97,7 +104,11 @@ TABLE = (
         releases=Releases(before="0.28"),
     ),
     Flag(
-        "--enable-prefix-caching", "kv_cache.prefix_caching", lambda d: d.settings.prefix_caching, as_switch
+        "--enable-prefix-caching",
+        "kv_cache.prefix_caching",
+        _write_prefix_caching,
+        as_switch,
+        "Only if the key is set, or for recurrent layers. Else vLLM turns it on wherever it is safe.",
     ),
     Flag("--no-enable-prefix-caching", "kv_cache.prefix_caching", lambda d: not d.settings.prefix_caching),
     Flag("--gpu-memory-utilization", "memory_fraction", lambda d: d.options.memory_fraction, as_float),
@@ -110,7 +121,12 @@ TABLE = (
         lambda flag: f"{round(as_float(flag) * GIB)}B",
         "In GiB.",
     ),
-    Flag("--kv-offloading-backend", None, lambda d: "native" if choices.offload_bytes(d.request) else None),
+    Flag(
+        "--kv-offloading-backend",
+        None,
+        lambda d: "native" if choices.offload_bytes(d.request) else None,
+        note="Only with an offload. 0.13 has no default for it.",
+    ),
     Flag(
         "--disable-hybrid-kv-cache-manager",
         "kv_cache.full_window",
@@ -155,7 +171,7 @@ TABLE = (
         "--enforce-eager",
         None,
         lambda d: not d.request.gpus,
-        note="On the CPU, which else compiles for minutes.",
+        note="On the CPU, which else compiles for minutes at the start. It may generate more slowly.",
     ),
     Flag("--enable-prompt-tokens-details", None, lambda _: True, note="Replies count their cached tokens."),
 )

@@ -184,9 +184,13 @@ def _review_reuse(decision: Decision) -> Iterator[Finding]:
         )
     elif settings.prefix_caching and model.is_recurrent:
         cost = "the state of every block" if keeps_every_state(request) else "spare copies of its state"
+        is_usual = request.release.at_least("0.26") and model.attentions
         yield rules.HYBRID_PREFIX.found(
             f"Prefixes are reused in blocks of {settings.block_size} tokens, and a request keeps {cost}.",
             field=key,
+            fix=None
+            if is_usual
+            else "A bare vLLM reuses none for this model. To do the same, turn the key off.",
         )
     if cache.full_window and model.is_recurrent:
         yield _ignored("kv_cache.full_window", "recurrent layers need the hybrid cache manager")
