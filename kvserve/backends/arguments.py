@@ -73,7 +73,8 @@ class Passed(tuple[PassedFlag, ...]):
         return bool(flag and not flag.is_negated)
 
     def words_without(self, *dropped: PassedFlag) -> list[str]:
-        return [word for flag in self if flag not in dropped for word in flag.words]
+        gone = set(dropped)
+        return [word for flag in self if flag not in gone for word in flag.words]
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from kvserve.cli import options as shared
 from kvserve.cli.logs import NameArgument
 from kvserve.cli.output import print_json
+from kvserve.cli.status import warn_of
 
 
 def run(name: NameArgument = None, as_json: shared.JsonOption = False) -> None:
@@ -10,7 +11,7 @@ def run(name: NameArgument = None, as_json: shared.JsonOption = False) -> None:
     from kvserve.runstate.record import State, all_records, find_record
     from kvserve.supervise.reservation import stop_server
 
-    if name is None and not as_json and all(each.state is State.STOPPED for each in all_records()):
+    if name is None and not as_json and all(each.state is State.STOPPED for each in all_records(warn_of)):
         print("No server is running.")
         return
     record = find_record(name)

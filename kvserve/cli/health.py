@@ -1,5 +1,8 @@
 """`kvserve health`."""
 
+import sys
+from contextlib import suppress
+
 import typer
 
 from kvserve.cli import options as shared
@@ -16,10 +19,12 @@ def run(name: NameArgument = None, as_json: shared.JsonOption = False) -> None:
         is_healthy, words = _judge(name)
     except UsageError as error:  # Docker reserves exit code 2
         is_healthy, words = False, str(error)
-    if as_json:
-        print_json({"schema_version": 1, "ok": is_healthy, "message": words})
-    else:
-        print(printable(words))
+    with suppress(UsageError, BrokenPipeError):  # the exit code is the answer, even if nothing can be printed
+        if as_json:
+            print_json({"schema_version": 1, "ok": is_healthy, "message": words})
+        else:
+            print(printable(words))
+        sys.stdout.flush()
     raise typer.Exit(ExitCode.OK if is_healthy else ExitCode.NO)
 
 

@@ -1,9 +1,8 @@
 """The `kvserve` command. Each command's module imports what it needs when it runs."""
 
 import gc
-import io
-import os
 import sys
+from contextlib import suppress
 from importlib import import_module
 from keyword import iskeyword
 from typing import Annotated
@@ -12,7 +11,9 @@ import typer
 
 from kvserve import __version__
 from kvserve.cli.output import report_error
-from kvserve.core.errors import KvserveError
+from kvserve.cli.streams import prepare_streams
+from kvserve.core.errors import KvserveError, UsageError
+from kvserve.core.storage import explain_os_error
 
 # In the order of the help text. Each is a module here with a function `run`.
 COMMANDS = (
@@ -49,17 +50,35 @@ def _options(
 def main() -> None:
     # Imports are most of a command's time, and they make no garbage worth collecting.
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+    prepare_streams()
     try:
-        _dispatch(sys.argv[1:])
+        _run(sys.argv[1:])
     except KvserveError as error:
-        report_error(error, as_json="--json" in sys.argv)
+        with suppress(UsageError, BrokenPipeError):
+            report_error(error, as_json="--json" in sys.argv)
+            sys.stdout.flush()
         sys.exit(error.exit_code)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     finally:
         gc.freeze()
+
+
+def _run(arguments: list[str]) -> None:
+    """Whatever the surroundings refuse, and no command has explained better, ends as an error of ours."""
+    try:
+        _dispatch(arguments)
+    except BrokenPipeError:
+        pass
+    except OSError as error:
+        raise UsageError(explain_os_error(error)) from error
+    except UnicodeEncodeError as error:
+        text = error.object[error.start : error.end]
+        raise UsageError(
+            f"{text!a} cannot be written in {error.encoding}; correct it, or the locale"
+        ) from error
+    finally:
+        # A reader that has seen enough, as `head` has, leaves the exit code as it is.
+        with suppress(BrokenPipeError):
+            sys.stdout.flush()
 
 
 def _dispatch(arguments: list[str]) -> None:

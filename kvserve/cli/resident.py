@@ -11,7 +11,7 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NoReturn
+from typing import IO, NoReturn
 
 from kvserve.cli import server_report
 from kvserve.cli.console import Console, Style
@@ -51,14 +51,19 @@ def hand_over(handover: Handover, *, detach: bool) -> NoReturn:
     runs_from_checkout = Path(sys.path[0]).absolute() == Path(__file__).parents[2]
     command = [sys.executable, *([] if runs_from_checkout else ["-P"]), "-m", __name__, handover.job.name]
     if not detach:
-        for file in files:
+        parcel = _packed(handover)
+        for file in (*files, parcel.fileno()):
             os.set_inheritable(file, True)
-        os.execve(sys.executable, command, os.environ | {_VARIABLE: pickle.dumps(handover).hex()})
+        os.execve(sys.executable, command, os.environ | {_VARIABLE: str(parcel.fileno())})
     ready, theirs = os.pipe()
-    environment = os.environ | {_VARIABLE: pickle.dumps(replace(handover, ready_pipe=theirs)).hex()}
-    resident = subprocess.Popen(
-        command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[*files, theirs], start_new_session=True
-    )
+    with _packed(replace(handover, ready_pipe=theirs)) as parcel:
+        resident = subprocess.Popen(
+            command,
+            env=os.environ | {_VARIABLE: str(parcel.fileno())},
+            stdin=subprocess.DEVNULL,
+            pass_fds=[*files, theirs, parcel.fileno()],
+            start_new_session=True,
+        )
     for file in (*files, theirs):
         os.close(file)
     for number in stop_signals():
@@ -66,6 +71,16 @@ def hand_over(handover: Handover, *, detach: bool) -> NoReturn:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
     code = 0 if os.read(ready, 1) else resident.wait()
     sys.exit(code if code >= 0 else ExitCode.ENGINE_FAILED)
+
+
+def _packed(handover: Handover) -> IO[bytes]:
+    """A file with no name. A variable would be too small for long arguments, and a disk may be full."""
+    from tempfile import TemporaryFile
+
+    parcel = os.fdopen(os.memfd_create("handover"), "w+b") if hasattr(os, "memfd_create") else TemporaryFile()  # noqa: SIM115
+    pickle.dump(handover, parcel)
+    parcel.seek(0)
+    return parcel
 
 
 class _Reporter(Observer):
@@ -123,7 +138,8 @@ def _reap_strays(*_: object) -> None:
 def main() -> int:
     from kvserve.supervise.supervisor import Supervisor
 
-    handover: Handover = pickle.loads(bytes.fromhex(os.environ.pop(_VARIABLE)))
+    with os.fdopen(int(os.environ.pop(_VARIABLE)), "rb") as parcel:
+        handover: Handover = pickle.load(parcel)
     job, console = handover.job, Console(handover.style, handover.job.name)
     supervisor = Supervisor(job, _Reporter(handover, console), owns_process=True)
     for number in stop_signals():
@@ -132,7 +148,7 @@ def main() -> int:
         signal.signal(signal.SIGCHLD, _reap_strays)
         _reap_strays()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
-    stop_listening = handover.claim.listen(supervisor.request_stop)
+    stop_listening = handover.claim.listen(supervisor.request_stop, supervisor.request_save)
     try:
         if handover.metrics_port:
             from kvserve.supervise.exporter import export

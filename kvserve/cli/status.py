@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kvserve.cli import options as shared
-from kvserve.cli.output import print_json
+from kvserve.cli.output import print_json, printable
 from kvserve.core.errors import UsageError
 
 if TYPE_CHECKING:
@@ -36,12 +36,17 @@ def run(
         print(_text(_records(name, stopped_too)))
 
 
-def _records(name: str | None, stopped_too: bool) -> "list[Record]":
+def warn_of(error: UsageError) -> None:
+    print(f"warning: {printable(str(error))}", file=sys.stderr)
+
+
+def _records(name: str | None, stopped_too: bool, *, is_repeat: bool = False) -> "list[Record]":
     from kvserve.runstate.record import State, all_records, find_record
 
     if name is not None:
         return [find_record(name)]
-    return [record for record in all_records() if stopped_too or record.state is not State.STOPPED]
+    records = all_records() if is_repeat else all_records(warn_of)
+    return [record for record in records if stopped_too or record.state is not State.STOPPED]
 
 
 def _text(records: "list[Record]") -> str:
@@ -56,7 +61,7 @@ def _watch(name: str | None, stopped_too: bool) -> None:
     """A terminal is redrawn; anything else gets the report again when it changes."""
     shown = None
     while True:
-        records = _records(name, stopped_too)
+        records = _records(name, stopped_too, is_repeat=shown is not None)
         if sys.stdout.isatty():
             print(f"\x1b[H\x1b[J{_text(records)}", flush=True)
         elif records != shown:

@@ -1,7 +1,6 @@
 """All that supervision uses of Linux alone. Elsewhere each function does nothing, or has no answer."""
 
 import os
-import signal
 import sys
 
 _PR_SET_PDEATHSIG = 1
@@ -13,8 +12,8 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
-def die_with_parent() -> None:
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def signal_at_parents_death(number: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, number)
 
 
 def own_children() -> list[int]:

@@ -36,6 +36,7 @@ BAD_VALUE = Rule(
     "word after a bare `-fa` as its value. Each flag and each value is one item of `args`.",
 )
 
+_MOST_PROBLEMS_SHOWN = 10
 _ROPE = "model.rope_scaling"
 _TYPE_KEYS = ("kv_cache.precision", "kv_cache.k", "kv_cache.v")
 
@@ -77,6 +78,7 @@ def absorb(backend: Backend, engine: Engine, profile: Profile) -> Absorbed:
     grammar = backend.grammar(engine)
     result = Absorbed(options, grammar.split(options.args))
     read: dict[str, object] = {}
+    problems: list[tuple[PassedFlag, Finding]] = []
     for flag in result.passed:
         try:
             problem = next(_misuse(backend, engine, grammar, flag), None) or _read(
@@ -87,8 +89,10 @@ def absorb(backend: Backend, engine: Engine, profile: Profile) -> Absorbed:
                 f"{' '.join(flag.words)}: {error}.", fix="Correct the value, or drop it."
             )
         if problem:
-            dropped = _dropping(backend, result.passed, flag)
-            result.findings.append(replace(problem, field=args_key(backend), set=dropped))
+            problems.append((flag, problem))
+    for flags, problem in _bundled(problems):
+        dropped = _dropping(backend, result.passed, *flags)
+        result.findings.append(replace(problem, field=args_key(backend), set=dropped))
     changes = backend.combine(read, result.passed, options.concurrency)
     # Keys of one section may be valid only together, so they are judged as one change.
     for group in _by_section(changes):
@@ -105,6 +109,19 @@ def absorb(backend: Backend, engine: Engine, profile: Profile) -> Absorbed:
             result.findings.append(BAD_VALUE.found(message, field=args_key(backend), fix=fix, set=dropped))
     result.options = profile.options(backend.name)
     return result
+
+
+def _bundled(problems: list[tuple[PassedFlag, Finding]]) -> Iterator[tuple[list[PassedFlag], Finding]]:
+    """Each finding's fix repeats all of `args`, so after the first few, those of one kind become one."""
+    kinds: dict[object, list[tuple[PassedFlag, Finding]]] = {}
+    for at, (flag, problem) in enumerate(problems):
+        kind = at if at < _MOST_PROBLEMS_SHOWN else (problem.code, problem.severity)
+        kinds.setdefault(kind, []).append((flag, problem))
+    for (flag, problem), *others in kinds.values():
+        if others:
+            names = ", ".join(other.words[0] for other, _ in others)
+            problem = replace(problem, message=f"{problem.message} Likewise: {names}.")
+        yield [flag, *(other for other, _ in others)], problem
 
 
 def _by_section(changes: Changes) -> list[dict[str, object]]:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from enum import StrEnum
@@ -14,6 +15,7 @@ from kvserve.core.names import did_you_mean
 from kvserve.core.storage import state_dir, write_atomically
 
 FORMAT_VERSION = 1
+_NAME = re.compile(r"\w[\w.-]{0,150}")
 _UNPUBLISHED = ("alive_url", "stop_timeout", "stamp", "processes")
 
 
@@ -64,16 +66,24 @@ class Record:
 
 class Folder:
     def __init__(self, name: str) -> None:
-        if not re.fullmatch(r"\w[\w.-]{0,150}", name):
+        if not _NAME.fullmatch(name):
             raise UsageError(f"{name!r} is no server name; `kvserve status` lists the servers")
         self.name = name
         self.path = state_dir() / "servers" / name
         self.log = self.path / "engine.log"
+        self.lock = self.path / "lock"
         self.control = self.path / "control"
         """A named pipe that the supervisor holds open. Unlike a pid, it is never reused by a stranger."""
         self._record = self.path / "state.json"
 
+    def create(self) -> None:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def has_record(self) -> bool:
+        return self._record.exists()
+
     def write(self, record: Record) -> None:
+        self.create()
         write_atomically(self._record, json.dumps({"version": FORMAT_VERSION, **asdict(record)}), 0o600)
 
     def read(self) -> Record | None:
@@ -90,7 +100,12 @@ class Folder:
         with suppress(OSError, ValueError, KeyError, TypeError):
             stored = json.loads(self._record.read_bytes())
             if stored["version"] > FORMAT_VERSION:
-                raise UsageError(f"{self._record} was written by a newer kvserve; use that one")
+                raise UsageError(
+                    f"{self._record} was written by a newer kvserve; use that one, "
+                    "or delete the folder once its server has stopped"
+                )
+            if stored.get("name", self.name) != self.name:
+                return None  # a copy of another server's folder, whose processes are not this one's to end
             known = {each.name: stored[each.name] for each in fields(Record) if each.name in stored}
             known.update(name=self.name, state=State(stored["state"]))
             return Record(**known)
@@ -105,6 +120,8 @@ class Folder:
 
     def _send(self, message: bytes) -> bool:
         try:
+            if not self.control.is_fifo():
+                return False
             pipe = os.open(self.control, os.O_WRONLY | getattr(os, "O_NONBLOCK", 0))
         except OSError:
             return False
@@ -114,20 +131,30 @@ class Folder:
         return True
 
 
-def all_records() -> list[Record]:
-    folders = sorted(Path(state_dir(), "servers").glob("[!.]*/"))
-    return [record for folder in folders if (record := Folder(folder.name).read())]
+def all_records(on_newer: Callable[[UsageError], None] = lambda error: None) -> list[Record]:
+    """Stray folders are left out, and so are the servers of a newer kvserve."""
+    records = []
+    for folder in sorted(Path(state_dir(), "servers").glob("*/")):
+        try:
+            if _NAME.fullmatch(folder.name) and (record := Folder(folder.name).read()):
+                records.append(record)
+        except UsageError as error:
+            on_newer(error)
+    return records
 
 
 def find_record(name: str | None) -> Record:
     """With no name: the one running server, or else the one that is known."""
     if name is not None and (record := Folder(name).read()):
         return record
-    records = all_records()
+    newer: list[UsageError] = []
+    records = all_records(newer.append)
     if name is not None:
         hint = did_you_mean(name, (record.name for record in records))
         raise UsageError(f"no server is named {name}{hint}; `kvserve status` lists them")
     running = [record for record in records if not record.state.is_final]
+    if newer and not running:
+        raise newer[0]
     if len(choice := running or records) == 1:
         return choice[0]
     if not choice:

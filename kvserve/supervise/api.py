@@ -1,10 +1,12 @@
 """Serve a profile for the length of a `with` block."""
 
+import atexit
 import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from kvserve.fetch.weights import fetch_weights
 from kvserve.planning.api import plan as make_plan
 from kvserve.planning.plan import Plan
 from kvserve.profile.loading import Profile
+from kvserve.runstate.claim import Claim
 from kvserve.runstate.record import Record, State
 from kvserve.supervise.events import Event, Observer
 from kvserve.supervise.prepare import make_job, require_launchable
@@ -65,9 +68,13 @@ class _Progress(Observer):
             self.was_ready = True
             self.settled.set()
 
-    def supervise(self, supervisor: Supervisor) -> None:
+    def supervise(self, supervisor: Supervisor, claim: Claim) -> None:
+        """The name is free once the server has ended, even if the program stays in its block."""
         try:
-            supervisor.run()
+            with ExitStack() as cleanup:
+                cleanup.callback(claim.release)
+                cleanup.callback(claim.listen(supervisor.request_stop, supervisor.request_save))
+                supervisor.run()
         except Exception as error:
             self.failure = error
         finally:
@@ -85,7 +92,7 @@ def serve(
     name: str | None = None,
     report: Callable[[str], None] = lambda step: None,
 ) -> Iterator[Server]:
-    """Check, start, verify and supervise a server; on leaving the block, stop all its processes.
+    """Check, start, verify and supervise a server; stop all its processes when the block or program ends.
 
     Raises CheckFailed if the check has errors, unless `force`. Raises EngineFailed if the server does not
     start or, unless `verify` is off, runs with other settings; and on leaving, if it has failed for good.
@@ -98,24 +105,29 @@ def serve(
     job = make_job(plan, name=name)
     require_launchable(plan, job)
     progress = _Progress(report)
-    with ExitStack() as cleanup:
-        with reserved(job, owns_process=False) as claim:
-            plan = fetch_weights(plan, report)
-        cleanup.callback(claim.release)
+    with reserved(job, owns_process=False) as claim:
+        plan = fetch_weights(plan, report)
         job = replace(make_job(plan, name=name), verify=verify, probes=probes)
         supervisor = Supervisor(job, progress, owns_process=False)
-        cleanup.callback(claim.listen(supervisor.request_stop))
-        threading.Thread(target=progress.supervise, args=(supervisor,), daemon=True).start()
-        cleanup.callback(_stop, supervisor, progress.ended)
+    stop = partial(_stop, supervisor, progress.ended, os.getpid())
+    threading.Thread(target=progress.supervise, args=(supervisor, claim), daemon=True).start()
+    try:
+        # A block that is never left is closed only after Python has halted the supervisor's thread.
+        atexit.register(stop)
         progress.settled.wait()
         if not progress.was_ready:
             raise progress.failure or EngineFailed(f"{job.name} was stopped before it was ready.")
         yield Server(plan, supervisor)
+    finally:
+        atexit.unregister(stop)
+        stop()
     if progress.failure:
         raise progress.failure
 
 
-def _stop(supervisor: Supervisor, ended: threading.Event) -> None:
+def _stop(supervisor: Supervisor, ended: threading.Event, owner: int) -> None:
+    if os.getpid() != owner:
+        return  # a forked child has no supervisor to wait for, and the server is its parent's
     supervisor.request_stop()
     try:
         ended.wait()

@@ -26,6 +26,7 @@ def main() -> None:
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     linux.adopt_orphans()
+    linux.signal_at_parents_death(signal.SIGCONT)  # a frozen keeper would never clean up
     try:
         with os.fdopen(LINE, "rb", closefd=False) as line:
             argv, environment, secret_files = marshal.load(line)
@@ -51,7 +52,7 @@ def _start(argv: list[str], environment: dict[str, str]) -> int:
     if (engine := os.fork()) == 0:
         try:
             os.setsid()
-            linux.die_with_parent()
+            linux.signal_at_parents_death(signal.SIGKILL)
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
             for number in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(number, signal.SIG_DFL)

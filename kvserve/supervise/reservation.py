@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from kvserve.backends.monitoring import PORT_FIX, new_monitor
-from kvserve.core.errors import EngineFailed, KvserveError, UsageError
+from kvserve.core.errors import EngineFailed, KvserveError
 from kvserve.runstate.claim import Claim
 from kvserve.runstate.record import Folder, Record, State, all_records
 from kvserve.supervise.cache_health import metrics_from
 from kvserve.supervise.engine import url_of
 from kvserve.supervise.job import Job
 from kvserve.supervise.ports import require_free_port
-from kvserve.supervise.tree import kill_recorded, stamp_of
+from kvserve.supervise.tree import kill_recorded, resume_recorded, stamp_of
 
 _SPARE_SECONDS = 10
 
@@ -46,11 +46,10 @@ def reserved(job: Job, *, owns_process: bool) -> Iterator[Claim]:
 
 def _require_unclaimed_url(ours: Record) -> None:
     """An engine that is still loading has not opened its port yet, and some would later share it."""
-    with suppress(UsageError):
-        for other in all_records():
-            runs_here = other.pid and other.stamp and other.stamp == stamp_of(other.pid)
-            if runs_here and other.url == ours.url and other.name != ours.name:
-                raise EngineFailed(f"{other.name} is starting at {other.url}.\nFix: {PORT_FIX}")
+    for other in all_records():
+        runs_here = other.pid and other.stamp and other.stamp == stamp_of(other.pid)
+        if runs_here and other.url == ours.url and other.name != ours.name:
+            raise EngineFailed(f"{other.name} is starting at {other.url}.\nFix: {PORT_FIX}")
 
 
 def first_record(job: Job, *, owns_process: bool) -> Record:
@@ -72,7 +71,8 @@ def first_record(job: Job, *, owns_process: bool) -> Record:
 def stop_server(record: Record) -> None:
     """Return when it is gone. A supervisor that does not answer is killed, and its keeper ends the engine."""
     folder = Folder(record.name)
-    folder.ask_to_stop()
+    if folder.ask_to_stop() and record.pid:
+        resume_recorded(record.pid, record.stamp)
     deadline = time.monotonic() + record.stop_timeout + _SPARE_SECONDS
     while folder.is_supervised() and time.monotonic() < deadline:
         time.sleep(0.05)

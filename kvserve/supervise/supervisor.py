@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from kvserve.core.errors import EngineFailed, ExitCode
 from kvserve.core.observation import Counters, Observed, Verified
+from kvserve.core.storage import explain_os_error
 from kvserve.runstate.logfile import LogFile
 from kvserve.runstate.record import Folder, State
 from kvserve.supervise import startup, verify
@@ -73,11 +74,17 @@ class Supervisor:
         self._gpus = GpuMemory(job.gpu_handles)
         self._log = LogFile(self.folder.log, lambda text: observer.event(Event("warning", text), self.record))
         self._saved: dict[str, object] = {}
+        self._has_lost_state = False
         self._advised: set[str] = set()
 
     def request_stop(self) -> None:
         """Safe in any thread and in a signal handler. A second request kills without waiting."""
         self._stop_requests += 1
+        self._wake()
+
+    def request_save(self) -> None:
+        """The state folder was deleted and made anew. Safe in any thread."""
+        self._has_lost_state = True
         self._wake()
 
     def run(self) -> None:
@@ -121,6 +128,8 @@ class Supervisor:
             raise
         except EngineFailed as error:
             cause = str(error)
+        except OSError as error:
+            cause = f"Cannot run {title}: {explain_os_error(error)}."
         except _EngineExited:
             assert self._engine
             has_died, when = True, "" if self._engine.was_ready else f" while {self._engine.monitor.phase}"
@@ -281,6 +290,10 @@ class Supervisor:
         deadline = time.monotonic() + seconds
         while not until():
             self._observer.pulse(self.record)
+            if self._has_lost_state:
+                self._has_lost_state, self._saved = False, {}
+                self._log.close()
+                self._emit("warning", f"Files in {self.folder.path} were deleted, and have been made anew.")
             if (left := deadline - time.monotonic()) <= 0:
                 return False
             with suppress(Empty):
@@ -299,7 +312,8 @@ class Supervisor:
     def _emit(self, kind: str, message: str) -> None:
         self._save()
         stamp = time.strftime("%Y-%m-%d %H:%M:%S")
-        self._log.write("".join(f"[kvserve {stamp}] {line}\n" for line in message.splitlines()).encode())
+        lines = "".join(f"[kvserve {stamp}] {line}\n" for line in message.splitlines())
+        self._log.write(lines.encode(errors="backslashreplace"))
         self._observer.event(Event(str(kind), message), self.record)
 
     def _store_output(self, data: bytes) -> None:
@@ -308,7 +322,7 @@ class Supervisor:
 
     def _save(self) -> None:
         """A full disk must not stop the server; the next round tries again."""
-        if (current := asdict(self.record)) != self._saved:
-            with suppress(OSError):
+        with suppress(OSError):
+            if (current := asdict(self.record)) != self._saved or not self.folder.has_record():
                 self.folder.write(self.record)
                 self._saved = current

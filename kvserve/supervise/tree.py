@@ -1,5 +1,6 @@
 """An engine and every process that it starts."""
 
+import errno
 import marshal
 import os
 import signal
@@ -54,10 +55,10 @@ class Tree:
             self._close_line()
             if keeper:
                 keeper.wait()
-            raise EngineFailed(
-                f"Cannot run {argv[0]}: {rest or 'it was killed at once'}.\n"
-                "Fix: Check backends.NAME.command, and the file's permissions."
-            )
+            fix = "Check backends.NAME.command, and the file's permissions."
+            if rest == os.strerror(errno.E2BIG):
+                fix = "Put the longest value in a file, and pass the engine that file's name."
+            raise EngineFailed(f"Cannot run {argv[0]}: {rest or 'it was killed at once'}.\nFix: {fix}")
         self.pid = int(rest)
         self.refresh()
         self._reader = threading.Thread(target=self._read_reports, daemon=True)
@@ -117,6 +118,7 @@ class Tree:
 
     def ask_to_end(self, *, everyone: bool) -> None:
         """At first only the server is told, so that it can end its workers in its own order."""
+        self._resume_keeper()
         for process in self.refresh():
             with suppress(psutil.Error):
                 if everyone or process.pid == self.pid or process is self.listener:
@@ -126,8 +128,7 @@ class Tree:
     def kill(self) -> None:
         with suppress(OSError):
             self._line.shutdown(socket.SHUT_WR)
-        with suppress(psutil.Error):
-            self._parent.resume()
+        self._resume_keeper()
         # The keeper now kills them all; this is for a keeper that was itself killed.
         if not self._reader.is_alive() and self.exit_code is None:
             with suppress(OSError):
@@ -135,6 +136,10 @@ class Tree:
         for process in self.refresh():
             with suppress(psutil.Error):
                 process.kill()
+
+    def _resume_keeper(self) -> None:
+        with suppress(psutil.Error):
+            self._parent.resume()
 
     @property
     def server_has_ended(self) -> bool:
@@ -173,15 +178,29 @@ def stamp_of(pid: int) -> str | None:
     return None
 
 
-def kill_recorded(stamps: Iterable[tuple[str | int, str | None]], patience: float = 5) -> None:
-    """Kill processes that an earlier supervisor wrote down, if they are still the same ones."""
-    killed = []
+def resume_recorded(pid: int, stamp: str | None) -> None:
+    for process in _recorded([(pid, stamp)]):
+        with suppress(psutil.Error):
+            process.resume()
+
+
+def _recorded(stamps: Iterable[tuple[str | int, str | None]]) -> list[psutil.Process]:
+    """The processes that an earlier supervisor wrote down, if they are still the same ones."""
+    found = []
     for pid, stamp in stamps:
         with suppress(psutil.Error):
             process = psutil.Process(int(pid))
             if stamp and stamp_of(process.pid) == stamp:
-                process.kill()
-                killed.append(process)
+                found.append(process)
+    return found
+
+
+def kill_recorded(stamps: Iterable[tuple[str | int, str | None]], patience: float = 5) -> None:
+    killed = []
+    for process in _recorded(stamps):
+        with suppress(psutil.Error):
+            process.kill()
+            killed.append(process)
     deadline = time.monotonic() + patience
     while any(map(_lives, killed)) and time.monotonic() < deadline:
         time.sleep(0.02)

@@ -58,14 +58,15 @@ def find_server(command: Sequence[str], catalogue: Catalogue) -> Engine | None:
 
 
 def user_config() -> Path:
-    return Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser() / "llama.cpp/config.ini"
+    folder = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
+    return Path(os.path.expanduser(folder), "llama.cpp/config.ini")  # noqa: PTH111 (Path's raises with no home)
 
 
 def _config_keys(path: Path) -> list[str]:
     """The flags that the file sets for every run. Other sections are presets for a router."""
     keys, applies = [], True
     with suppress(OSError):
-        for line in path.read_text(errors="replace").splitlines() if path.is_file() else ():
+        for line in path.read_text("utf-8", "replace").splitlines() if path.is_file() else ():
             if section := re.match(r"\s*\[(.*)\]", line):
                 applies = section[1].strip() in ("*", "default")
             elif applies and (setting := re.match(r"\s*([\w.-]+)\s*=", line)) and setting[1] != "version":
