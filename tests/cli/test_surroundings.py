@@ -52,7 +52,7 @@ def test_health_never_exits_with_the_code_that_docker_reserves():
 def test_the_result_needs_no_other_stream(redirection):
     result = in_shell(f'"$@" {redirection}', *IMPORT, "--no-such-flag")
     assert result.returncode == 0
-    assert yaml.safe_load(result.stdout)["model"] == "org/model"
+    assert yaml.safe_load(result.stdout)["model"]["hf"] == "org/model"
 
 
 def test_a_reader_that_has_left_does_not_change_the_verdict(profile):
@@ -66,7 +66,7 @@ def test_a_reader_that_has_left_does_not_change_the_verdict(profile):
 
 def test_redirected_output_is_utf8_in_any_locale():
     result = kvserve("import", "--", "vllm", "serve", "/models/模型", env={"PYTHONIOENCODING": "cp1252"})
-    assert yaml.safe_load(result.stdout)["model"] == "/models/模型"
+    assert yaml.safe_load(result.stdout)["model"]["hf"] == "/models/模型"
 
 
 @needs_linux
