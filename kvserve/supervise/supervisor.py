@@ -38,6 +38,8 @@ _ORPHAN_GRACE_SECONDS = 0.5
 """For the workers of an engine that has died. They serve nobody, and hold the GPU."""
 _KILL_SECONDS = 60.0
 _GPU_SETTLE_SECONDS = 0.5
+_PAUSE_SECONDS = 2.0
+"""A longer gap in a loop of ours means that we were paused, and the engine with us."""
 _WORKER_NODE_SECONDS = 2.0
 """A node with no API counts as started once it has lived this long."""
 
@@ -70,6 +72,7 @@ class Supervisor:
         self._engine: Engine | None = None
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._stop_requests = 0
+        self._start_deadline = 0.0
         self._mask = mask_for(job)
         self._gpus = GpuMemory(job.gpu_handles)
         self._log = LogFile(self.folder.log, lambda text: observer.event(Event("warning", text), self.record))
@@ -144,6 +147,7 @@ class Supervisor:
 
     def _start(self) -> tuple[Engine, Counters | None]:
         job, began = self.job, time.monotonic()
+        self._start_deadline = began + job.policy.startup_timeout
         self._wait(0)
         if job.serves_api:
             require_free_port(job.host, job.port)
@@ -172,9 +176,12 @@ class Supervisor:
 
     def _while_loading(self, engine: Engine, began: float, work: Callable[[], Result]) -> Result:
         call, limit, told = Call(work, self._wake), self.job.policy.startup_timeout, began
+        now = time.monotonic()
         while not self._wait(0.25, lambda: call.is_done):
-            now, phase = time.monotonic(), engine.monitor.phase
-            if now - began > limit:
+            before, now, phase = now, time.monotonic(), engine.monitor.phase
+            if now - before > _PAUSE_SECONDS:
+                self._start_deadline += now - before
+            if now > self._start_deadline:
                 raise EngineFailed(
                     f"{self.job.title} was not ready after {limit:g} s, and still {phase}. "
                     "If it is only slow, raise health.startup_timeout."

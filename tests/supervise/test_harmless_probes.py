@@ -66,6 +66,18 @@ def test_a_paused_engine_is_not_hung(start, engine, script, pause, resume):
     up.ready(restarts=0)
 
 
+@pytest.mark.slow
+def test_a_pause_of_everything_does_not_use_up_the_startup_timeout(start):
+    up = start(standin_profile(load_seconds=1), health={"startup_timeout": 5})
+    up.until(lambda _: "server_args" in up.log)
+    for process in (up.process, up.engine):
+        process.suspend()
+    time.sleep(5.5)
+    for process in (up.process, up.engine):
+        process.resume()
+    up.ready()
+
+
 class Server:
     """Answers from `replies`, and notes what it was asked."""
 
