@@ -15,6 +15,8 @@ from kvserve.core.launch import Launch
 from kvserve.core.memory import Memory
 from kvserve.core.releases import Release
 from kvserve.core.settings import Settings
+from kvserve.hardware.machine import Gpu, Machine
+from kvserve.hardware.visibility import BUS_ORDER, ORDER, chooser_of
 from kvserve.profile.schema import Options
 
 
@@ -112,11 +114,28 @@ class Backend(ABC):
         return [*write_flags(self.table, decision), *decision.options.args]
 
 
-def device_environment(request: Request) -> dict[str, str]:
-    """Pin the engine to the GPUs that were planned for. NVML and CUDA number them differently."""
+def gpu_named(entry: int | str, machine: Machine) -> Gpu | None:
+    """The GPU that an item of the profile's `gpus` stands for."""
+    if isinstance(entry, int):
+        return machine.gpus[entry] if entry < len(machine.gpus) else None
+    return next((gpu for gpu in machine.gpus if gpu.handle.lower().startswith(entry.lower())), None)
+
+
+def listed_gpus(options: Options, machine: Machine) -> tuple[Gpu, ...]:
+    """Those that the profile allows. Data parallelism reaches beyond the ones that a plan is made for."""
+    named = [gpu_named(entry, machine) for entry in options.gpus or ()]
+    is_valid = options.gpus is not None and None not in named
+    return tuple(dict.fromkeys(filter(None, named))) if is_valid else machine.gpus
+
+
+def device_environment(request: Request, *, all_listed: bool = False) -> dict[str, str]:
+    """Pin the engine to the GPUs that were planned for, or to all that the profile allows."""
+    machine, chooser = request.machine, chooser_of(request.machine)
     if not request.gpus:
-        return {"CUDA_VISIBLE_DEVICES": ""} if request.machine.gpus or not request.machine.is_local else {}
-    if request.options.gpus is None and len(request.machine.gpus) == 1:
+        return {"CUDA_VISIBLE_DEVICES": ""} if machine.gpus or machine.cards or not machine.is_local else {}
+    is_alone = request.options.gpus is None and machine.choice is None and len(machine.gpus) == 1
+    if chooser is None or is_alone:
         return {}
-    variable = {"nvidia": "CUDA_VISIBLE_DEVICES", "amd": "HIP_VISIBLE_DEVICES"}.get(request.gpus[0].vendor)
-    return {variable: ",".join(gpu.handle for gpu in request.gpus)} if variable else {}
+    gpus = listed_gpus(request.options, machine) if all_listed else request.gpus
+    pin = {chooser: ",".join(gpu.selector for gpu in gpus)}
+    return pin | {ORDER: BUS_ORDER} if gpus[0].vendor == "nvidia" else pin

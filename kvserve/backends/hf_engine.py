@@ -7,21 +7,23 @@ from collections.abc import Sequence
 
 from kvserve.backends import python_engine
 from kvserve.backends.arguments import PassedFlag
+from kvserve.backends.cuda_tools import find_tools
 from kvserve.backends.records import Decision, Engine
 from kvserve.core.releases import Release
+from kvserve.profile.schema import Options
 
 _LIMIT, _ORIGINAL_LIMIT = "max_position_embeddings", "original_max_position_embeddings"
 _ROPE_CONSTANTS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
 
-def find_engine(
-    command: Sequence[str], distribution: str, module: Sequence[str], newest: Release
-) -> Engine | None:
+def find_engine(options: Options, distribution: str, module: Sequence[str], newest: Release) -> Engine | None:
     """`module` follows a bare Python; `serve` follows the engine's own script."""
+    command = options.command
     program = shutil.which(command[0]) if command else python_engine.find_program(distribution)
     if command and program is None:
         return None
-    package = python_engine.find_package(distribution, python_engine.folders_of(program or sys.executable))
+    folders = python_engine.folders_of(program or sys.executable)
+    package = python_engine.find_package(distribution, folders)
     words = (program or sys.executable, *command[1:])
     if python_engine.is_python(words[0]) and len(words) == 1:
         if package is None:
@@ -31,7 +33,10 @@ def find_engine(
         words += ("serve",)
     if package is None:
         return Engine(newest, words, is_installed=True, release_is_known=False)
-    return Engine(package.release, words, True, accelerator=package.accelerator, cuda=package.cuda)
+    traits = {"cuda_tools": find_tools(words[0], package, folders, options.env)}
+    return Engine(
+        package.release, words, True, accelerator=package.accelerator, cuda=package.cuda, traits=traits
+    )
 
 
 def write_revision(decision: Decision) -> str | None:

@@ -83,6 +83,11 @@ _COMMON_CAUSES = {
     r"Please pass the argument `trust_remote_code": (
         "If you trust the model's own code, add --trust-remote-code under backends.NAME.args."
     ),
+    r"Could not find nvcc|nvcc: (?:command )?not found|nvcc: No such file|No such file.*nvcc'": (
+        "The engine compiles kernels. Install the CUDA toolkit, and set CUDA_HOME to its folder."
+    ),
+    r"No such file or directory: 'ninja'|Ninja is required": "Install ninja in the engine's environment.",
+    r"no kernel image is available": "Install a build of the engine that has code for this GPU.",
     r"error while loading shared libraries": "The engine's installation is incomplete; install it again.",
     r"No space left on device": "Free some disk space; in a container, also raise the size of /dev/shm.",
 }

@@ -1,6 +1,6 @@
 """Every rule, for `explain` and the generated pages."""
 
-from kvserve.backends import get_backend
+from kvserve.backends import cuda_tools, get_backend
 from kvserve.core.findings import Rule, rules_in
 from kvserve.core.names import BACKENDS
 from kvserve.export import findings as export_findings
@@ -9,7 +9,11 @@ from kvserve.planning import cache_types, context, devices, fit, general, offloa
 
 def rules_by_owner() -> dict[str, tuple[Rule, ...]]:
     """A rule that two engines share stands under the first."""
-    owners = {"Every engine": rules_in(general, cache_types, context, fit, offload, devices, passed_args)}
+    owners = {
+        "Every engine": rules_in(
+            general, cache_types, context, fit, offload, devices, cuda_tools, passed_args
+        )
+    }
     for backend in map(get_backend, BACKENDS):
         listed = {rule for rules in owners.values() for rule in rules}
         owners[backend.title] = tuple(rule for rule in backend.rules if rule not in listed)

@@ -7,8 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from zlib import crc32
 
+from kvserve.backends.base import gpu_named, listed_gpus
 from kvserve.backends.cluster import Node, cluster_of, node_words
 from kvserve.backends.containers import images_of
+from kvserve.backends.records import Request
 from kvserve.core.findings import Finding
 from kvserve.core.launch import Launch
 from kvserve.core.units import GIB, ceil_div
@@ -16,11 +18,11 @@ from kvserve.export.mounts import Mount, review_paths, with_mounts
 from kvserve.export.secrets import by_reference, review_secrets
 from kvserve.export.shell import VARIABLE, write_private_file
 from kvserve.export.target import Target
+from kvserve.hardware.visibility import CHOOSERS, ORDER
 from kvserve.planning.plan import Plan
 
 EVERY_ADDRESS = "0.0.0.0"
 
-_GPU_CHOOSERS = frozenset({"CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"})
 _PRIVATE_FOLDER = "/dev/shm"  # memory, so a key never reaches a disk
 # A pod's labels add two indices and a hash to the name, and must stay within 63 characters.
 _LONGEST_NAME = 40
@@ -55,7 +57,7 @@ class Container:
     gpu_vendor: str | None
     gpu_count: int
     gpu_ids: tuple[str, ...]
-    """Set where the profile names its GPUs."""
+    """The host's names for them, where the profile or a variable chooses among its GPUs."""
     shared_memory_gib: int
     cache_folder: str
     download_bytes: int
@@ -71,7 +73,7 @@ def container_for(target: Target, host: str = EVERY_ADDRESS, node: Node | None =
     launch = by_reference(plan.launch)
     command, args = _entry(launch, images.variables, len(request.engine.command))
     # The container is given only its own GPUs, and numbers them from 0.
-    pinned = _GPU_CHOOSERS - set(options.env)
+    pinned = {*CHOOSERS.values(), ORDER} - set(options.env)
     weights = request.model.weights.total_bytes if request.model.weights else _UNKNOWN_WEIGHTS
     download = 0 if request.source.is_local else weights
     count = _gpu_count(plan)
@@ -86,7 +88,7 @@ def container_for(target: Target, host: str = EVERY_ADDRESS, node: Node | None =
         port=options.server.port,
         gpu_vendor=request.gpus[0].vendor if request.gpus else None,
         gpu_count=count,
-        gpu_ids=tuple(map(str, options.gpus or ()))[:count] if len(options.gpus or ()) >= count else (),
+        gpu_ids=_gpu_ids(request, count),
         shared_memory_gib=ceil_div(images.shared_memory(request), GIB),
         cache_folder=images.cache_folder,
         download_bytes=download,
@@ -142,6 +144,16 @@ def _gpu_count(plan: Plan) -> int:
     if copies > 1 and request.gpus:
         return max(len(request.gpus), split.tensor * split.pipeline * copies // split.nodes)
     return len(request.gpus)
+
+
+def _gpu_ids(request: Request, count: int) -> tuple[str, ...]:
+    options, machine = request.options, request.machine
+    listed = listed_gpus(options, machine)
+    if (options.gpus is None and machine.choice is None) or len(listed) < count:
+        return ()
+    by_uuid = {gpu_named(entry, machine) for entry in options.gpus or () if isinstance(entry, str)}
+    # To Docker, a number is always a whole card.
+    return tuple(gpu.handle if gpu.mig or gpu in by_uuid else gpu.selector for gpu in listed[:count])
 
 
 def _probe(plan: Plan, node: Node | None, download_bytes: int) -> Probe | None:

@@ -40,7 +40,7 @@ def review_kubernetes(target: Target) -> Iterator[Finding]:
             fix="Name a model on the hub, or replace the hostPath volumes by a claim.",
             severity=Severity.WARNING,
         )
-    if options.gpus:
+    if options.gpus or plan.decision.request.machine.choice:
         message = "Kubernetes picks the GPUs; only their number is kept."
         yield findings.SETTING_DROPPED.found(message, field="gpus", severity=Severity.INFO)
     if options.restart.policy == "never":

@@ -13,6 +13,7 @@ from kvserve.core.findings import Finding, Severity
 from kvserve.core.names import BACKENDS
 from kvserve.export import findings
 from kvserve.hardware.machine import Gpu, Machine
+from kvserve.hardware.visibility import CHOOSERS
 from kvserve.planning.api import plan_with
 from kvserve.planning.facts import Facts, Gatherer
 from kvserve.planning.plan import Plan
@@ -42,6 +43,8 @@ class _ImageGatherer(Gatherer):
         if self._is_own_image and options.command:
             command = options.command + (command[1:] if len(options.command) == 1 else ())
         engine = replace(backend.assume(self.release or backend.newest), command=command)
+        if self._is_own_image:
+            engine = replace(engine, traits={**engine.traits, "is_own_build": True})
         # Without a GPU, the image is that of the CPU build.
         return engine if self.machine.gpus and options.gpus != () else replace(engine, accelerator="cpu")
 
@@ -106,15 +109,27 @@ def _machine(profile: Profile, gpu: str | None) -> Machine:
             raise UsageError(f"--gpu {gpu}: a container cannot use Apple's GPU; pass --gpu none for the CPU")
         return seen
     if usable:
-        idle = (each if each.unified else replace(each, free_bytes=each.total_bytes) for each in usable)
-        return Machine(tuple(replace(each, holders=()) for each in idle))
+        cards = tuple(tuple(map(_idle, card)) for card in seen.cards)
+        return Machine(
+            tuple(map(_idle, usable)),
+            cards=cards,
+            choice=seen.choice,
+            is_in_bus_order=seen.is_in_bus_order,
+        )
     return Machine() if profile.options().gpus == () else _UNKNOWN_MACHINE
+
+
+def _idle(gpu: Gpu) -> Gpu:
+    return replace(gpu, holders=(), free_bytes=gpu.free_bytes if gpu.unified else gpu.total_bytes)
 
 
 def _unknown_gpus(backend: Backend, options: Options) -> Machine:
     """Enough for whatever the profile names. Only an engine that takes every GPU must see no spare one."""
     listed = options.gpus or ()
-    spare = 1 if backend.reads_gguf else max(_PLENTY, options.parallel.tensor * options.parallel.pipeline)
+    chosen = len(options.env.get(CHOOSERS["nvidia"], "").split(","))
+    spare = (
+        chosen if backend.reads_gguf else max(_PLENTY, options.parallel.tensor * options.parallel.pipeline)
+    )
     count = max([spare, *(entry + 1 for entry in listed if isinstance(entry, int))])
     handles = [*map(str, range(count)), *(entry for entry in listed if isinstance(entry, str))]
     return Machine(tuple(replace(_UNKNOWN_GPU, handle=handle) for handle in handles))

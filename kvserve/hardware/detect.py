@@ -10,6 +10,7 @@ from kvserve.hardware.catalogue import metal_working_set
 from kvserve.hardware.host import host_memory, in_container
 from kvserve.hardware.machine import Gpu, Machine
 from kvserve.hardware.nvidia import read_nvidia
+from kvserve.hardware.visibility import seen_under
 
 _AMD_PCI_VENDOR = "0x1002"
 _SMALLEST_DISCRETE_CARD = 3 * 2**30
@@ -22,7 +23,10 @@ def local_machine() -> Machine:
         limit = metal_working_set(total)
         return replace(host, gpus=(Gpu("Apple silicon", "apple", None, limit, limit, total, unified=True),))
     machine = read_nvidia(host)
-    return machine if machine.driver or machine.gpu_fault else replace(host, gpus=amd_gpus())
+    if not (machine.driver or machine.gpu_fault):
+        gpus = amd_gpus()
+        machine = replace(host, gpus=gpus, cards=tuple((gpu,) for gpu in gpus))
+    return seen_under(machine, os.environ)
 
 
 def amd_gpus(cards: Path = Path("/sys/class/drm")) -> tuple[Gpu, ...]:

@@ -25,11 +25,18 @@ class Gpu:
     nominal_bytes: int | None = None
     """The total that nvidia-smi shows."""
     handle: str = "0"
-    """What names this GPU in CUDA_VISIBLE_DEVICES: a UUID where it is known."""
+    """Its UUID where that is known, and else its number."""
     unified: bool = False
     """It shares its memory with the host."""
     mig: bool = False
     holders: tuple[Holder, ...] = ()
+    index: int | None = None
+    """Its number in nvidia-smi, if CUDA gives it the same one when it counts in the order of the bus."""
+
+    @property
+    def selector(self) -> str:
+        """Its name in CUDA_VISIBLE_DEVICES. vLLM before 0.24 and SGLang's all-reduce take only numbers."""
+        return self.handle if self.index is None else str(self.index)
 
     @property
     def capability_text(self) -> str | None:
@@ -39,6 +46,7 @@ class Gpu:
 @dataclass(frozen=True)
 class Machine:
     gpus: tuple[Gpu, ...] = ()
+    """The visible ones."""
     is_local: bool = False
     ram_bytes: int | None = None
     free_ram_bytes: int | None = None
@@ -48,3 +56,9 @@ class Machine:
     gpu_fault: str | None = None
     """Why a driver that is installed shows no GPU."""
     in_container: bool = False
+    cards: tuple[tuple[Gpu, ...], ...] = ()
+    """Every card of a real machine, visible or not. Each is one GPU, or its MIG instances."""
+    choice: str | None = None
+    """The value of CUDA_VISIBLE_DEVICES, or of AMD's counterpart, that `gpus` follows."""
+    is_in_bus_order: bool = False
+    """CUDA_DEVICE_ORDER has CUDA number the GPUs as nvidia-smi does."""

@@ -1,4 +1,4 @@
-"""NVIDIA GPUs through NVML, as CUDA will number them."""
+"""NVIDIA GPUs through NVML."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from kvserve.hardware.machine import Gpu, Holder, Machine
 
 
 def read_nvidia(host: Machine) -> Machine:
-    """`host` with its NVIDIA GPUs. No driver is an ordinary case, and gives none."""
+    """`host` with all its NVIDIA GPUs. No driver is an ordinary case, and gives none."""
     if not _driver_library_loads():
         return host
     import pynvml as nvml
@@ -21,15 +21,14 @@ def read_nvidia(host: Machine) -> Machine:
         absent = (nvml.NVML_ERROR_LIBRARY_NOT_FOUND, nvml.NVML_ERROR_DRIVER_NOT_LOADED)
         return host if error.value in absent else replace(host, gpu_fault=f"NVML: {error}")
     try:
-        cards = [_card(nvml, index, host) for index in range(nvml.nvmlDeviceGetCount())]
-        gpus = visible(cards, os.environ.get("CUDA_VISIBLE_DEVICES"))
+        cards = _numbered([_card(nvml, index, host) for index in range(nvml.nvmlDeviceGetCount())])
         cuda = _optional(nvml, nvml.nvmlSystemGetCudaDriverVersion)
         return replace(
             host,
-            gpus=gpus,
+            cards=cards,
+            gpus=tuple(gpu for card in cards for gpu in card),
             driver=_optional(nvml, nvml.nvmlSystemGetDriverVersion),
             cuda=cuda and (cuda // 1000, cuda % 1000 // 10),
-            gpu_fault="CUDA_VISIBLE_DEVICES hides every GPU" if any(cards) and not gpus else None,
         )
     except nvml.NVMLError as error:
         return replace(host, gpu_fault=f"NVML: {error}")
@@ -37,23 +36,16 @@ def read_nvidia(host: Machine) -> Machine:
         _optional(nvml, nvml.nvmlShutdown)
 
 
-def visible(cards: Sequence[Sequence[Gpu]], variable: str | None) -> tuple[Gpu, ...]:
-    """Apply CUDA_VISIBLE_DEVICES to cards, each one GPU or its MIG parts. CUDA stops at a bad entry."""
-    everything = tuple(gpu for card in cards for gpu in card)
-    if variable is None:
-        return everything
-    chosen: list[Gpu] = []
-    for entry in map(str.strip, variable.split(",")):
-        if entry.isdecimal():
-            matches = list(cards[int(entry)][:1]) if int(entry) < len(cards) else []
-        else:
-            matches = [gpu for gpu in everything if len(entry) > 4 and gpu.handle.startswith(entry)]
-        if len(matches) != 1:
-            break
-        if matches[0] in chosen:
-            return ()
-        chosen += matches
-    return tuple(chosen)
+def _numbered(cards: Sequence[Sequence[Gpu]]) -> tuple[tuple[Gpu, ...], ...]:
+    """CUDA passes over a card that it may not use, and over whole cards where MIG is on; NVML does not."""
+    has_mig = any(gpu.mig for card in cards for gpu in card)
+    return tuple(
+        (replace(card[0], index=index), *card[1:])
+        if all(cards[:index]) and (len(cards) == 1 or not has_mig)
+        else tuple(card)
+        for index, card in enumerate(cards)
+        if card
+    )
 
 
 def _driver_library_loads() -> bool:
@@ -70,9 +62,10 @@ def _driver_library_loads() -> bool:
 
 
 def _optional(nvml: Any, query: Callable[..., Any], *arguments: object) -> Any:
+    """Under WSL2, NVML gives names that are not UTF-8, which pynvml fails to decode."""
     try:
         return query(*arguments)
-    except nvml.NVMLError:
+    except (nvml.NVMLError, UnicodeDecodeError):
         return None
 
 
@@ -96,7 +89,7 @@ def _gpu(nvml: Any, handle: object, capability: Sequence[int] | None, host: Mach
         for process in _optional(nvml, query, handle) or ()
     }
     gpu = Gpu(
-        name=nvml.nvmlDeviceGetName(handle),
+        name=_optional(nvml, nvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
         vendor="nvidia",
         capability=(capability[0], capability[1]) if capability else None,
         total_bytes=None,
@@ -118,5 +111,11 @@ def _gpu(nvml: Any, handle: object, capability: Sequence[int] | None, host: Mach
 
 
 def _process_name(nvml: Any, pid: int) -> str:
-    command = _optional(nvml, nvml.nvmlSystemGetProcessName, pid)
-    return Path(command.split(" -")[0]).name if command else "unknown"
+    if command := _optional(nvml, nvml.nvmlSystemGetProcessName, pid):
+        return Path(command.split(" -")[0]).name
+    import psutil
+
+    try:
+        return os.fsencode(psutil.Process(pid).name()).decode(errors="replace")
+    except (psutil.Error, OverflowError):
+        return "unknown"

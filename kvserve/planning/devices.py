@@ -2,18 +2,21 @@
 
 from collections.abc import Iterator
 
-from kvserve.backends.base import Backend
+from kvserve.backends.base import Backend, gpu_named, listed_gpus
+from kvserve.backends.cuda_tools import COMPATIBILITY_SWITCH, tools_of
 from kvserve.backends.records import Request
 from kvserve.core.findings import Finding, Rule, Severity
 from kvserve.core.units import format_size
 from kvserve.hardware.machine import Gpu, Machine
+from kvserve.hardware.visibility import BUS_ORDER, ORDER, chooser_of, seen_under
 from kvserve.profile.schema import Options
 
 GPU_NOT_FOUND = Rule(
     "gpu-not-found",
     Severity.ERROR,
     "The profile names a GPU that is not there",
-    "`gpus` counts from 0 among the GPUs that CUDA_VISIBLE_DEVICES leaves visible, or names them by UUID.",
+    "`gpus` counts from 0 among the GPUs that CUDA_VISIBLE_DEVICES leaves visible, or names them by UUID. "
+    "The variable in the profile's `env` replaces that of the shell.",
 )
 TOO_FEW_GPUS = Rule(
     "too-few-gpus",
@@ -64,7 +67,33 @@ DRIVER_TOO_OLD = Rule(
     Severity.ERROR,
     "The driver is older than the engine's CUDA",
     "A program built for one major CUDA release needs a driver of that major release or a later one. "
-    "With NVIDIA's forward-compatibility libraries, the driver reports the newer release and this passes.",
+    "Where NVIDIA's forward-compatibility libraries are on the library path, the driver reports the newer "
+    "release and this passes.",
+)
+FORWARD_COMPATIBILITY = Rule(
+    "driver-forward-compatibility",
+    Severity.WARNING,
+    "The engine depends on forward-compatibility libraries",
+    "The driver is older than the engine's CUDA, but a variable has the engine load NVIDIA's cuda-compat "
+    "libraries. They must be installed, and work only with certain drivers. GeForce cards refuse them.",
+    "vLLM 0.35 env_override.py",
+    unknown=True,
+)
+CUDA_LACKS_GPU = Rule(
+    "cuda-lacks-gpu",
+    Severity.ERROR,
+    "The engine's CUDA has no code for this GPU",
+    "CUDA 13 compiles for compute capability 7.5 and later. PyTorch runs on 10.0 and later only when it "
+    "was built for CUDA 12.8 or later. The engine would stop with `no kernel image is available`.",
+    "The release notes of CUDA 12.8 and 13.0; llama.cpp 1.0 ggml/src/ggml-cuda/CMakeLists.txt",
+)
+GPU_NUMBERING = Rule(
+    "gpu-numbering",
+    Severity.WARNING,
+    "By hand, the engine may take another GPU",
+    "kvserve numbers the GPUs as nvidia-smi does, and starts the engine on the ones that it checked. Left "
+    "alone, CUDA gives number 0 to the card that it takes for the fastest, which matters where they differ.",
+    "CUDA Programming Guide, CUDA_DEVICE_ORDER",
 )
 DRIVER_FAULT = Rule(
     "gpu-hidden",
@@ -96,28 +125,31 @@ OTHER_VENDOR = Rule(
 )
 
 
+def apply_variables(options: Options, machine: Machine) -> tuple[Options, Machine]:
+    """The profile's variables choose GPUs as in a shell. The launch's own pin then replaces them."""
+    chooser = chooser_of(machine)
+    if chooser is None:
+        return options, machine
+    kept = {
+        name: value
+        for name, value in options.env.items()
+        if name != chooser and (name != ORDER or value == BUS_ORDER)
+    }
+    return options.model_copy(update={"env": kept}), seen_under(machine, options.env)
+
+
 def select_gpus(
     backend: Backend, options: Options, machine: Machine
 ) -> tuple[tuple[Gpu, ...], list[Finding]]:
     findings = []
-    listed = machine.gpus
-    if options.gpus is not None:
-        matches = {entry: _match(entry, machine) for entry in options.gpus}
-        if absent := [str(entry) for entry, gpu in matches.items() if gpu is None]:
-            message = f"GPU {', '.join(absent)} is not among the {len(listed)} visible here."
-            fix = "Leave gpus out to take the visible ones."
-            findings.append(GPU_NOT_FOUND.found(message, field="gpus", fix=fix, set={"gpus": None}))
-        else:
-            listed = tuple(dict.fromkeys(gpu for gpu in matches.values() if gpu))
+    listed = listed_gpus(options, machine)
+    if absent := [str(entry) for entry in options.gpus or () if gpu_named(entry, machine) is None]:
+        message = f"GPU {', '.join(absent)} is not among the {len(listed)} visible here."
+        fix = "Leave gpus out to take the visible ones."
+        findings.append(GPU_NOT_FOUND.found(message, field="gpus", fix=fix, set={"gpus": None}))
     if backend.reads_gguf:
         return listed, findings
     return listed[: _workers_here(options)], findings + list(_count_findings(options, listed, machine))
-
-
-def _match(entry: int | str, machine: Machine) -> Gpu | None:
-    if isinstance(entry, int):
-        return machine.gpus[entry] if entry < len(machine.gpus) else None
-    return next((gpu for gpu in machine.gpus if gpu.handle.lower().startswith(entry.lower())), None)
 
 
 def _workers_here(options: Options) -> int:
@@ -159,7 +191,7 @@ def divides_heads(request: Request, size: int) -> bool:
 
 
 def review_devices(backend: Backend, request: Request) -> Iterator[Finding]:
-    machine, gpus, engine = request.machine, request.gpus, request.engine
+    machine, gpus = request.machine, request.gpus
     if not backend.reads_gguf:
         yield from _review_split(request)
     if machine.gpu_fault and request.options.gpus != ():
@@ -168,12 +200,10 @@ def review_devices(backend: Backend, request: Request) -> Iterator[Finding]:
         return
     if gpus[0].vendor != "nvidia":
         yield OTHER_VENDOR.found(f"kvserve has no kernel or overhead rules for {gpus[0].name}.")
-    elif engine.cuda and machine.cuda and machine.cuda[0] < engine.cuda[0]:
-        yield DRIVER_TOO_OLD.found(
-            f"Driver {machine.driver} runs CUDA {machine.cuda[0]}, and this {backend.title} was built for "
-            f"CUDA {engine.cuda[0]}.",
-            fix=f"Upgrade the driver, or install a build for CUDA {machine.cuda[0]}.",
-        )
+    else:
+        yield from _review_driver(backend, request)
+        yield from _review_generations(backend, request)
+        yield from _review_numbering(request)
     if len(gpus) > 1 and any(gpu.mig for gpu in gpus):
         yield MIG_SPLIT.found(
             f"The server would span {len(gpus)} devices, with a MIG instance among them.",
@@ -189,6 +219,57 @@ def review_devices(backend: Backend, request: Request) -> Iterator[Finding]:
     for gpu in gpus:
         if gpu.holders:
             yield MEMORY_HELD.found(f"{gpu.name}: {describe_holders(gpu)}.")
+
+
+def _review_driver(backend: Backend, request: Request) -> Iterator[Finding]:
+    machine, built_for = request.machine, request.engine.cuda
+    if not (built_for and machine.cuda and machine.cuda[0] < built_for[0]):
+        return
+    message = (
+        f"Driver {machine.driver} runs CUDA {machine.cuda[0]}, and this {backend.title} was built for "
+        f"CUDA {built_for[0]}."
+    )
+    fix = f"Upgrade the driver, or install a build for CUDA {machine.cuda[0]}."
+    is_switched_on = backend.name == "vllm" and tools_of(request).switches.get(COMPATIBILITY_SWITCH)
+    is_on_path = "compat" in request.options.env.get("LD_LIBRARY_PATH", "")
+    if (is_switched_on or is_on_path) and not any("GeForce" in gpu.name for gpu in request.gpus):
+        yield FORWARD_COMPATIBILITY.found(f"{message} It starts only if cuda-compat bridges that.", fix=fix)
+    else:
+        yield DRIVER_TOO_OLD.found(message, fix=fix)
+
+
+def _review_generations(backend: Backend, request: Request) -> Iterator[Finding]:
+    """vLLM and SGLang have rules of their own for old GPUs, and llama.cpp's PTX runs on any newer one."""
+    built_for = request.engine.cuda
+    for gpu in request.gpus:
+        if not (built_for and gpu.capability):
+            continue
+        if backend.reads_gguf and built_for[0] >= 13 and gpu.capability < (7, 5):
+            needed = "12"
+        elif not backend.reads_gguf and built_for < (12, 8) and gpu.capability >= (10, 0):
+            needed = "12.8 or later"
+        else:
+            continue
+        yield CUDA_LACKS_GPU.found(
+            f"This {backend.title} has no code for {gpu.name}, of compute capability {gpu.capability_text}.",
+            fix=f"Install a build for CUDA {needed}.",
+        )
+        return
+
+
+def _review_numbering(request: Request) -> Iterator[Finding]:
+    machine, names = request.machine, " and ".join(dict.fromkeys(gpu.name for gpu in request.gpus))
+    kinds = {(card[0].name, card[0].capability) for card in machine.cards}
+    if machine.is_in_bus_order or len(kinds) < 2 or len(request.gpus) >= len(machine.cards):
+        return
+    if any(entry.strip().isdecimal() for entry in (machine.choice or "").split(",")):
+        yield GPU_NUMBERING.found(
+            f"CUDA_VISIBLE_DEVICES={machine.choice} is read in nvidia-smi's order, so {names} is used.",
+            fix=f"Name the GPU by its UUID, or set {ORDER}={BUS_ORDER} to confirm that order.",
+        )
+    elif machine.choice is None and request.options.gpus is None:
+        message = f"The GPUs differ, and {names} is used because nvidia-smi lists it first."
+        yield GPU_NUMBERING.found(message, field="gpus", fix="Choose in gpus.", severity=Severity.INFO)
 
 
 def describe_holders(gpu: Gpu) -> str:

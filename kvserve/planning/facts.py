@@ -63,7 +63,7 @@ class Gatherer:
         return owners or map(get_backend, names)
 
     def engine(self, backend: Backend, options: Options) -> Engine:
-        key = (backend.name, options.command)
+        key = (backend.name, options.command, *options.env.items())
         if key not in self._engines:
             self._engines[key] = self._engine(backend, options)
         return self._engines[key]

@@ -20,7 +20,8 @@ from kvserve.profile.loading import Profile
 def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: bool = True) -> Plan:
     """`thorough` also searches for the longest context, and for changes that would make it fit."""
     absorbed = absorb(backend, facts.engine, profile)
-    gpus, gpu_findings = devices.select_gpus(backend, absorbed.options, facts.machine)
+    absorbed.options, machine = devices.apply_variables(absorbed.options, facts.machine)
+    gpus, gpu_findings = devices.select_gpus(backend, absorbed.options, machine)
     if backend.reads_gguf and facts.engine.accelerator == "cpu":
         gpus = ()
     request = Request(
@@ -29,7 +30,7 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
         engine=facts.engine,
         model=facts.conversion.model if facts.conversion else facts.model.model,
         source=facts.model.source,
-        machine=facts.machine,
+        machine=machine,
         gpus=gpus,
         environment=facts.environment,
     )

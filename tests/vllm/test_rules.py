@@ -62,7 +62,7 @@ def cpu_build(version="0.32.0", **traits):
         ("4bit", "h100", "0.20.2", SMALL, "turboquant_4bit_nc", "TURBOQUANT"),
         ("4bit", "h100", "0.35.0", MLA, "fp8_e4m3", "FLASHMLA"),
         ("4bit", "mi300x", "0.35.0", SMALL, "int4_per_token_head", None),
-        ("16bit", "v100", "0.35.0", SMALL, "f16", "TRITON_ATTN"),
+        ("16bit", "v100", "0.19.1", SMALL, "f16", "TRITON_ATTN"),
         ("auto", "h100", "0.35.0", MODELOPT, "fp8_e4m3", "FLASH_ATTN"),
         ("auto", "h100", "0.13.0", MODELOPT, "bf16", "FLASH_ATTN"),
         ("auto", "pro6000", "0.35.0", SPARSE, "fp8_ds_mla", "FLASHINFER_MLA_SPARSE_SM120"),
@@ -101,12 +101,12 @@ def test_e5m2_crashes_where_queries_are_quantized(gpu, version, forced, crashes)
         ({FORCED: "FLASH_INFER"}, {}, "vllm-forced-backend"),
         ({TYPE: "fp8", "parallel.tensor": 2}, {"gpu": "h100+3090", "shape": GPT_OSS}, "vllm-fp8-needs-sm89"),
         ({TYPE: "nvfp4"}, {"shape": MLA}, "vllm-no-attention-backend"),
-        ({TYPE: "fp8"}, {"gpu": "v100", "model": UNKNOWN}, "vllm-fp8-needs-sm89"),
+        ({TYPE: "fp8"}, {"gpu": "t4", "model": UNKNOWN}, "vllm-fp8-needs-sm89"),
         ({}, {"gpu": "pro6000", "shape": SPARSE}, "vllm-no-attention-backend"),
         ({}, {"version": "0.20.2", "shape": COMPRESSED}, "vllm-checkpoint-forces-fp8"),
         ({BLOCK: 8}, {}, "vllm-block-size"),
         ({BLOCK: 48}, {"version": "0.16.0"}, "vllm-block-size"),
-        ({ARGS: ["--dtype", "bfloat16"]}, {"gpu": "v100"}, "vllm-bfloat16-needs-sm80"),
+        ({ARGS: ["--dtype", "bfloat16"]}, {"gpu": "sm75:32GiB"}, "vllm-bfloat16-needs-sm80"),
         ({ARGS: ["--kv-cache-dtype", "float16"]}, {}, "vllm-cache-type-name"),
         ({ARGS: ["--kv-cache-dtype", "nvfp4"]}, {"version": "0.16.0"}, "vllm-cache-type-name"),
         ({ARGS: ["-dp", "2"]}, {}, "vllm-data-parallel-gpus"),
@@ -209,7 +209,8 @@ def test_inherited_variables_that_overrule_the_profile_are_taken_out():
 
 def test_data_parallel_copies_keep_their_gpus():
     assert command("-dp 2", gpu="4xh100", changes={"gpus": [1, 3]}).launch.env == {
-        "CUDA_VISIBLE_DEVICES": "1,3"
+        "CUDA_VISIBLE_DEVICES": "1,3",
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
     }
 
 

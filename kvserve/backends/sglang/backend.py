@@ -40,7 +40,7 @@ class Sglang(Backend):
 
     def find(self, options: Options) -> Engine | None:
         module = ("-m", "sglang.launch_server")
-        return hf_engine.find_engine(options.command, "sglang", module, self.newest)
+        return hf_engine.find_engine(options, "sglang", module, self.newest)
 
     def combine(self, read: dict[str, object], passed: Passed, concurrency: int) -> dict[str, object]:
         combined = dict(read)

@@ -1,7 +1,6 @@
 """The variables that SGLang is started with, and without."""
 
 import sys
-from dataclasses import replace
 
 from kvserve.backends.base import device_environment
 from kvserve.backends.records import Decision, Request
@@ -44,7 +43,7 @@ def cleared(request: Request) -> tuple[str, ...]:
 
 def variables(decision: Decision) -> dict[str, str]:
     request = decision.request
-    found = _devices(request)
+    found = device_environment(request, all_listed=bool(request.passed.last(*_OWN_GPU_CHOICE)))
     if _is_beyond_config(decision):
         found["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"
     is_amd = bool(request.gpus) and request.gpus[0].vendor == "amd"
@@ -67,19 +66,6 @@ def loopback_variables(request: Request) -> dict[str, str]:
         "NCCL_SOCKET_IFNAME": "lo",
     }
     return {name: value for name, value in wanted.items() if name not in {*request.environment, *options.env}}
-
-
-def _devices(request: Request) -> dict[str, str]:
-    if not request.gpus or not request.passed.last(*_OWN_GPU_CHOICE):
-        return device_environment(request)
-    # These flags reach beyond the tensor x pipeline GPUs that were planned for.
-    listed = tuple(
-        gpu
-        for entry in request.options.gpus or ()
-        for index, gpu in enumerate(request.machine.gpus)
-        if entry == index or (isinstance(entry, str) and gpu.handle.lower().startswith(entry.lower()))
-    )
-    return device_environment(replace(request, gpus=listed or request.machine.gpus))
 
 
 def _is_beyond_config(decision: Decision) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from kvserve.backends.cuda_tools import review_missing, tools_of
 from kvserve.backends.records import Decision, Request
 from kvserve.backends.sglang import environment, limits, passed, rules
 from kvserve.backends.sglang.attention import (
@@ -48,6 +49,7 @@ def review(decision: Decision) -> Iterator[Finding]:
     kernels, sizing = choose_kernels(request, kind), size_up(request, decision.settings)
     yield from limits.doubts(request, kind)
     yield from _build(request)
+    yield from _compiler(request, kernels)
     yield from _attention(request, kernels)
     yield from _pages(request, kernels)
     yield from _scales(request, kind)
@@ -66,6 +68,21 @@ def _build(request: Request) -> Iterator[Finding]:
             field="backend",
             fix="Use llama.cpp, which is made for CPUs.",
         )
+
+
+def _compiler(request: Request, kernels: Kernels) -> Iterator[Finding]:
+    """SGLang compiles its rotary kernel for any model. FlashInfer is also its sampler, by default."""
+    tools = tools_of(request)
+    has_own_nvcc = tools.has_packaged_nvcc and request.release.at_least("1.0")
+    if missing := tuple(tool for tool in tools.missing if tool != "nvcc" or not has_own_nvcc):
+        yield from review_missing(missing, "SGLang")
+    elif "flashinfer" in (
+        kernels.main,
+        kernels.decode,
+        request.passed.value("--sampling-backend") or "flashinfer",
+    ):
+        fix = "Or install flashinfer-jit-cache beside SGLang."
+        yield from review_missing(tools.missing_for_flashinfer, "FlashInfer", fix)
 
 
 def _attention(request: Request, kernels: Kernels) -> Iterator[Finding]:

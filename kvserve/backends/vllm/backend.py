@@ -62,7 +62,7 @@ class Vllm(Backend):
 
     def find(self, options: Options) -> Engine | None:
         module = ("-m", "vllm.entrypoints.cli.main", "serve")
-        engine = hf_engine.find_engine(options.command, "vllm", module, self.newest)
+        engine = hf_engine.find_engine(options, "vllm", module, self.newest)
         return replace(engine, traits=_cpu_traits()) if engine and engine.accelerator == "cpu" else engine
 
     def grammar(self, engine: Engine) -> Grammar:
@@ -118,7 +118,7 @@ class Vllm(Backend):
 
     def launch(self, decision: Decision) -> Launch:
         request, key = decision.request, decision.options.server.api_key_env
-        env = _devices(request)
+        env = device_environment(request, all_listed=choices.data_parallel(request) > 1)
         if memory.sizes_cpu_cache_by_variable(request) and decision.cache_size:
             env[CPU_CACHE_VARIABLE] = str(ceil_div(decision.cache_size, GIB))
         return Launch(
@@ -149,20 +149,6 @@ def _loopback_variables(request: Request) -> dict[str, str]:
         return {}
     wanted = {"VLLM_HOST_IP": "127.0.0.1"} | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
     return {name: wanted[name] for name in wanted.keys() - request.environment - request.options.env.keys()}
-
-
-def _devices(request: Request) -> dict[str, str]:
-    """Data parallelism takes further GPUs, beyond those of the one copy that was planned."""
-    if choices.data_parallel(request) == 1 or not request.gpus:
-        return device_environment(request)
-    present, listed = request.machine.gpus, request.options.gpus or range(len(request.machine.gpus))
-    matches = (
-        gpu
-        for entry in listed
-        for at, gpu in enumerate(present)
-        if entry == at or (isinstance(entry, str) and gpu.handle.lower().startswith(entry.lower()))
-    )
-    return device_environment(replace(request, gpus=tuple(dict.fromkeys(matches)) or request.gpus))
 
 
 BACKEND = Vllm()

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from kvserve.backends.records import Decision, Request
 from kvserve.backends.vllm import choices, kernels, refusals, rules
 from kvserve.backends.vllm.pages import keeps_every_state
+from kvserve.backends.vllm.review_build import review_build
 from kvserve.core.findings import Changes, Finding, Severity
 from kvserve.core.names import NOMINAL_BITS
 
@@ -13,7 +14,7 @@ _SCALED_TYPES = ("fp8_e4m3", "fp8_e5m2")
 
 def review_settings(decision: Decision) -> Iterator[Finding]:
     request, kind = decision.request, decision.settings.k
-    yield from _review_build(request)
+    yield from review_build(decision)
     if not refusals.refusal(request, kind):
         yield from refusals.doubts(request, kind)
         yield from _review_type(decision)
@@ -37,42 +38,6 @@ def _ignored(key: str, reason: str, changes: Changes | None = None) -> Finding:
     return rules.IGNORED.found(
         f"{key} has no effect: {reason}.", field=key, fix=fix, set=changes or {key: None}
     )
-
-
-def _review_build(request: Request) -> Iterator[Finding]:
-    built_for, on_cpu = request.engine.accelerator, {"gpus": "none"}
-    oldest = 75 if request.engine.cuda and request.engine.cuda[0] >= 13 else 70
-    if too_old := [gpu for gpu in choices.capabilities(request) if gpu < oldest]:
-        yield rules.GPU_TOO_OLD.found(
-            f"This vLLM needs compute capability {oldest / 10}, and the GPU has {too_old[0] / 10}.",
-            fix="Use llama.cpp, or a build for CUDA 12." if too_old[0] >= 70 else "Use llama.cpp.",
-        )
-    if request.gpus:
-        if built_for == "cpu":
-            message = "This is vLLM's CPU build, which uses no GPU."
-            yield rules.WRONG_BUILD.found(
-                message, field="gpus", fix="Install a GPU build, or use the CPU.", set=on_cpu
-            )
-    elif built_for not in (None, "cpu"):
-        has_gpu = bool(request.machine.gpus)
-        yield rules.WRONG_BUILD.found(
-            f"This vLLM is built for {built_for.upper()}, and cannot run on the CPU.",
-            field="gpus",
-            fix="Use the GPU." if has_gpu else "Use llama.cpp, or install vLLM's CPU build.",
-            set={"gpus": None} if has_gpu else None,
-        )
-    elif built_for is None and request.options.gpus == ():
-        fix = "Install the CPU build, or use llama.cpp."
-        yield rules.CPU_BUILD_ASSUMED.found(
-            "vLLM runs on the CPU only in its CPU build.", field="gpus", fix=fix
-        )
-    elif built_for is None:
-        yield rules.WRONG_BUILD.found(
-            "There is no GPU, and vLLM's usual build needs one.",
-            field="gpus",
-            fix="Ask about another machine with --gpu, use llama.cpp, or say that this is the CPU build.",
-            set=on_cpu,
-        )
 
 
 def computes_in_fp8(request: Request, backend: str | None) -> bool:

@@ -168,8 +168,18 @@ GPU_TOO_OLD = Rule(
     "vllm-gpu-too-old",
     Severity.ERROR,
     "The build has no code for this GPU",
-    "vLLM's kernels and Triton start at compute capability 7.0, and CUDA 13 starts at 7.5.",
-    "vLLM's installation requirements; the release notes of CUDA 13.0",
+    "vLLM's kernels and Triton start at compute capability 7.0. From 0.20, its packages and images start at "
+    "7.5, as does any build for CUDA 13. A build from source, with PyTorch for CUDA 12.6, can hold 7.0.",
+    "The GPU code in the wheels of 0.13, 0.19, 0.20, 0.21, 0.26 and 0.35; vllm-project/vllm PR 39878",
+)
+UUID_REFUSED = Rule(
+    "vllm-gpu-uuid",
+    Severity.ERROR,
+    "This release cannot be given a GPU by UUID",
+    "It reads CUDA_VISIBLE_DEVICES as numbers. kvserve passes numbers where it can, but most MIG instances "
+    "have none, nor has a card that follows one which this user may not open.",
+    "platforms/interface.py, 0.13 to 0.24",
+    Releases(before="0.24"),
 )
 FLAG_ABSENT = Rule(
     "vllm-flag-absent",
