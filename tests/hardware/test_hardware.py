@@ -1,98 +1,14 @@
 import json
-from types import SimpleNamespace
 
-import pynvml
 import pytest
 
 from kvserve import KvserveError
-from kvserve.hardware import nvidia
 from kvserve.hardware.catalogue import named_machine
 from kvserve.hardware.detect import amd_gpus, local_machine
 from kvserve.hardware.host import host_memory
-from kvserve.hardware.machine import Machine
 from tests.support import reference
 
 MIB, GIB = 2**20, 2**30
-HOST = Machine(is_local=True, ram_bytes=120 * GIB, free_ram_bytes=100 * GIB)
-
-
-def refuse(code=pynvml.NVML_ERROR_NOT_SUPPORTED):
-    raise pynvml.NVMLError(code)
-
-
-def h100(uuid, **changes):
-    """The figures that NVML gave for an H100 80GB with driver 580."""
-    memory = pynvml.c_nvmlMemory_v2_t(total=85520809984, reserved=503316480, free=85017493504)
-    return SimpleNamespace(**{"uuid": uuid, "memory": memory, "parts": [], "processes": []} | changes)
-
-
-@pytest.fixture
-def driver(monkeypatch):
-    def install(*cards, visible=None):
-        answers = {
-            "Init": lambda: None,
-            "Shutdown": lambda: None,
-            "SystemGetDriverVersion": lambda: "580.178.04",
-            "SystemGetCudaDriverVersion": lambda: 13000,
-            "SystemGetProcessName": lambda pid: "/usr/bin/python3 -m train",
-            "DeviceGetCount": lambda: len(cards),
-            "DeviceGetHandleByIndex": lambda index: cards[index],
-            "DeviceGetName": lambda card: "NVIDIA H100 80GB HBM3",
-            "DeviceGetUUID": lambda card: card.uuid,
-            "DeviceGetCudaComputeCapability": lambda card: (9, 0),
-            "DeviceGetMigMode": lambda card: [1, 1] if card.parts else refuse(),
-            "DeviceGetMaxMigDeviceCount": lambda card: 7,
-            "DeviceGetMigDeviceHandleByIndex": lambda card, at: (
-                card.parts[at] if card.parts[at:] else refuse()
-            ),
-            "DeviceGetMemoryInfo": lambda card, version=None: card.memory or refuse(),
-            "DeviceGetComputeRunningProcesses": lambda card: card.processes,
-            "DeviceGetGraphicsRunningProcesses": lambda card: refuse(),
-        }
-        for name, answer in answers.items():
-            monkeypatch.setattr(pynvml, f"nvml{name}", answer)
-        monkeypatch.setattr(nvidia, "_driver_library_loads", lambda: True)
-        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        if visible is not None:
-            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-        return nvidia.read_nvidia(HOST)
-
-    return install
-
-
-def test_the_total_is_the_one_that_cuda_reports(driver):
-    machine = driver(h100("GPU-aa", processes=[SimpleNamespace(pid=7, usedGpuMemory=GIB)]))
-    (gpu,) = machine.gpus
-    assert (gpu.total_bytes, gpu.nominal_bytes // MIB, gpu.capability) == (85017493504, 81559, (9, 0))
-    assert (machine.cuda, gpu.holders[0].name, gpu.holders[0].used_bytes) == ((13, 0), "python3", GIB)
-
-
-@pytest.mark.parametrize(
-    ("visible", "expected"),
-    [(None, "abc"), ("2,0", "ca"), ("GPU-b", "b"), ("1,7,0", "b"), ("-1", ""), ("", ""), ("0,0", "")],
-)
-def test_cuda_visible_devices(driver, visible, expected):
-    machine = driver(*(h100(f"GPU-{letter * 4}") for letter in "abc"), visible=visible)
-    assert "".join(gpu.handle[-1] for gpu in machine.gpus) == expected
-    assert bool(machine.gpu_fault) == (not expected)
-
-
-def test_mig_instances_stand_for_their_card(driver):
-    card = h100("GPU-aa", parts=[h100("MIG-one"), h100("MIG-two")])
-    assert [(gpu.handle, gpu.mig) for gpu in driver(card, visible="MIG-two").gpus] == [("MIG-two", True)]
-
-
-def test_unified_memory_is_the_hosts(driver):
-    (gpu,) = driver(h100("GPU-aa", memory=None)).gpus
-    assert (gpu.unified, gpu.total_bytes, gpu.free_bytes) == (True, 120 * GIB, 100 * GIB)
-
-
-def test_a_broken_driver_is_told_from_none(driver, monkeypatch):
-    driver()
-    monkeypatch.setattr(pynvml, "nvmlInit", lambda: refuse(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH))
-    assert "mismatch" in nvidia.read_nvidia(HOST).gpu_fault
-    monkeypatch.setattr(pynvml, "nvmlInit", lambda: refuse(pynvml.NVML_ERROR_DRIVER_NOT_LOADED))
-    assert nvidia.read_nvidia(HOST) == HOST
 
 
 def test_this_machine():

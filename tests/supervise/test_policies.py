@@ -2,19 +2,15 @@
 
 import os
 import random
-import sys
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
 from kvserve.core.memory import Memory
 from kvserve.core.observation import Counters, Observed
 from kvserve.core.settings import Settings
-from kvserve.core.units import GIB
 from kvserve.supervise.cache_health import advise, metrics_from
 from kvserve.supervise.drain import Drain
-from kvserve.supervise.gpus import GpuMemory
 from kvserve.supervise.hangs import HangDetector, Reading
 from kvserve.supervise.job import Policy, Wanted
 from kvserve.supervise.prepare import make_job
@@ -127,22 +123,3 @@ def test_a_secret_is_masked_wherever_the_output_is_cut(seed):
     while not (stored and stored[-1].endswith(b"\n")):
         drain.finish()
     assert b"".join(stored) == data.replace(b"top-secret", b"***") + b"\n"
-
-
-def test_gpu_memory_by_pid_and_where_a_container_hides_pids(monkeypatch):
-    card = SimpleNamespace(used=GIB, processes=[])
-    nvml = SimpleNamespace(
-        NVMLError=OSError,
-        nvmlInit=lambda: None,
-        nvmlDeviceGetHandleByUUID=lambda uuid: card,
-        nvmlDeviceGetMemoryInfo=lambda device: device,
-        nvmlDeviceGetComputeRunningProcesses=lambda device: device.processes,
-    )
-    monkeypatch.setitem(sys.modules, "pynvml", nvml)
-    gpus = GpuMemory(["GPU-1"])
-    gpus.mark()
-    card.used, card.processes = 9 * GIB, [SimpleNamespace(pid=7, usedGpuMemory=7 * GIB)]
-    assert (gpus.taken_by({7}), gpus.is_held_by({7})) == (7 * GIB, True)
-    assert (gpus.taken_by({8}), gpus.is_held_by({8}), gpus.is_as_before()) == (8 * GIB, False, False)
-    card.used = GIB
-    assert gpus.is_as_before()

@@ -1,0 +1,3 @@
+from tests.hardware.driver import driver, nvml_library
+
+__all__ = ["driver", "nvml_library"]
