@@ -7,6 +7,7 @@ import pytest
 
 from kvserve.backends.monitoring import Reply, new_monitor
 from tests.supervise.harness import llama_profile, standin_profile
+from tests.support import codes, planned
 from tests.tiny_models import tiny_model
 
 EAGER = {"interval": 0.05, "stall_timeout": 0.6}
@@ -146,4 +147,6 @@ def test_without_its_statistics_vllm_shows_progress_in_answered_requests():
         line = 'http_requests_total{{handler="/v1/x",method="{}",status="2xx"}} {}\n'
         return new_monitor("vllm").counters(line.format("POST", posts) + line.format("GET", gets)).progress
 
+    assert "vllm-stats-off" in codes(planned("vllm", {"backends.vllm.args": ["--disable-log-stats"]}))
+    assert "vllm-stats-off" not in codes(planned("vllm"))
     assert progress(1, 1) == progress(1, 2) != progress(2, 2)

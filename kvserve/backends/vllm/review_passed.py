@@ -89,6 +89,13 @@ def review_passed(request: Request) -> Iterator[Finding]:
         yield rules.KEY_IN_ARGS.found(
             "--api-key shows the key to every user of the machine.", field=ARGS, fix=fix
         )
+    if (flag := passed.last("--disable-log-stats")) and passed.is_on(flag.name):
+        yield rules.NO_STATS.found(
+            "--disable-log-stats hides the counters that tell a busy server from a hung one.",
+            field=ARGS,
+            fix="Drop the flag.",
+            set=dropping(request, flag),
+        )
     if (flag := passed.last("--kv-cache-dtype")) and flag.value not in choices.type_names(request):
         yield rules.TYPE_NAME.found(
             f"vLLM {request.release} has no cache type named {flag.value}.",

@@ -295,6 +295,15 @@ KEY_IN_ARGS = Rule(
     "The API key stands in the command",
     "Every user of the machine can read it there, and it overrules `server.api_key_env`.",
 )
+NO_STATS = Rule(
+    "vllm-stats-off",
+    Severity.WARNING,
+    "vLLM's statistics are turned off",
+    "`status` then shows no cache health, and the block size and prefix caching are unverified. Only "
+    "answered requests show progress, so a server that answers none for five times "
+    "`health.stall_timeout` is restarted, however busy it is.",
+    "v1/engine/async_llm.py, 0.35",
+)
 NOT_COUNTED = Rule(
     "vllm-args-not-counted",
     Severity.WARNING,
