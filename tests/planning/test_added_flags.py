@@ -30,6 +30,7 @@ def test_each_flag_that_no_key_asks_for_says_why(backend):
             "llamacpp-logprobs-off",
             {"backends.llamacpp-python.args": ["--logits_all", "true"]},
         ),
+        ("vllm", "none", "vllm-not-compiled", {"backends.vllm.args": ["--no-enforce-eager"]}),
     ],
 )
 def test_a_cost_is_said_until_the_profile_decides(backend, gpu, code, as_bare):

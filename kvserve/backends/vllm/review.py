@@ -23,6 +23,11 @@ def review_settings(decision: Decision) -> Iterator[Finding]:
     yield from _review_skipped(decision)
     yield from _review_reuse(decision)
     yield from _review_batch(decision)
+    if not request.gpus and not request.passed.last("--enforce-eager"):
+        yield rules.NOT_COMPILED.found(
+            "The model is not compiled, so it starts minutes sooner and may generate more slowly.",
+            fix="To compile it, add --no-enforce-eager to args.",
+        )
     if decision.options.flash_attention == "off":
         yield _ignored("flash_attention", "vLLM has no switch for it, and every attention backend is fused")
     if decision.options.model.rope_scaling and not request.model.config:

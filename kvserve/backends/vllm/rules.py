@@ -196,6 +196,14 @@ CPU_BUILD_ASSUMED = Rule(
     "The profile asks for the CPU, and nothing tells whether the engine is the separate CPU build.",
     unknown=True,
 )
+NOT_COMPILED = Rule(
+    "vllm-not-compiled",
+    Severity.INFO,
+    "On the CPU the model is not compiled",
+    "A bare vLLM compiles the model with Inductor, which takes minutes at the start. kvserve passes "
+    "--enforce-eager, so a server that runs for long may generate more slowly than it could.",
+    "platforms/cpu.py, 0.35",
+)
 FRACTION_ABOVE_FREE = Rule(
     "vllm-fraction-above-free",
     Severity.ERROR,
