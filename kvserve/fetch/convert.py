@@ -4,6 +4,7 @@ import json
 import re
 import struct
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -42,22 +43,26 @@ def convert(folder: Path, target: Path, on_progress: Callable[[int, int], None])
     if obstacle or not files or not all(name.endswith(".safetensors") for name in files):
         raise not_convertible(obstacle or "it has no safetensors files")
     vocabulary = read_vocabulary(folder, model)
-    tensors = {name: data for file in files for name, data in _tensors(folder / file, model)}
-    if len(tensors) != len(_LAYER_NAMES) * len(model.layers) + len(_TOP_NAMES) - model.tied_embeddings:
-        raise not_convertible("some of its tensors are missing")
     partial = target.with_suffix(".partial")
     writer = gguf.GGUFWriter(partial, "llama")
     try:
-        _add_metadata(writer, model, vocabulary)
+        tensors = {name: data for file in files for name, data in _tensors(folder / file, model)}
+        if len(tensors) != len(_LAYER_NAMES) * len(model.layers) + len(_TOP_NAMES) - model.tied_embeddings:
+            raise not_convertible("some of its tensors are missing")
+        _add_metadata(writer, model, vocabulary, len(tensors["blk.0.ffn_up.weight"]))
         _write(writer, tensors, model, on_progress)
         writer.close()
         partial.replace(target)
     except OSError as error:
         raise ModelError(
-            f"Cannot write {target} ({error.strerror}); make room, or set KVSERVE_CACHE_DIR."
+            f"Cannot write {target} ({error.strerror or error}); make room, or set KVSERVE_CACHE_DIR."
         ) from error
+    except (ArithmeticError, LookupError, TypeError, ValueError, struct.error) as error:
+        raise not_convertible(f"its config, tokenizer or tensors hold an unusable value ({error})") from error
     finally:
-        writer.close()
+        # On a full disk, closing fails as the write did.
+        with suppress(OSError):
+            writer.close()
         partial.unlink(missing_ok=True)
 
 
@@ -119,22 +124,22 @@ def _interleave_halves(rows: Array, head_dim: int) -> Array:
     return np.take(rows, (np.arange(0, len(rows), head_dim)[:, None] + within_head).ravel(), axis=0)
 
 
-def _add_metadata(writer: Any, model: Model, vocabulary: Vocabulary) -> None:
+def _add_metadata(writer: Any, model: Model, vocabulary: Vocabulary, ffn_size: int) -> None:
     config, attention = Metadata(model.config), model.attentions[0]
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_block_count(len(model.layers))
     writer.add_context_length(model.max_context or 2048)
     writer.add_embedding_length(model.hidden_size)
-    writer.add_feed_forward_length(model.ffn_size)
+    writer.add_feed_forward_length(ffn_size)
     writer.add_head_count(attention.heads)
     writer.add_head_count_kv(attention.kv_heads)
     writer.add_key_length(attention.head_dim)
     writer.add_value_length(attention.head_dim)
     writer.add_rope_dimension_count(attention.head_dim)
     rope = config | config.section("rope_parameters")
-    writer.add_rope_freq_base(float(rope.get("rope_theta", _DEFAULT_ROPE_BASE)))
-    writer.add_layer_norm_rms_eps(float(config.get("rms_norm_eps", 1e-6)))
+    writer.add_rope_freq_base(float(rope.get("rope_theta") or _DEFAULT_ROPE_BASE))
+    writer.add_layer_norm_rms_eps(float(config.get("rms_norm_eps") or 1e-6))
     writer.add_vocab_size(len(vocabulary.tokens))
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(vocabulary.splitter)

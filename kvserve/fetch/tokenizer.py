@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvserve.core.errors import ModelError
+from kvserve.core.errors import ModelError, UsageError
+from kvserve.core.textfile import read_text
+from kvserve.core.units import MIB
 from kvserve.model.description import Model
 from kvserve.model.local import read_json
 from kvserve.model.metadata import Metadata
@@ -49,7 +51,7 @@ def read_vocabulary(folder: Path, model: Model) -> Vocabulary:
     if not (folder / "tokenizer.json").is_file():
         raise not_convertible("it has no tokenizer.json")
     tokenizer = Metadata(read_json(folder / "tokenizer.json"))
-    settings_file, template_file = folder / "tokenizer_config.json", folder / "chat_template.jinja"
+    settings_file = folder / "tokenizer_config.json"
     settings = Metadata(read_json(settings_file) if settings_file.is_file() else {})
     try:
         splitter = _recognise(tokenizer, settings)
@@ -70,10 +72,21 @@ def read_vocabulary(folder: Path, model: Model) -> Vocabulary:
         kinds=[_kind(added.get(number), number in by_id) for number in range(size)],
         merges=merges,
         special={role: ids[text] for role, text in named.items() if text in ids},
-        chat_template=template_file.read_text("utf-8")
-        if template_file.is_file()
-        else settings.text("chat_template"),
+        chat_template=_chat_template(folder / "chat_template.jinja", settings),
     )
+
+
+def _chat_template(file: Path, settings: Metadata) -> str | None:
+    if file.is_file():
+        try:
+            return read_text(file, MIB)
+        except UsageError as error:
+            raise ModelError(f"{error}.") from error
+    named = settings.get("chat_template")
+    if isinstance(named, list):
+        usual = (each for each in named if isinstance(each, dict) and each.get("name") == "default")
+        return Metadata(next(usual, {})).text("template")
+    return settings.text("chat_template")
 
 
 def _recognise(tokenizer: Metadata, settings: Metadata) -> str:

@@ -14,6 +14,7 @@ from kvserve.model.source import ModelFacts
 Q8_BLOCK = 32
 _Q8_BYTES_PER_VALUE = 34 / Q8_BLOCK
 _CONVERTER_VERSION = 1
+_OTHER_INPUTS = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Conversion:
 
 def plan_conversion(facts: ModelFacts, cache: Path) -> Conversion:
     source, model = facts.source, facts.model
-    files = fingerprint(Path(source.text, name) for name in source.files) if source.is_local else ""
+    inputs = (Path(source.text, name) for name in (*source.files, *_OTHER_INPUTS))
+    files = fingerprint(inputs) if source.is_local else ""
     weights = model.weights and model.weights.total_bytes
     identity = json.dumps([_CONVERTER_VERSION, source.text, source.revision, source.commit, files, weights])
     name = re.sub(r"[^\w.-]+", "-", source.text.rpartition("/")[2])[:80]
