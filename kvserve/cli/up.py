@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from enum import StrEnum
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from kvserve.planning.plan import Plan
     from kvserve.runstate.claim import Claim
 
-_UNWIND_SECONDS = 3
+_UNWIND_SECONDS = 10
 
 
 class LogFormat(StrEnum):
@@ -56,8 +56,7 @@ def run(
     as_json: shared.JsonOption = False,
 ) -> None:
     """Check a profile, start its server, verify it and keep it running."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _stop_early)
+    _on_stop_signals(_stop_early)
     _open_standard_streams()
     from kvserve.cli import resident
     from kvserve.cli.console import Console, Style
@@ -92,8 +91,17 @@ def run(
     resident.hand_over(resident.Handover(job, claim, console.style, metrics_port), detach=detach)
 
 
+def _on_stop_signals(handler: Callable[..., None]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler)
+    # Under nohup a closed terminal is no reason to stop.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, handler)
+
+
 def _stop_early(*_: object) -> None:
-    """Unwind, so that half-written files are removed; but do not wait for a download's threads."""
+    """Unwind, so that half-written files are removed. A second signal must not cut that short."""
+    _on_stop_signals(lambda *_: None)
     timer = threading.Timer(_UNWIND_SECONDS, os._exit, [ExitCode.OK])
     timer.daemon = True
     timer.start()

@@ -2,6 +2,7 @@
 
 import json
 import struct
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,13 @@ from kvserve.core.storage import fingerprint, recall, remember
 from kvserve.core.textfile import read_text
 from kvserve.core.units import MIB, format_size
 from kvserve.model.description import Model
-from kvserve.model.files import weight_files
+from kvserve.model.files import indexed_files, weight_files
 from kvserve.model.gguf import describe_gguf, shard_names
 from kvserve.model.gguf_header import Header, read_header, refuse_lfs_pointer, shard_headers
+from kvserve.model.params import read_config
 
 _LARGEST_JSON = 100 * MIB
+_INDEX = "model.safetensors.index.json"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -29,29 +32,29 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_folder(folder: Path) -> tuple[Model, list[str]]:
+def read_folder(folder: Path, *, prefers_consolidated: bool = False) -> tuple[Model, list[str]]:
     """The description, and the weight files that are there."""
     from kvserve.model.config import describe_config
 
-    if not (folder / "config.json").is_file():
-        what = (
-            "has no config.json"
-            if folder.is_dir()
-            else "is not a folder"
-            if folder.exists()
-            else "does not exist"
-        )
+    if not folder.is_dir():
+        what = "is not a folder" if folder.exists() else "does not exist"
         raise ModelError(f"{folder} {what}; name the folder that holds the model's config.json.")
-    files = weight_files([path.name for path in folder.iterdir()])
+
+    @cache
+    def read(name: str) -> dict[str, Any]:
+        return read_json(folder / name)
+
+    names = {path.name for path in folder.iterdir()}
+    config = read_config(names, read, str(folder))
+    listed = indexed_files(read(_INDEX)) if _INDEX in names else []
+    names.update(name for name in listed if "/" in name and (folder / name).exists())
+    files = weight_files(names, read, prefers_consolidated=prefers_consolidated)
     size = sum(_checked_size(folder / name) for name in files)
-    index = folder / "model.safetensors.index.json"
-    if files and index.is_file() and isinstance(listed := read_json(index).get("weight_map"), dict):
-        missing = sorted({str(name) for name in listed.values()} - set(files))
-        if missing and not (folder / missing[0]).exists():
-            raise ModelError(f"{folder} lacks {missing[0]}; finish the download.")
-    modelopt = folder / "hf_quant_config.json"
-    quant_config = read_json(modelopt) if modelopt.is_file() else None
-    return describe_config(read_json(folder / "config.json"), quant_config, size), files
+    missing = [name for name in listed if name not in names]
+    if missing and files and not (prefers_consolidated and files[0].startswith("consolidated")):
+        raise ModelError(f"{folder} lacks {missing[0]}; finish the download.")
+    quant_config = read("hf_quant_config.json") if "hf_quant_config.json" in names else None
+    return describe_config(config, quant_config, size), files
 
 
 def _checked_size(path: Path) -> int:

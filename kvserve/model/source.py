@@ -11,13 +11,16 @@ from kvserve.core.errors import ModelError
 from kvserve.core.storage import recall, remember
 from kvserve.model import hub, local
 from kvserve.model.description import Model
-from kvserve.model.files import gguf_files, weight_files
+from kvserve.model.files import gguf_files, is_found_by_quant, projector_file, weight_files
 from kvserve.model.gguf import describe_gguf
 from kvserve.model.gguf_header import read_header, shard_headers
+from kvserve.model.loading import USUAL_LOADING, Loading
+from kvserve.model.params import read_config
 from kvserve.model.shape import describe_shape
 from kvserve.profile.schema import ModelOptions
 
 _FRESH_SECONDS = 24 * 3600
+_ENTRY_VERSION = "2"
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,11 @@ class Source:
     """The weight files, where they are known. A local GGUF's are whole paths."""
     commit: str | None = None
     """What the revision pointed at when the metadata was read."""
+    projector: str | None = None
+    """The repository's image or audio encoder, where the engine loads it."""
+    projector_bytes: int = 0
+    is_found_by_quant: bool = True
+    """False where llama.cpp must be told the file, since `repo:quant` would lead it to another or none."""
 
     @property
     def is_local(self) -> bool:
@@ -45,6 +53,22 @@ class Source:
     def quant(self) -> str | None:
         return self.text.partition(":")[2] or None
 
+    @property
+    def file_to_name(self) -> str | None:
+        """The file in the repository, for an engine that would not find it by `repo:quant`."""
+        if self.is_local:
+            return None
+        if self.files:
+            return None if self.is_found_by_quant else self.files[0]
+        return self.quant if self.text.lower().endswith(".gguf") else None
+
+    @property
+    def projector_path(self) -> str | None:
+        """Known once `text` is the path of the downloaded model."""
+        if not (self.projector and self.is_local):
+            return None
+        return self.text.removesuffix(self.files[0]) + self.projector
+
 
 @dataclass(frozen=True)
 class ModelFacts:
@@ -53,6 +77,7 @@ class ModelFacts:
     from_shape: bool = False
     problem: ModelError | None = None
     """Why the model's own metadata could not be read."""
+    loading: Loading = USUAL_LOADING
 
 
 def source_for(options: ModelOptions, *, prefers_gguf: bool) -> Source:
@@ -60,91 +85,96 @@ def source_for(options: ModelOptions, *, prefers_gguf: bool) -> Source:
     return Source((options.gguf if is_gguf else options.hf) or "", is_gguf, options.revision)
 
 
-def read_model(options: ModelOptions, *, prefers_gguf: bool) -> ModelFacts:
+def read_model(options: ModelOptions, *, prefers_gguf: bool, loading: Loading = USUAL_LOADING) -> ModelFacts:
     source = source_for(options, prefers_gguf=prefers_gguf)
     problem = None
     try:
-        model, files, commit = (*_read_local(source), None) if source.is_local else _read_hub(source)
-        source = replace(source, files=tuple(files), commit=commit)
+        model, source = _read_local(source, loading) if source.is_local else _read_hub(source, loading)
     except (ModelError, OSError) as error:
         unreadable = f"{source.text} cannot be read ({getattr(error, 'strerror', error)}); check the path."
         problem = error if isinstance(error, ModelError) else ModelError(unreadable)
         model = Model(unknown_reason="its metadata could not be read")
     if model.layers or options.shape is None:
-        return ModelFacts(source, model, problem=problem)
+        return ModelFacts(source, model, problem=problem, loading=loading)
     shaped = describe_shape(options.shape)
     known = {key: getattr(model, key) or getattr(shaped, key) for key in ("weights", "max_context")}
-    return ModelFacts(source, replace(shaped, **known), from_shape=True, problem=problem)
+    return ModelFacts(source, replace(shaped, **known), from_shape=True, problem=problem, loading=loading)
 
 
-def _read_local(source: Source) -> tuple[Model, list[str]]:
+def _read_local(source: Source, loading: Loading) -> tuple[Model, Source]:
     path = Path(source.text)
-    if not source.is_gguf:
-        return local.read_folder(path)
-    if path.is_dir():
+    if source.is_gguf and path.is_dir():
         path /= gguf_files([entry.name for entry in path.iterdir()], None, str(path))[0]
-    return local.read_gguf(path)
+    if source.is_gguf:
+        model, files = local.read_gguf(path)
+    else:
+        model, files = local.read_folder(path, prefers_consolidated=loading.prefers_consolidated)
+    return model, replace(source, files=tuple(files))
 
 
-def _read_hub(source: Source) -> tuple[Model, list[str], str | None]:
-    key = f"{hub.endpoint()} {source.text} {source.revision} {source.is_gguf}"
-    entry = recall("hub", key)
+def _read_hub(source: Source, loading: Loading) -> tuple[Model, Source]:
+    hub_address = hub.without_login(loading.endpoint)
+    key = f"{hub_address} {source.text} {source.revision} {source.is_gguf} {loading.prefers_consolidated}"
+    entry = recall("hub", key, _ENTRY_VERSION)
     if entry is None or not 0 <= time.time() - entry["time"] < _FRESH_SECONDS:
         try:
-            entry = _fetch(source)
-            remember("hub", key, entry)
+            entry = _fetch(source, loading)
+            remember("hub", key, entry, _ENTRY_VERSION)
         except ModelError as error:
             # Weights that are already downloaded still serve, whatever the hub says today.
             with suppress(ModelError, OSError):
-                return _read_downloaded(source)
+                return _read_downloaded(source, loading)
             if entry is None or not isinstance(error, hub.HubUnreachable):
                 raise
+    source = replace(source, files=tuple(entry["files"]), commit=entry["commit"])
     if source.is_gguf:
-        return describe_gguf(entry["headers"]), entry["files"], entry["commit"]
+        return describe_gguf(entry["headers"]), _among(source, entry["sizes"], loading)
     from kvserve.model.config import describe_config
 
-    return (
-        describe_config(entry["config"], entry["quant_config"], entry["bytes"]),
-        entry["files"],
-        entry["commit"],
+    return describe_config(entry["config"], entry["quant_config"], entry["bytes"]), source
+
+
+def _among(source: Source, sizes: dict[str, int], loading: Loading) -> Source:
+    """The GGUF source, with what follows from the repository's other files."""
+    projector = projector_file(sizes, source.files[0]) if loading.takes_projector else None
+    return replace(
+        source,
+        projector=projector,
+        projector_bytes=sizes[projector] if projector else 0,
+        is_found_by_quant=is_found_by_quant(sizes, source.quant, source.files[0]),
     )
 
 
-def _fetch(source: Source) -> dict[str, Any]:
-    with hub.HubRepo(source.repo, source.revision) as repo:
+def _fetch(source: Source, loading: Loading) -> dict[str, Any]:
+    with hub.HubRepo(source.repo, source.revision, loading) as repo:
         sizes, commit = repo.listing()
         entry = {"time": time.time(), "commit": commit}
         if source.is_gguf:
             files = gguf_files(sizes, source.quant, source.repo)
             if not all(sizes[name] for name in files):
-                raise hub.HubUnreachable(f"{hub.endpoint()} gives no file sizes for {source.repo}.")
+                raise hub.HubUnreachable(f"{repo.hub} gives no file sizes for {source.repo}.")
             headers = shard_headers(
                 read_header(partial(repo.read_range, name), sizes[name], name) for name in files
             )
-            return entry | {"files": files, "headers": headers}
-        if "config.json" not in sizes:
-            raise ModelError(
-                f"{source.repo} has no config.json; if it holds GGUF files, name it as model.gguf."
-            )
-        config = repo.read_json("config.json")
+            return entry | {"files": files, "headers": headers, "sizes": sizes}
+        config = read_config(sizes, repo.read_json, source.repo)
         quant_config = repo.read_json("hf_quant_config.json") if "hf_quant_config.json" in sizes else None
-    if not isinstance(config, dict) or not isinstance(quant_config, dict | None):
-        raise ModelError(f"The config of {source.repo} holds no JSON object; name another model.")
-    files = weight_files(sizes)
+        files = weight_files(sizes, repo.read_json, prefers_consolidated=loading.prefers_consolidated)
     size = sum(sizes[name] for name in files)
     return entry | {"files": files, "config": config, "quant_config": quant_config, "bytes": size}
 
 
-def _read_downloaded(source: Source) -> tuple[Model, list[str], str]:
-    snapshot = hub.downloaded_snapshot(source.repo, source.revision)
+def _read_downloaded(source: Source, loading: Loading) -> tuple[Model, Source]:
+    snapshot = loading.snapshot(source.repo, source.revision)
     if snapshot is None:
         raise ModelError(f"{source.repo} is not downloaded.")
-    if not source.is_gguf:
-        model, files = local.read_folder(snapshot)
-    else:
-        names = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf")]
-        files = gguf_files(names, source.quant, source.repo)
-        model = local.read_gguf(snapshot / files[0])[0]
+    source = replace(source, commit=snapshot.name)
+    if source.is_gguf:
+        paths = (path for path in snapshot.rglob("*.gguf") if path.exists())
+        sizes = {path.relative_to(snapshot).as_posix(): path.stat().st_size for path in paths}
+        source = replace(source, files=tuple(gguf_files(sizes, source.quant, source.repo)))
+        return local.read_gguf(snapshot / source.files[0])[0], _among(source, sizes, loading)
+    model, files = local.read_folder(snapshot, prefers_consolidated=loading.prefers_consolidated)
     if not files:
         raise ModelError(f"The weights of {source.repo} are not downloaded.")
-    return model, files, snapshot.name
+    return model, replace(source, files=tuple(files))

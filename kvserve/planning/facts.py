@@ -8,7 +8,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from kvserve.backends import get_backend
+from kvserve.backends.arguments import Passed
 from kvserve.backends.base import Backend
+from kvserve.backends.loading import loading_of
 from kvserve.backends.python_engine import is_python
 from kvserve.backends.records import Engine
 from kvserve.core.errors import UsageError
@@ -79,15 +81,17 @@ class Gatherer:
         command = found.command if found else _completed(options.command, backend.command)
         return replace(assumed, command=command, is_missing=self.machine.is_local and not found)
 
-    def model(self, options: Options, *, prefers_gguf: bool) -> ModelFacts:
-        model = options.model
-        key = (model.hf, model.gguf, model.revision, model.shape, prefers_gguf and bool(model.gguf))
+    def model(self, backend: Backend, options: Options) -> ModelFacts:
+        model, args = options.model, options.args
+        passed = backend.grammar(self.engine(backend, options)).split(args) if args else Passed()
+        loading = loading_of(backend.name, options, passed)
+        key = (model.hf, model.gguf, model.revision, model.shape, backend.reads_gguf, loading)
         if key not in self._models:
-            self._models[key] = read_model(model, prefers_gguf=prefers_gguf)
+            self._models[key] = read_model(model, prefers_gguf=backend.reads_gguf, loading=loading)
         return self._models[key]
 
     def facts(self, backend: Backend, options: Options) -> Facts:
-        model = self.model(options, prefers_gguf=backend.reads_gguf)
+        model = self.model(backend, options)
         converts = backend.reads_gguf and not model.source.is_gguf
         conversion = plan_conversion(model, cache_dir()) if converts else None
         can_convert = not conversion or conversion.target.exists() or find_spec("gguf") is not None

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from kvserve.model.hub import downloaded_snapshot
+from kvserve.model.loading import Loading
 from tests.engines.cpu import cpu_changes
 from tests.supervise.harness import running, write_profile
 from tests.support import ROOT, unavailable
@@ -54,7 +54,7 @@ def test_a_paused_engine_is_left_alone(backend, args, pause, resume, smollm2, tm
 
 
 def test_a_reranker_gets_ready(tmp_path):
-    folder = downloaded_snapshot(RERANKER, "main") or unavailable(f"{RERANKER} is not downloaded")
+    folder = Loading().snapshot(RERANKER, "main") or unavailable(f"{RERANKER} is not downloaded")
     profile = write_profile(tmp_path, {"model": str(folder), "context": 512, "gpus": "none"})
     with serving("vllm", tmp_path, profile=profile) as up:
         record = up.ready(seconds=START_SECONDS)

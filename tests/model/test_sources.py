@@ -4,8 +4,7 @@ import json
 import random
 import socket
 import struct
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import time
 
 import gguf
 import numpy as np
@@ -17,6 +16,7 @@ from kvserve.model.gguf import describe_gguf
 from kvserve.model.gguf_header import read_header
 from kvserve.model.source import read_model
 from kvserve.profile.schema import ModelOptions
+from tests.hub import serving
 from tests.support import LLAMA_8B, free_port, kvserve
 
 CONFIG = {"model_type": "llama", "num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 256}
@@ -131,43 +131,11 @@ def test_each_damage_to_a_folder_has_its_message(tmp_path, files, words):
     assert words in str(read(hf=tmp_path).problem)
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        state = self.server
-        state.requests.append((self.path, self.headers["Authorization"]))
-        status, headers, body = *state.failure, b""
-        if status == 200 and self.path.startswith("/api/"):
-            siblings = [{"rfilename": name, "size": len(content)} for name, content in state.files.items()]
-            body = json.dumps({"sha": "c0ffee", "siblings": siblings}).encode()
-        elif status == 200:
-            body = state.files[self.path.rpartition("/")[2]]
-            if wanted := self.headers["Range"]:
-                first, last = map(int, wanted.removeprefix("bytes=").split("-"))
-                status, body = 206, body[first : last + 1]
-        state.sent += len(body)
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def stand_in(monkeypatch, tmp_path, ggufs):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files = ggufs | {"config.json": json.dumps(CONFIG).encode(), "model.safetensors": bytes(4000)}
-        server.requests, server.sent, server.failure = [], 0, (200, {})
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("HF_HUB_OFFLINE", "0")
-        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "downloads"))
-        monkeypatch.setenv("HF_TOKEN", "hf_made_up")
-        monkeypatch.setenv("KVSERVE_CACHE_DIR", str(tmp_path / "cache"))
+    files = ggufs | {"config.json": json.dumps(CONFIG).encode(), "model.safetensors": bytes(4000)}
+    with serving(files, monkeypatch, tmp_path) as server:
         yield server
-        server.shutdown()
 
 
 def test_only_metadata_is_fetched_and_only_once(stand_in):
@@ -225,3 +193,46 @@ def test_a_hub_that_is_silent_or_down_is_given_up(stand_in, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
         assert "did not answer" in str(read(hf="org/model").problem)
+
+
+@pytest.mark.parametrize("limit", ["ANSWER_SECONDS", "ALL_ANSWERS_SECONDS"])
+def test_a_hub_that_trickles_is_given_up(stand_in, monkeypatch, limit):
+    stand_in.trickled = "config.json"
+    monkeypatch.setattr(hub, limit, 0.3)
+    assert "did not answer within 0.3 s" in str(read(hf="org/model").problem)
+
+
+@pytest.mark.slow
+def test_setting_up_the_client_is_not_the_hubs_time(stand_in, monkeypatch):
+    import httpx
+
+    make = httpx.Client
+    monkeypatch.setattr(httpx, "Client", lambda **options: time.sleep(1.1) or make(**options))
+    monkeypatch.setattr(hub, "FIRST_ANSWER_SECONDS", 1)
+    assert read(hf="org/model").problem is None
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("TRANSFORMERS_OFFLINE", "1", "TRANSFORMERS_OFFLINE is set"),
+        ("all_proxy", "socks5://me:hunter2@127.0.0.1:{port}", "cannot be reached"),
+        ("all_proxy", "socks9://me:hunter2@127.0.0.1:{port}", "proxy"),
+        ("HF_ENDPOINT", "http://me:hunter2@127.0.0.1:{port}", "cannot be reached"),
+    ],
+)
+def test_surroundings_that_keep_the_hub_away_are_named(stand_in, monkeypatch, name, value, words):
+    monkeypatch.setenv("no_proxy", "")
+    monkeypatch.setenv(name, value.format(port=free_port()))
+    problem = read(hf="org/model").problem
+    assert isinstance(problem, hub.HubUnreachable)
+    assert words in str(problem)
+    assert "hunter2" not in str(problem)
+
+
+def test_no_home_is_no_error(stand_in, monkeypatch):
+    for name in ("HOME", "HF_HOME", "XDG_CACHE_HOME", "HF_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    stand_in.failure = (503, {})
+    assert "HTTP 503" in str(read(hf="org/model").problem)

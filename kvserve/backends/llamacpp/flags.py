@@ -91,6 +91,11 @@ def _write_trained_length(decision: Decision) -> str | None:
     return f"{architecture}.context_length=int:{request.context_limit}"
 
 
+def _write_repo(decision: Decision) -> str | None:
+    source = decision.request.source
+    return None if source.is_local else source.repo if source.file_to_name else source.text
+
+
 def _since(name: str) -> Releases:
     return Releases(since=server.FIRST_BUILDS[name])
 
@@ -100,9 +105,21 @@ TABLE = (
     Flag(
         "--hf-repo",
         "model.gguf",
-        lambda d: not d.request.source.is_local and d.request.source.text,
+        _write_repo,
         as_text,
         "`up` downloads the file itself, and passes --model.",
+    ),
+    Flag(
+        "--hf-file",
+        None,
+        lambda d: d.request.source.file_to_name,
+        note="Where the quantization alone would not lead to the file.",
+    ),
+    Flag(
+        "--mmproj",
+        None,
+        lambda d: d.request.source.projector_path,
+        note="With `up`: the repository's projector, which --hf-repo loads unasked.",
     ),
     Flag("--alias", "model.served_name", lambda d: d.request.served_name, as_text),
     Flag("--host", "server.host", lambda d: d.options.server.host, as_text),

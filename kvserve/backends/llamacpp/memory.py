@@ -40,7 +40,8 @@ def predict_devices(runtime: Runtime, settings: Settings) -> list[Memory]:
         host_bytes=options.kv_cache.given_offload,
     )
     if not runtime.gpus:
-        return [_with_cache(runtime, _on_host(runtime, settings, cells, whole), sum(caches))]
+        host = _with_cache(runtime, _on_host(runtime, settings, cells, whole), sum(caches))
+        return [_with_projector(runtime, host)]
     shares = _layer_shares(runtime)
     left = [1 - sum(column) for column in zip(*shares, strict=True)]
     on_host = _weighted(caches, left) if runtime.cache_on_gpu else sum(caches)
@@ -60,7 +61,8 @@ def predict_devices(runtime: Runtime, settings: Settings) -> list[Memory]:
         )
         kept = _weighted(caches, share) if runtime.cache_on_gpu else 0
         devices.append(_with_cache(runtime, device, kept))
-    return [device for device, share in zip(devices, shares, strict=True) if any(share)]
+    used = [device for device, share in zip(devices, shares, strict=True) if any(share)]
+    return [_with_projector(runtime, device) for device in used[:1]] + used[1:]
 
 
 def layers_on_gpu(runtime: Runtime) -> range:
@@ -92,6 +94,20 @@ def _on_host(runtime: Runtime, settings: Settings, cells: cache.Cells, whole: Me
         # Offloaded prefixes take their room only as they come.
         overhead=working and working + Span(0, 0, whole.host_bytes),
         budget_bytes=_budget(runtime, machine.ram_bytes, machine.free_ram_bytes),
+    )
+
+
+def _with_projector(runtime: Runtime, first: Memory) -> Memory:
+    """The repository's image encoder goes whole to the first device."""
+    request = runtime.request
+    size, offload = request.source.projector_bytes, request.passed.last("--no-mmproj-offload")
+    stays_off = (offload and offload.name != "--mmproj-offload") or request.passed.value("-mmdev") == "none"
+    if not size or (runtime.gpus and stays_off):
+        return replace(first, host_bytes=first.host_bytes + size)
+    return replace(
+        first,
+        weights=first.weights and first.weights + size,
+        overhead=first.overhead and first.overhead + overhead.PROJECTOR_BUFFER,
     )
 
 

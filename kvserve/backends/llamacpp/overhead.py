@@ -23,6 +23,8 @@ _DENSE_GROWTH = Span(0, 10, 35)
 _EXPERT_GROWTH = Span(0, 55, 120)
 _UNFUSED_GROWTH = Span(0, 84, 175)
 _PIPELINE_COPIES = 4
+# An image encoder's compute buffer in public logs: 121 to 248 with flash attention, 1,132 without.
+PROJECTOR_BUFFER = Span(0, 250, 1150) * MIB
 
 
 class Sizes(NamedTuple):

@@ -84,6 +84,14 @@ def _review_shifting(runtime: Runtime, decision: Decision) -> Iterator[Finding]:
             set={"kv_cache.overflow": "error"} if shifts else None,
             severity=severity,
         )
+    elif request.source.projector:
+        yield rules.CANNOT_SHIFT.found(
+            f"{subject} is turned off while the projector {request.source.projector} is loaded.",
+            field=field,
+            fix="Do without it, or add --no-mmproj to args to serve text only.",
+            set={"kv_cache.overflow": "error"} if shifts else None,
+            severity=severity,
+        )
     elif _is_trimmed(runtime, decision):
         yield rules.CANNOT_SHIFT.found(
             f"{subject} is turned off while sliding-window layers keep only their window.",
