@@ -1,6 +1,5 @@
-"""What tests share: the real engines, the reference corpora, and short ways to plan a profile."""
+"""What tests share: the real engines, the corpus, and short ways to plan a profile."""
 
-import json
 import os
 import shutil
 import socket
@@ -20,9 +19,9 @@ from kvserve.model.source import ModelFacts, source_for
 from kvserve.planning.facts import Facts
 from kvserve.planning.planner import make_plan
 from kvserve.profile.loading import load_profile
+from tests import corpus
 
 ROOT = Path(__file__).parent.parent
-REFERENCE = Path(os.environ.get("KVSERVE_TEST_REFERENCE") or ROOT.parent / "shared")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA_8B = {
     "layers": 32,
@@ -46,22 +45,17 @@ def unavailable(reason):
 
 
 def reference(path):
-    """A file of the reference corpora, which are not part of this repository."""
-    if not (REFERENCE / path).exists():
-        pytest.skip(f"the reference corpus {path} is not at hand; KVSERVE_TEST_REFERENCE names its folder")
-    return REFERENCE / path
+    """Other people's files, such as the config.json of public models, which are not in this repository."""
+    folder = os.environ.get("KVSERVE_TEST_REFERENCE")
+    if not (folder and Path(folder, path).exists()):
+        pytest.skip(f"{path} holds other people's files; KVSERVE_TEST_REFERENCE names the folder that has it")
+    return Path(folder, path)
 
 
-def reference_rows(path):
-    return [json.loads(line) for line in reference(path).read_text().splitlines() if line.strip()]
-
-
-def reference_model(name):
-    """The description of a public config.json, by the end of its name: `Qwen3-8B`."""
-    (path,) = reference("models/configs").glob(f"*--{name.rpartition('/')[2]}_config.json")
-    modelopt = path.with_name(path.name.replace("_config", "_hf_quant_config"))
-    quant_config = json.loads(modelopt.read_text()) if modelopt.exists() else None
-    return describe_config(json.loads(path.read_text()), quant_config)
+def recorded_model(name):
+    """The description of a public model, from its figures in the corpus: `Qwen3-8B`."""
+    figures = corpus.model_figures()[name.rpartition("/")[2]]
+    return describe_config(figures["config"], figures["quant_config"])
 
 
 def program(name):

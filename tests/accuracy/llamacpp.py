@@ -17,7 +17,7 @@ from kvserve.model.gguf import describe_gguf
 from kvserve.model.local import read_gguf
 from kvserve.model.shape import describe_shape
 from kvserve.profile.schema import Shape
-from tests import support
+from tests import corpus, support
 from tests.accuracy.report import Row
 from tests.llamacpp import serving
 from tests.tiny_models import sparse_32b, tiny_model
@@ -34,7 +34,7 @@ def rows():
 def recorded_model(name):
     if name.startswith("smollm2"):
         return describe_shape(_SMOLLM2)
-    spec = json.loads(support.reference(f"engines/llamacpp/models/{name}.json").read_text())
+    spec = json.loads(corpus.recorded(f"llamacpp/models/{name}.json").read_text())
     parts = Counter()
     placed = [(tensor[0].split(".")[0], tensor) for tensor in spec["tensors"]]
     for block in spec["blocks"]:
@@ -88,7 +88,7 @@ def _as_run(plan, changes):
 
 
 def recorded_rows():
-    recorded = support.reference_rows("engines/llamacpp/measurements.jsonl")
+    recorded = corpus.recorded_rows("llamacpp/measurements.jsonl")
     caches, estimates, processes, refused = [], [], [], []
     for row in recorded:
         if row["outcome"] != "ok" or not row.get("mib"):
@@ -208,7 +208,7 @@ def field_shape(row):
 
 
 def field_plans():
-    for row in support.reference_rows("field/capacity.jsonl"):
+    for row in corpus.recorded_rows("field/capacity.jsonl"):
         if row["engine"] != "llama.cpp":
             continue
         given, slots = row["settings"], row["settings"].get("slots", 1)

@@ -6,8 +6,9 @@ from kvserve.core.units import GIB
 from kvserve.hardware.catalogue import named_machine
 from kvserve.hardware.machine import Machine
 from tests.accuracy.report import Row
+from tests.corpus import recorded_rows
 from tests.sglang.retelling import ARGS, card, differences, plan_args, plan_run, refusals
-from tests.support import planned, reference_model, reference_rows
+from tests.support import planned, recorded_model
 
 # These pass SGLang's validation, and are refused once the weights have loaded (attention_registry.py).
 _LATE_REFUSAL = "--attention-backend fa3"
@@ -18,16 +19,16 @@ def rows():
 
 
 def gpu_runs():
-    return [run for run in reference_rows("engines/gpu-runs/measurements.jsonl") if run["engine"] == "sglang"]
+    return [run for run in recorded_rows("gpu-runs/measurements.jsonl") if run["engine"] == "sglang"]
 
 
 def matrix_row():
-    recorded = reference_rows("engines/sglang/recordings/1.0.1-resolution-matrix.jsonl")
+    recorded = recorded_rows("sglang/recordings/1.0.1-resolution-matrix.jsonl")
     cases = [case for case in recorded if case["model"] != "dummy"]
     wrong, late = [], 0
     for case in cases:
         name = case["model"].split()[0].replace("Llama", "Meta-Llama")
-        model = replace(reference_model(name), weights=None)
+        model = replace(recorded_model(name), weights=None)
         plan = plan_args(case["args"], gpu=f"4x{card(case['cc'], case['mib'])}", model=model)
         major = int(case["cc"].split(".")[0])
         is_late = _LATE_REFUSAL in case["args"] and not (major == 9 or (major == 8 and not model.is_mla))
@@ -125,7 +126,7 @@ def verdict_row():
 
 def _four_h100(_case):
     changes = {"parallel.tensor": 4, "context": "model"}
-    model = reference_model("Qwen3-235B-A22B-FP8")
+    model = recorded_model("Qwen3-235B-A22B-FP8")
     return plan_args("--mem-fraction-static 0.93", changes, gpu="4xh100", version="0.5.9", model=model)
 
 
@@ -140,9 +141,7 @@ def _offloaded_weights(case):
 
 
 def field_row():
-    cases = {
-        case["id"]: case for case in reference_rows("field/capacity.jsonl") if case["engine"] == "sglang"
-    }
+    cases = {case["id"]: case for case in recorded_rows("field/capacity.jsonl") if case["engine"] == "sglang"}
     errors = {
         name: plan(cases[name]).memory.capacity_tokens / cases[name]["reported"]["kv_tokens"] - 1
         for name, plan in (("sglang-4xh100-235b", _four_h100), ("sglang-tp2-qwen14b", _offloaded_weights))

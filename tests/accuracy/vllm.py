@@ -6,6 +6,7 @@ from kvserve.core.units import GIB
 from kvserve.model.description import Weights
 from tests import support
 from tests.accuracy.report import Row
+from tests.corpus import recorded_rows
 from tests.vllm import cases
 
 _MEMORY_ERRORS = ("out of memory", "No available memory", "To serve at least one request")
@@ -15,7 +16,7 @@ _FREE_ON_THE_CROWDED_CARD = round((5.61 + 0.4) * GIB)
 
 def plan_capacity(row):
     gpu = cases.machine(f"sm{row['capability']}:{row['gpu_gib']}GiB", name=row["gpu"])
-    model = replace(cases.reference_model(row["model"]), weights=Weights(GIB))
+    model = replace(cases.recorded_model(row["model"]), weights=Weights(GIB))
     if row["quantization_config_removed"]:
         model = replace(model, quantization=None, weight_type=None, checkpoint_kv=None)
     words = [*row["args"].split(), "--enforce-eager", "--kv-cache-memory-bytes", str(row["kv_bytes"])]
@@ -25,7 +26,7 @@ def plan_capacity(row):
 
 def capacity():
     errors, notes, families = [], [], {}
-    rows = support.reference_rows("engines/vllm/capacity.jsonl")
+    rows = recorded_rows("vllm/capacity.jsonl")
     for row in rows:
         plan, name = plan_capacity(row), f"{row['model']} {row['args']}"
         if row.get("tokens"):
@@ -62,11 +63,7 @@ def _family(model):
 
 
 def gpu_runs():
-    return [
-        row
-        for row in support.reference_rows("engines/gpu-runs/measurements.jsonl")
-        if row["engine"] == "vllm"
-    ]
+    return [row for row in recorded_rows("gpu-runs/measurements.jsonl") if row["engine"] == "vllm"]
 
 
 def plan_run(row):
@@ -81,9 +78,9 @@ def plan_run(row):
         words,
         ({} if "--max-model-len" in words else {"context": "model"})
         # vLLM 0.26 left prefix caching off for recurrent layers, unless it was asked for.
-        | ({"kv_cache.prefix_caching": False} if cases.reference_model(row["model"]).is_recurrent else {}),
+        | ({"kv_cache.prefix_caching": False} if cases.recorded_model(row["model"]).is_recurrent else {}),
         gpu=cases.machine(name, total_bytes=total, free_bytes=free),
-        model=cases.reference_model(row["model"]),
+        model=cases.recorded_model(row["model"]),
         version=row["version"],
     )
 
@@ -173,7 +170,7 @@ _KEYS = {
 
 
 def public_logs():
-    rows = [row for row in support.reference_rows("field/capacity.jsonl") if row["engine"] == "vllm"]
+    rows = [row for row in recorded_rows("field/capacity.jsonl") if row["engine"] == "vllm"]
     errors, notes, is_explained = [], [], True
     for row in rows:
         if row["id"] not in _LOGS:
@@ -181,7 +178,7 @@ def public_logs():
             continue
         gpu, version, model, cause = _LOGS[row["id"]]
         changes = {_KEYS[key]: value for key, value in row["settings"].items() if key in _KEYS and value}
-        described = {"model": cases.reference_model(model)} if isinstance(model, str) else {"shape": model}
+        described = {"model": cases.recorded_model(model)} if isinstance(model, str) else {"shape": model}
         memory, reported = cases.plan(changes, gpu=gpu, version=version, **described).memory, row["reported"]
         tokens = reported.get("kv_tokens")
         error = (

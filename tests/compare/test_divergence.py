@@ -11,7 +11,7 @@ from kvserve.compare.divergence import interval_over, same_top_token, top_k_kl
 from kvserve.compare.drift import Trace, follow, summarise
 from kvserve.compare.results import Comparison, NoiseFloor, Outcome, Verdict
 from kvserve.compare.verdict import judge
-from tests.support import reference
+from tests.corpus import recorded
 
 BASELINE, CONTROL = "f16/f16", "f16/f16 fa off"
 
@@ -73,7 +73,7 @@ def test_one_prompt_gives_no_interval():
     ],
 )
 def test_the_reference_lists_give_the_reference_figures(name, kl, interval, agreed, verdict):
-    results = summarised(reference("compare/forced-top20.json"))
+    results = summarised(recorded("compare/forced-top20.json"))
     found = results[name]
     assert (round(found.kl, 4), found.positions, round(found.top1_agreement * 192)) == (kl, 192, agreed)
     assert found.kl_interval == pytest.approx(interval, rel=0.07)

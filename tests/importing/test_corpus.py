@@ -9,8 +9,9 @@ from kvserve.backends.recognition import command_line
 from kvserve.core.names import parse_backend, parse_precision
 from kvserve.planning.passed_args import absorb
 from kvserve.planning.planner import make_plan
+from tests.corpus import recorded_rows
 from tests.importing.support import imported, messages, profile_of
-from tests.support import LLAMA_8B, facts_for, reference_rows
+from tests.support import LLAMA_8B, facts_for
 
 MUST_REPORT = {
     "vllm-broken-paste": ["8111--gpu-memory-utilization", "0.95 is left out: it is a stray value"],
@@ -96,7 +97,7 @@ def check_rest(row, result, options, passed):
 
 
 def test_every_command_imports_with_its_settings_and_plans():
-    for row in reference_rows("field/commands.jsonl"):
+    for row in recorded_rows("field/commands.jsonl"):
         result = imported(row["text"])
         profile, backend = profile_of(result), get_backend(result.backend)
         options = profile.options(backend.name)

@@ -11,6 +11,7 @@ from kvserve.backends.llamacpp.helptext import flags_in
 from kvserve.core.releases import release
 from kvserve.core.units import GIB
 from tests import support
+from tests.corpus import recorded
 from tests.llamacpp import real_parser
 from tests.support import codes, flag_value, planned
 
@@ -59,7 +60,7 @@ def test_each_release_gets_only_its_own_flags(version):
 
 def test_the_catalogue_is_that_of_the_recorded_help():
     catalogue = get_backend("llamacpp").catalogue
-    for path in support.reference("engines/llamacpp/recordings/help").glob("*.txt"):
+    for path in recorded("llamacpp/recordings/help").glob("*.txt"):
         assert set(flags_in(path.read_text())) == set(catalogue.grammar(release(path.stem)).flags)
 
 

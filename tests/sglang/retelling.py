@@ -10,7 +10,7 @@ from kvserve.hardware.catalogue import named_machine
 from kvserve.hardware.machine import Machine
 from kvserve.model.config import describe_config
 from tests.sglang.configs import CONFIGS
-from tests.support import planned, reference_model
+from tests.support import planned, recorded_model
 
 ARGS = "backends.sglang.args"
 BACKEND = "backends.sglang.attention_backend"
@@ -60,7 +60,7 @@ def differences(plan, resolved):
 def plan_run(run, changes=None):
     """A row of gpu-runs, from the model's config alone."""
     name, is_cut = run["model"].removesuffix("-4L"), run["model"].endswith("-4L")
-    described = reference_model(name.replace("Llama", "Meta-Llama"))
+    described = recorded_model(name.replace("Llama", "Meta-Llama"))
     if is_cut:
         described = describe_config(described.config | {"num_hidden_layers": 4})
     (gpu,) = named_machine("h200" if "H200" in run["gpu"] else "h100").gpus

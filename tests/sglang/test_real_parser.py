@@ -12,10 +12,11 @@ from kvserve.core.releases import release
 from kvserve.core.units import MIB
 from kvserve.planning.planner import make_plan
 from kvserve.profile.loading import load_profile
+from tests.corpus import recorded
 from tests.sglang.configs import CONFIGS
 from tests.sglang.real_parser import Case, validate
 from tests.sglang.retelling import ARGS, BACKEND, card, differences, model, refusals
-from tests.support import ROOT, codes, facts_for, planned, reference
+from tests.support import ROOT, codes, facts_for, planned
 
 SHIPPED = {
     "agents-sglang": "qwen3-8b",
@@ -147,7 +148,7 @@ def test_the_rules_agree_with_sglang_on_random_combinations(resolved):
 
 @pytest.mark.parametrize("version", ["0.5.9", "0.5.16", "0.5.23", "1.0.1"])
 def test_each_release_has_the_flags_and_values_rendered_for_it(version):
-    dump = json.loads(reference(f"engines/sglang/flags-{version}.json").read_text())
+    dump = json.loads(recorded(f"sglang/flags-{version}.json").read_text())
     listed = dump["flags"] if isinstance(dump, dict) else dump
     flags = {name: flag for flag in listed for name in (flag["flag"], *(flag.get("aliases") or ()))}
     for plan in rendered_for(version):

@@ -9,7 +9,7 @@ import pytest
 from kvserve.backends.monitoring import Reply, Samples, new_monitor
 from kvserve.core.units import GIB, MIB
 from kvserve.supervise.drain import lines_of
-from tests.support import reference
+from tests.corpus import recorded
 
 RECORDINGS = Path(__file__).with_name("recordings")
 # A word of the recording's name -> what the quoted line and the fix must say.
@@ -60,7 +60,7 @@ def observed(backend, log, argv=(), **pages):
 
 
 def all_logs():
-    root = reference("engines")
+    root = recorded("")
     found = {
         "llamacpp": root.glob("llamacpp/recordings/logs/*"),
         "llamacpp-python": root.glob("llamacpp-python/recordings/lcp-[fl]*"),
@@ -116,7 +116,7 @@ def test_gpu_runs_read_back_as_they_were_measured():
         "sglang-h200-awq24-auto-32k": ("f16", "fa3", 1, True, 15200),
     }
     for run, figures in expected.items():
-        folder = reference("engines/gpu-runs/recordings") / run
+        folder = recorded("gpu-runs/recordings") / run
         pages = {"metrics": next(folder.glob("metrics*")), "server_info": folder / "server_info.json"}
         seen = observed(run.partition("-")[0], folder / "log.txt", models=folder / "v1_models.json", **pages)
         read = (seen.k, seen.attention_backend, seen.block_size, seen.prefix_caching, seen.capacity_tokens)
@@ -149,7 +149,7 @@ def test_gpu_runs_read_back_as_they_were_measured():
     ],
 )
 def test_llama_server_logs(log, expected):
-    seen = observed("llamacpp", reference(f"engines/llamacpp/recordings/logs/{log}.log"))
+    seen = observed("llamacpp", recorded(f"llamacpp/recordings/logs/{log}.log"))
     assert {key: getattr(seen, key) for key in expected} == expected
 
 
@@ -170,7 +170,7 @@ def test_a_draft_model_is_not_taken_for_the_served_one(tmp_path):
 
 
 def test_the_layer_table_of_vllm_0_35(tmp_path):
-    cases = reference("engines/vllm/recordings/no-gpu-0.35.0/planner-log-lines.txt").read_text().split("####")
+    cases = recorded("vllm/recordings/no-gpu-0.35.0/planner-log-lines.txt").read_text().split("####")
     read = []
     for case in cases[1:]:
         (tmp_path / "log").write_text(case)
@@ -182,14 +182,14 @@ def test_the_layer_table_of_vllm_0_35(tmp_path):
 
 def test_counters_under_common_names():
     def counters(backend, path):
-        return new_monitor(backend).counters(reference(f"engines/{path}").read_text())
+        return new_monitor(backend).counters(recorded(path).read_text())
 
     vllm = counters("vllm", "vllm/recordings/cpu-0.32.0/metrics-preempted.txt")
     assert (vllm.preemptions, vllm.requests, vllm.prefix_queries, vllm.evicted_tokens) == (1, 3, 270, None)
     sglang = counters("sglang", "sglang/recordings/1.0.1-metrics-after.txt")
     assert (sglang.prefix_hits, sglang.prefix_queries, sglang.preemptions, sglang.running) == (43, 101, 0, 0)
     for build, hits in (("b5649", None), ("b9222", None), ("v1.0.0-dev", 76)):
-        replies = json.loads(reference(f"engines/llamacpp/recordings/endpoints/{build}.json").read_text())
+        replies = json.loads(recorded(f"llamacpp/recordings/endpoints/{build}.json").read_text())
         llama = new_monitor("llamacpp").counters(replies["metrics"]["body"])
         assert (llama.prefix_hits, llama.running, llama.cache_usage) == (hits, 0, None)
         assert all(llama.progress)

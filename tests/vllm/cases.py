@@ -141,8 +141,8 @@ def repaired(planned, steps=8):
 
 
 @cache
-def reference_model(name):
-    return support.reference_model({"Llama-3.1-8B": "Meta-Llama-3.1-8B"}.get(name, name))
+def recorded_model(name):
+    return support.recorded_model({"Llama-3.1-8B": "Meta-Llama-3.1-8B"}.get(name, name))
 
 
 def pool_blocks(planned):

@@ -11,7 +11,7 @@ from kvserve.core.names import NOMINAL_BITS, parse_precision
 from kvserve.core.releases import release
 from kvserve.hardware.catalogue import named_machine
 from kvserve.model.description import Attention, Layer, Model
-from tests import support
+from tests.corpus import recorded_rows
 from tests.vllm.cases import VLLM, command
 
 
@@ -46,7 +46,7 @@ def _machine(capability):
 
 @pytest.mark.parametrize("version", ["0.13.0", "0.16.0", "0.20.2", "0.26.0", "0.30.0", "0.35.0"])
 def test_verdict_and_backend_agree_with_every_row(version):
-    rows = [row for row in support.reference_rows("engines/vllm/oracle.jsonl") if row["version"] == version]
+    rows = [row for row in recorded_rows("vllm/oracle.jsonl") if row["version"] == version]
     wrong = []
     for row in rows:
         request, kind = _ask(row)
@@ -66,7 +66,7 @@ def test_verdict_and_backend_agree_with_every_row(version):
 
 def test_a_forced_backend_is_taken_where_the_selector_lists_it():
     wrong = []
-    for row in support.reference_rows("engines/vllm/oracle.jsonl"):
+    for row in recorded_rows("vllm/oracle.jsonl"):
         attention = kernels.SPARSE if row["sparse"] else kernels.MLA if row["mla"] else kernels.DENSE
         gpu = round(float(row["capability"]) * 10)
         dtype = "f16" if gpu < 80 or row["kv_dtype"] == "float16" else "bf16"

@@ -4,6 +4,7 @@ import pytest
 
 from tests import support
 from tests.accuracy import vllm as accuracy
+from tests.corpus import recorded_rows
 from tests.vllm.cases import errors, pool_blocks, repaired
 
 CAUSES = {
@@ -27,7 +28,7 @@ def test_the_bar_holds(measure):
 
 
 def test_blocks_and_backend_are_those_of_the_planner():
-    for row in support.reference_rows("engines/vllm/capacity.jsonl"):
+    for row in recorded_rows("vllm/capacity.jsonl"):
         if row.get("tokens"):
             plan = accuracy.plan_capacity(row)
             assert (plan.settings.block_size, pool_blocks(plan)) == (row["block_size"], row["num_blocks"]), (
