@@ -57,7 +57,6 @@ def run(
 ) -> None:
     """Check a profile, start its server, verify it and keep it running."""
     _on_stop_signals(_stop_early)
-    _open_standard_streams()
     from kvserve.cli import resident
     from kvserve.cli.console import Console, Style
     from kvserve.fetch.weights import fetch_weights
@@ -106,14 +105,6 @@ def _stop_early(*_: object) -> None:
     timer.daemon = True
     timer.start()
     sys.exit(ExitCode.OK)
-
-
-def _open_standard_streams() -> None:
-    """Else the next file to be opened would take a closed stream's number, and receive our output."""
-    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(spare, True)
-    sys.stdout = sys.stdout or os.fdopen(spare, "w", closefd=False)
-    sys.stderr = sys.stderr or os.fdopen(spare, "w", closefd=False)
 
 
 def _show_check(plan: "Plan", console: "Console") -> None:
