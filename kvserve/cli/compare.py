@@ -1,6 +1,5 @@
 """`kvserve compare`."""
 
-import shlex
 import signal
 import sys
 from typing import Annotated
@@ -8,7 +7,7 @@ from typing import Annotated
 import typer
 
 from kvserve.cli import options as shared
-from kvserve.cli.output import print_json, printable
+from kvserve.cli.output import print_json, printable, wrap
 from kvserve.core import units
 from kvserve.core.errors import ExitCode, UsageError
 
@@ -73,7 +72,7 @@ def run(
         input_lengths=_counts("--input-lengths", input_lengths, units.GIB),
         concurrency=_counts("--concurrency", concurrency, _MOST_AT_ONCE),
         max_kl=None if max_kl is None else _limit(max_kl),
-        command=shlex.join(["kvserve", *sys.argv[1:]]),
+        command=["kvserve", *sys.argv[1:]],
     )
     session = Session(asked)
     comparison = session.comparison
@@ -92,7 +91,8 @@ def run(
     else:
         print_comparison(comparison)
     if best_path and session.best:
-        saving.write_best(comparison, session.best, best_path)
+        for note in saving.write_best(comparison, session.best, best_path):
+            print(wrap(note, "warning: ", "  "), file=sys.stderr)
         written.append(("profile", best_path))
     sys.stdout.flush()
     lines = [f"{name:<8} {printable(str(path))}" for name, path in written]

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from kvserve.cli import options as shared
-from kvserve.cli.output import print_findings, print_json
+from kvserve.cli.output import print_findings, print_json, wrap
 from kvserve.cli.summary import describe_gpus, print_plan
 from kvserve.core.errors import CheckFailed, ExitCode, UsageError
 
@@ -33,9 +33,10 @@ def run(
     as_json: shared.JsonOption = False,
 ) -> None:
     """Write the best profile for a model on this hardware."""
+    from kvserve.importing.secrets import without_secrets
     from kvserve.planning.facts import Gatherer
     from kvserve.planning.suggest import suggest
-    from kvserve.profile.writing import profile_text
+    from kvserve.profile.writing import as_typed, profile_text
 
     if out and os.path.lexists(os.path.expanduser(out)) and not force:  # noqa: PTH111 (never raises)
         raise UsageError(f"{out} exists; name another file, or pass --force to replace it")
@@ -47,7 +48,10 @@ def run(
         raise CheckFailed(failure.findings) if as_json else typer.Exit(ExitCode.NO) from None
     plan = suggestion.plan
     meant_for = f"--gpu {shlex.quote(gpu)}" if gpu else describe_gpus(plan.decision.request.gpus)
-    text = profile_text(suggestion.tree, suggestion.reasons, [f"Meant for: {meant_for}"])
+    tree, left_out = without_secrets(suggestion.tree, plan.backend)
+    text = profile_text(as_typed(tree), suggestion.reasons, [f"Meant for: {meant_for}", *left_out])
+    for note in left_out:
+        print(wrap(note, "warning: ", "  "), file=sys.stderr)
     if out:
         shared.write_file(out, text)
     if as_json:

@@ -76,8 +76,8 @@ def print_findings(findings: Iterable[Finding], stream: TextIO) -> None:
         lines = [f"{label} {paint(finding.code, 'bold', stream)}", wrap(finding.message, "  ")]
         if finding.fix and finding.severity != "info":
             lines.append(wrap(finding.fix, "  Fix: "))
-        if finding.set:
-            lines.append(f"       {paint(printable(set_arguments(finding.set)), 'cyan', stream)}")
+        if changes := finding.shown_set:
+            lines.append(f"       {paint(printable(set_arguments(changes)), 'cyan', stream)}")
         print("\n".join(lines), file=stream)
 
 

@@ -20,8 +20,9 @@ from kvserve.planning.api import plan as make_plan
 from kvserve.planning.plan import Plan
 from kvserve.runstate.record import Folder
 from kvserve.supervise.api import Server, serve
+from kvserve.supervise.engine import key_of
 from kvserve.supervise.gpus import GpuMemory
-from kvserve.supervise.secrets import secret
+from kvserve.supervise.prepare import make_job
 
 _LOOPBACK = "127.0.0.1"
 
@@ -51,8 +52,7 @@ def fresh_server(plan: Plan, changes: Changes, log: Path, report: Callable[[str]
         memory = GpuMemory([gpu.handle for gpu in plan.decision.request.gpus if gpu.vendor == "nvidia"])
         memory.mark()
         with serve(plan, name=folder.name, report=report) as server:
-            variable = plan.decision.options.server.api_key_env
-            key = secret(variable) if variable else None
+            key = key_of(make_job(server.plan))
             with closing(Client(server.url, server.model, get_sampler(plan.backend.name), key)) as client:
                 yield Host(server, client, memory)
     except NotSaved:

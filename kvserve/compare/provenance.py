@@ -3,6 +3,7 @@
 import platform
 import re
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -10,6 +11,8 @@ import psutil
 
 from kvserve import __version__
 from kvserve.compare.results import Environment, Setup
+from kvserve.core.secrets import Mask
+from kvserve.export.secrets import by_reference
 from kvserve.export.shell import shell_script
 from kvserve.hardware.machine import Machine
 from kvserve.planning.plan import Plan, gpu_json
@@ -56,4 +59,6 @@ def describe_setup(plan: Plan) -> Setup:
 
 
 def command_of(plan: Plan) -> str:
-    return shell_script(plan.launch).strip()
+    launch = by_reference(plan.launch)
+    argv = tuple(Mask(plan.profile.secrets).words(launch.argv))
+    return shell_script(replace(launch, argv=argv), launch.engine_bin).strip()

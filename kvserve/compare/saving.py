@@ -12,8 +12,9 @@ from kvserve.compare.results import Comparison
 from kvserve.compare.variants import Variant
 from kvserve.core.errors import UsageError
 from kvserve.core.storage import state_dir, write_atomically
+from kvserve.importing.secrets import without_secrets
 from kvserve.profile.schema import ENGINE_KEYS
-from kvserve.profile.writing import profile_text
+from kvserve.profile.writing import as_typed, profile_text
 
 RESULTS = "results.json"
 PAGE = "report.html"
@@ -66,13 +67,16 @@ def prepare_best(chosen: str) -> Path:
     return path
 
 
-def write_best(comparison: Comparison, best: Variant, path: Path) -> None:
+def write_best(comparison: Comparison, best: Variant, path: Path) -> list[str]:
+    """Returns what the user must do about the secrets that are left out."""
     backend = best.plan.backend.name
     tree = dict(best.profile.as_tree(backend))
     if own := {key: tree.pop(key) for key in ENGINE_KEYS if key in tree}:
         tree["backends"] = {backend: own}
+    tree, left_out = without_secrets(tree, best.plan.backend)
     header = (_SIGNATURE, comparison.recommendation, f"Measured at {comparison.environment.started_at}.")
-    _write(path, profile_text(tree, header=header))
+    _write(path, profile_text(as_typed(tree), header=(*header, *left_out)))
+    return left_out
 
 
 def _path(text: str) -> Path:

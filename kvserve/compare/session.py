@@ -1,5 +1,6 @@
 """Run a comparison: the baseline, then its control, then the others, each on a fresh server."""
 
+import shlex
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -16,6 +17,7 @@ from kvserve.compare.variants import Variant, choose_variants
 from kvserve.compare.verdict import judge
 from kvserve.compare.workload import Material, make_document, make_material, size_workload
 from kvserve.core.findings import Changes
+from kvserve.core.secrets import Mask
 from kvserve.planning.facts import Gatherer
 from kvserve.profile.loading import Profile
 
@@ -36,7 +38,7 @@ class Asked:
     input_lengths: Sequence[int] = ()
     concurrency: Sequence[int] = ()
     max_kl: float | None = None
-    command: str = ""
+    command: Sequence[str] = ()
 
 
 class Session:
@@ -54,12 +56,15 @@ class Session:
             input_lengths=asked.input_lengths,
             concurrency=asked.concurrency,
         )
+        mask = Mask(secret for plan in everything for secret in plan.profile.secrets)
         self.comparison = Comparison(
             name=asked.profiles[0].name,
-            environment=provenance.describe_environment(gatherer.machine, asked.command),
+            environment=provenance.describe_environment(
+                gatherer.machine, shlex.join(mask.words(asked.command))
+            ),
             workload=asdict(self.workload),
             variants=[
-                Outcome(label=each.label, changes=dict(each.changes), notes=list(each.notes))
+                Outcome(label=each.label, changes=mask.tree(each.changes), notes=list(each.notes))
                 for each in self.variants
             ],
             max_kl=asked.max_kl,

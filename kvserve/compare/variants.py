@@ -8,6 +8,7 @@ from itertools import product
 from kvserve.core.errors import ProfileError, UsageError
 from kvserve.core.findings import Changes
 from kvserve.core.names import NOMINAL_BITS
+from kvserve.core.secrets import Mask
 from kvserve.core.textfile import plain_spaces
 from kvserve.planning.api import plan_with
 from kvserve.planning.facts import Gatherer
@@ -131,7 +132,8 @@ def _varied(plan: Plan, choices: Sequence[Choice], gatherer: Gatherer, *, named:
         else f"{choice.key.rpartition('.')[2]}={choice.text}"
         for choice in choices
     ]
-    return Variant(" ".join([plan.profile.name] * named + words), plan_with(profile, gatherer), changes)
+    label = " ".join([plan.profile.name] * named + Mask(profile.secrets).words(words))
+    return Variant(label, plan_with(profile, gatherer), changes)
 
 
 def _by_default(own: Plan, gatherer: Gatherer) -> list[Variant]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 
 from kvserve.core.findings import Finding
+from kvserve.core.secrets import masked
 
 
 class ExitCode(IntEnum):
@@ -19,6 +20,9 @@ class KvserveError(Exception):
     """The message names the cause and the fix, and is shown as it is."""
 
     exit_code: ExitCode = ExitCode.USAGE
+
+    def __str__(self) -> str:
+        return masked(super().__str__())
 
 
 class UsageError(KvserveError):

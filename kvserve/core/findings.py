@@ -3,11 +3,12 @@
 import json
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from types import ModuleType
 
 from kvserve.core.releases import ALL_RELEASES, Releases
+from kvserve.core.secrets import Mask, secrets_of
 
 Changes = Mapping[str, object]
 """Dotted profile keys and their new values, applied in order. None unsets a key."""
@@ -30,6 +31,14 @@ class Finding:
     unknown: bool = False
     """Something could not be decided, so the verdict cannot be "yes"."""
 
+    @property
+    def shown_set(self) -> Changes | None:
+        """A change that repeats a secret is not shown: masked, it would make *** the key."""
+        return self.set if self.set and not secrets_of(self.set) else None
+
+    def masked(self, mask: Mask) -> "Finding":
+        return replace(self, message=mask.text(self.message), fix=self.fix and mask.text(self.fix))
+
     def as_json(self) -> dict[str, object]:
         return {
             "code": self.code,
@@ -37,7 +46,7 @@ class Finding:
             "field": self.field,
             "message": self.message,
             "fix": self.fix,
-            "set": dict(self.set) if self.set else None,
+            "set": dict(changes) if (changes := self.shown_set) else None,
         }
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
@@ -71,11 +72,16 @@ def secrets_of(data: object, name: str = "") -> set[str]:
     if not isinstance(data, str):
         return set()
     text = data.strip()
+    return {text, *_in_text(text)} if name and is_secret(name, text) else set(_in_text(text))
+
+
+@lru_cache(maxsize=4096)  # a search plans one profile many times
+def _in_text(text: str) -> frozenset[str]:
     found = {text[start:end] for start, end in _spans(text)}
     # A command may stand in one string: after `sh -c`, or as a list in --set.
     words = re.findall(r"""(?<![^\s,\[])(?:"[^"]*+"|'[^']*+')|[^\s,\[\]]++""", text)
     found.update(_in_command([word.strip("\"'") for word in words]) if len(words) > 1 else ())
-    return found | {text} if name and is_secret(name, text) else found
+    return frozenset(found)
 
 
 def _in_command(words: Sequence[str]) -> Iterator[str]:
@@ -96,17 +102,22 @@ def _in_command(words: Sequence[str]) -> Iterator[str]:
 
 def _spans(text: str) -> Iterator[tuple[int, int]]:
     for shape in _SHAPES:
-        yield from (found.span(1) for found in re.finditer(shape, text) if not re.fullmatch(_REFERENCE, found[1]))
+        yield from (
+            found.span(1) for found in re.finditer(shape, text) if not re.fullmatch(_REFERENCE, found[1])
+        )
     for found in re.finditer(_NAMED_VALUE, text):
         name, value = found.group("name", "value")
         may_be_prose = found["sign"][0] == ":" and not (found["quote"] or found["scheme"])
-        if is_secret(name, value) and not re.fullmatch(_REFERENCE, value):  # noqa: SIM102
-            if not may_be_prose or _looks_random(value):
-                yield found.span("value")
+        if re.fullmatch(_REFERENCE, value) or (may_be_prose and not _looks_random(value)):
+            continue
+        if is_secret(name, value):
+            yield found.span("value")
 
 
 def _looks_random(value: str) -> bool:
-    return len(value) >= 8 and " " not in value and bool(re.search(r"[A-Za-z]\d|\d[A-Za-z]|[a-z][A-Z]", value))
+    return (
+        len(value) >= 8 and " " not in value and bool(re.search(r"[A-Za-z]\d|\d[A-Za-z]|[a-z][A-Z]", value))
+    )
 
 
 def masked(text: str) -> str:
@@ -136,18 +147,20 @@ class Mask:
         return data
 
     def text(self, text: str) -> str:
-        return masked(self.data(text.encode(errors="replace")).decode(errors="replace"))
+        return masked(self.data(text.encode(errors="surrogatepass")).decode(errors="surrogatepass"))
 
     def words(self, words: Sequence[str]) -> list[str]:
         """Those of a command, before quoting changes how a secret is spelt."""
         own = secrets_of(words)
-        return [MASK if word in own else self.text(Mask(own).text(word)) for word in words]
+        mask = Mask(own)
+        return [MASK if word in own else self.text(mask.text(word)) for word in words]
 
     def tree(self, data: Any, name: str = "") -> Any:
         if isinstance(data, Mapping):
             return {key: self.tree(value, str(key)) for key, value in data.items()}
         if isinstance(data, list | tuple):
-            return [self.tree(item, name) for item in data]
+            is_command = all(isinstance(item, str) for item in data)
+            return self.words(data) if is_command else [self.tree(item, name) for item in data]
         if isinstance(data, str):
             return MASK if is_secret(name, data) else self.text(data)
         return data

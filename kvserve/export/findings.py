@@ -81,13 +81,14 @@ SECRET_REFERENCED = Rule(
     "export-secret-referenced",
     Severity.WARNING,
     "A secret in env is left out",
-    "An export never holds a secret. A variable whose name ends in TOKEN, API_KEY, ACCESS_KEY, SECRET or "
-    "PASSWORD is passed by reference, and must be set where the export runs.",
+    "An export never holds a secret. A variable that is one by its name, or that holds a token or a URL with "
+    "a password, is passed by reference, and must be set where the export runs.",
 )
 SECRET_EXPOSED = Rule(
     "export-secret-exposed",
     Severity.ERROR,
-    "The export would hold a secret",
-    "Exports end up in repositories and logs, and arguments show in the process list. Name the API key's "
-    "variable in `server.api_key_env`; HF_TOKEN is always passed on.",
+    "The export would expose a secret",
+    "Arguments show in the process list, and every user can read a unit. Name the API key's variable in "
+    "`server.api_key_env`; HF_TOKEN is always passed on. With `--force`, a command reads its secret "
+    "arguments from variables; a unit is never written with a secret.",
 )

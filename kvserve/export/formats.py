@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvserve.backends.cluster import Node, node_launch, read_node
 from kvserve.core.errors import UsageError
 from kvserve.export import findings
-from kvserve.export.secrets import by_reference, review_secrets
+from kvserve.export.secrets import by_reference, review_secrets, words_by_reference
 from kvserve.export.shell import shell_script
 from kvserve.export.target import Target, node_count, with_findings
 from kvserve.planning.plan import SCHEMA_VERSION, Plan
@@ -34,9 +34,11 @@ def as_command(plan: Plan, place: Place, *, as_json: bool) -> Export:
 
     def write() -> str:
         launch = by_reference(node_launch(plan.decision, plan.backend, *place) if place else plan.launch)
+        argv, variables = words_by_reference(launch.argv)
+        launch = replace(launch, argv=argv, env_from={**launch.env_from, **variables})
         if as_json:
             return json.dumps({"schema_version": SCHEMA_VERSION, **launch.as_json()}, indent=2) + "\n"
-        return shell_script(launch)
+        return shell_script(launch, plan.launch.engine_bin)
 
     return Export(with_findings(plan, found), write)
 

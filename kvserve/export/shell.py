@@ -13,9 +13,13 @@ THROUGH_SHELL = ("/bin/sh", "-c", 'exec "$@"', "sh")
 """Starts a program whose path the caller would misread."""
 
 
-def shell_script(launch: Launch) -> str:
+def shell_script(launch: Launch, first_on_path: str | None = None) -> str:
     prefix = [f"-u {shlex.quote(name)}" for name in launch.unset_env if name not in launch.env_from]
-    prefix += [shlex.quote(f"{name}={value}") for name, value in launch.env.items()]
+    env = dict(launch.env)
+    if first_on_path:
+        rest = shlex.quote(env.pop("PATH")) if "PATH" in env else '"$PATH"'
+        prefix.append(f"PATH={shlex.quote(first_on_path)}:{rest}")
+    prefix += [shlex.quote(f"{name}={value}") for name, value in env.items()]
     lines = [f"env {' '.join(prefix)}"] if prefix else []
     # env takes any word with = for one more variable.
     lines += flag_lines((*THROUGH_SHELL, *launch.argv) if "=" in launch.argv[0] else launch.argv)

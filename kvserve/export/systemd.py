@@ -6,27 +6,42 @@ import pwd
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
 
 from kvserve.core.errors import ExitCode, UsageError
 from kvserve.core.findings import Finding
-from kvserve.export.secrets import HUB_TOKEN, review_quoted_secrets
+from kvserve.core.launch import SYSTEM_PATH
+from kvserve.core.secrets import secrets_of
+from kvserve.export import findings
+from kvserve.export.secrets import HUB_TOKEN
 from kvserve.export.shell import THROUGH_SHELL
 from kvserve.planning.plan import Plan
+from kvserve.profile.loading import parse_assignments
 from kvserve.profile.schema import ENGINE_KEYS
 from kvserve.profile.writing import profile_text
 
-_SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 _RETRY_CANNOT_HELP = (ExitCode.NO, ExitCode.USAGE, ExitCode.ENGINE_FAILED)
 _STOP_MARGIN_SECONDS = 15
+_EXPOSED = "A secret from --set or standard input would stand in the unit, which every user can read."
+_KEEP_IT_OUT = "Put it into the unit's environment file, or into a profile's file."
 
 
 def review_unit(plan: Plan, arguments: Sequence[str]) -> Iterator[Finding]:
-    return review_quoted_secrets(plan, [*arguments, *_embedded_profile(plan)])
+    if _holds_secret(plan, arguments):
+        yield findings.SECRET_EXPOSED.found(_EXPOSED, fix=_KEEP_IT_OUT)
+
+
+def _holds_secret(plan: Plan, arguments: Sequence[str]) -> bool:
+    tree = {} if plan.profile.path else plan.profile.as_tree(plan.backend.name)
+    changes = (parse_assignments([word]) for flag, word in pairwise(arguments) if flag == "--set")
+    return bool(secrets_of([tree, *changes]))
 
 
 def systemd_unit(plan: Plan, arguments: Sequence[str] = ()) -> str:
     """`arguments` follow the profile in the command, as they were given to `render`."""
+    if _holds_secret(plan, arguments):
+        raise UsageError(f"{_EXPOSED} {_KEEP_IT_OUT}")
     options, name = plan.decision.options, plan.profile.name
     key, embedded = options.server.api_key_env, _embedded_profile(plan)
     command = [*_kvserve(), "up", str(plan.profile.path or "-"), *arguments]
@@ -96,9 +111,8 @@ def _working_directory() -> str:
 
 def _search_path(plan: Plan) -> str:
     """A service gets a bare PATH, on which neither the engine nor its build tools would be found."""
-    programs = (Path(plan.facts.engine.command[0]), Path(sys.executable))
-    folders = [str(program.parent) for program in programs if program.is_absolute()]
-    return ":".join(dict.fromkeys([*folders, *_SYSTEM_PATH]))
+    folders = (plan.launch.engine_bin, str(Path(sys.executable).parent), *SYSTEM_PATH)
+    return ":".join(dict.fromkeys(filter(None, folders)))
 
 
 def _escaped(text: str) -> str:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from kvserve.backends import get_backend
 from kvserve.core.errors import UsageError
+from kvserve.core.secrets import masked
 from kvserve.importing.records import Server
-from kvserve.importing.secrets import without_secrets
 from kvserve.importing.translation import model_of
 from kvserve.importing.variables import shown
 
@@ -16,7 +16,7 @@ def listing(servers: Sequence[Server]) -> str:
 
 def _summary(server: Server) -> str:
     model = model_of(server) or "no model"
-    return without_secrets(shown(f"{server.place.label}: {get_backend(server.backend).title}, {model}"))
+    return masked(shown(f"{server.place.label}: {get_backend(server.backend).title}, {model}"))
 
 
 def choose(servers: Sequence[Server], wanted: str | None) -> Server:

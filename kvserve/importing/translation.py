@@ -66,7 +66,7 @@ def translate(server: Server, release: Release | None = None) -> Imported:
     notes = [
         Note(
             note.severity,
-            screened.masked(shown(note.message)),
+            screened.mask.text(shown(note.message)),
             note.field and placed(note.field, draft.backend),
         )
         for note in sorted(dict.fromkeys(notes), key=lambda note: note.severity is not Severity.WARNING)

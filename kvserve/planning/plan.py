@@ -10,6 +10,7 @@ from kvserve.backends.records import Decision
 from kvserve.core.findings import Finding, Severity
 from kvserve.core.launch import Launch
 from kvserve.core.memory import Memory
+from kvserve.core.secrets import Mask
 from kvserve.core.settings import Settings
 from kvserve.hardware.machine import Gpu
 from kvserve.planning.facts import Facts
@@ -58,8 +59,10 @@ class Plan:
         return self.backend.launch(self.decision)
 
     def with_findings(self, more: Iterable[Finding]) -> "Plan":
-        """The gravest come first."""
-        ordered = sorted((*self.findings, *more), key=lambda finding: _GRAVEST_FIRST.index(finding.severity))
+        """The gravest come first. Many quote the profile, so its secrets are masked here."""
+        mask = Mask(self.profile.secrets)
+        findings = (*self.findings, *(finding.masked(mask) for finding in more))
+        ordered = sorted(findings, key=lambda finding: _GRAVEST_FIRST.index(finding.severity))
         return replace(self, findings=tuple(ordered))
 
     def with_weights_at(self, path: str) -> "Plan":

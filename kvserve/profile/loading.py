@@ -14,11 +14,12 @@ from pydantic import ValidationError
 from kvserve.core.errors import ProfileError, UsageError
 from kvserve.core.findings import Changes
 from kvserve.core.names import did_you_mean, parse_backend
+from kvserve.core.secrets import secrets_of
 from kvserve.core.textfile import plain_spaces, read_text
 from kvserve.core.units import MIB
 from kvserve.profile import problems
 from kvserve.profile.layers import Layer, Tree, looks_like_model, split_layers, stack
-from kvserve.profile.schema import FORMAT_VERSION, Options, Shape
+from kvserve.profile.schema import ENGINE_KEYS, FORMAT_VERSION, Options, Shape
 from kvserve.profile.yamltext import Document, parse_yaml
 
 MAX_FILE_BYTES = MIB
@@ -46,6 +47,13 @@ class Profile:
         with suppress(ValueError):
             return parse_backend(next(named, "auto"))
         return "auto"
+
+    @property
+    def secrets(self) -> set[str]:
+        """Those that it spells out for any engine, also where a later change replaced them."""
+        return secrets_of(
+            [{key: layer.tree.get(key) for key in ENGINE_KEYS} for layer in self._layers if layer.backend]
+        )
 
     def options(self, backend: str | None = None) -> Options:
         """The settings for one engine, or those that all engines share."""

@@ -6,6 +6,8 @@ from typing import Any
 
 import yaml
 
+from kvserve.profile.schema import ENGINE_KEYS
+
 _WIDTH = 100
 _NO_FOLDING = 2**30
 
@@ -22,7 +24,27 @@ def _represent_text(dumper: _Dumper, text: str) -> yaml.ScalarNode:
     return node
 
 
+class _Bare(str):
+    """A number or a switch, which loading keeps as the text that was typed."""
+
+
+def _represent_bare(dumper: _Dumper, text: _Bare) -> yaml.ScalarNode:
+    tag = dumper.resolve(yaml.ScalarNode, text, (True, False))  # type: ignore[no-untyped-call]
+    is_bare = tag.endswith((":int", ":float", ":bool")) and text.isprintable()
+    return dumper.represent_scalar(tag, str(text)) if is_bare else _represent_text(dumper, str(text))
+
+
 _Dumper.add_representer(str, _represent_text)
+_Dumper.add_representer(_Bare, _represent_bare)
+
+
+def as_typed(value: Any) -> Any:
+    """A loaded tree whose numbers and switches get no quotes. What goes to the engine as text keeps them."""
+    if isinstance(value, Mapping):
+        return {key: item if key in ENGINE_KEYS else as_typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(as_typed, value))
+    return _Bare(value) if isinstance(value, str) else value
 
 
 def profile_text(

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from kvserve.supervise.secrets import Mask
+from kvserve.core.secrets import Mask
 
 _CHUNK_BYTES = 64 * 1024
 _RECENT_BYTES = 256 * 1024

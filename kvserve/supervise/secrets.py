@@ -1,17 +1,15 @@
 """Hand secrets to the engine outside its arguments, and keep them out of everything else."""
 
-import json
 import os
 import re
 import shutil
-from collections.abc import Iterable
 from pathlib import Path
 
 from kvserve.core.errors import EngineFailed
 from kvserve.core.launch import Launch
+from kvserve.core.secrets import Mask, secrets_of
 from kvserve.core.storage import write_atomically
 
-MASK = "***"
 # The service manager's line belongs to the supervisor.
 _NOT_INHERITED = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 
@@ -25,12 +23,11 @@ def environment_for(launch: Launch, scratch: Path | None = None) -> dict[str, st
     dropped = {*launch.unset_env, *_NOT_INHERITED}
     inherited = {name: value for name, value in os.environ.items() if name not in dropped}
     local = {name: value.replace("{scratch}", str(scratch)) for name, value in launch.local_env.items()}
-    return (
-        inherited
-        | local
-        | dict(launch.env)
-        | {name: secret(source) for name, source in launch.env_from.items()}
-    )
+    keys = {name: secret(source) for name, source in launch.env_from.items()}
+    environment = inherited | local | dict(launch.env) | keys
+    if folder := launch.engine_bin:
+        environment["PATH"] = f"{folder}:{environment.get('PATH') or os.defpath}"
+    return environment
 
 
 def write_files(launch: Launch, folder: Path) -> dict[str, Path]:
@@ -47,21 +44,6 @@ def write_files(launch: Launch, folder: Path) -> dict[str, Path]:
     return paths
 
 
-class Mask:
-    def __init__(self, secrets: Iterable[str | None]) -> None:
-        # Engines print their settings through repr or JSON, which escape quotes and backslashes.
-        forms = {
-            form
-            for each in filter(None, secrets)
-            for form in (each, repr(each)[1:-1], json.dumps(each)[1:-1], each.replace("'", "\\'"))
-        }
-        self._forms = [os.fsencode(form) for form in sorted(forms, key=len, reverse=True)]
-        self.longest = max(map(len, self._forms), default=0)
-
-    def data(self, data: bytes) -> bytes:
-        for form in self._forms:
-            data = data.replace(form, MASK.encode())
-        return data
-
-    def text(self, text: str) -> str:
-        return self.data(text.encode(errors="replace")).decode(errors="replace")
+def mask_of(launch: Launch, key: str | None) -> Mask:
+    """For all that the engine is given, the inherited variables too."""
+    return Mask((key, *secrets_of([launch.argv, environment_for(launch)])))
