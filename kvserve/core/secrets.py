@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
@@ -23,9 +24,9 @@ _ABOUT_A_SECRET = (
     r"|(^|_)(public|cache|routing|sort|partition|prompt|text|input|output|label)_keys?$"
 )
 _SWITCHES = frozenset({"", "0", "1", "true", "false", "yes", "no", "on", "off", "none", "null", "auto"})
-_PATH = r"(~|\.\.?|/[a-z]+|/Users|/Volumes)(/[\w.@ -]*)+|[\w./-]+\.(pem|key|crt|p12|json|txt|ya?ml)"
+_PATH = r"(~|\.\.?|/[A-Z]?[a-z]+\d*)(/[\w.@ -]*)+|[\w./-]+\.(pem|key|crt|p12|json|txt|ya?ml)"
 _SETTING = r"-?\d{1,5}(\.\d+)?|<.*>|\[[A-Z]+\]"
-_REFERENCE = r"\$\{.*|\$\(.*|\$[A-Z_][A-Z\d_]*|\.\.\.|\*+"
+_REFERENCE = r"\"?\$([{(@].*|[A-Z_][A-Z\d_]*\b.*)|\.\.\.|\*+"
 
 # Each pattern's first group is the secret. They are compiled on first use, which `health` never reaches.
 _SHAPES = (
@@ -81,6 +82,8 @@ def _in_text(text: str) -> frozenset[str]:
     # A command may stand in one string: after `sh -c`, or as a list in --set.
     words = re.findall(r"""(?<![^\s,\[])(?:"[^"]*+"|'[^']*+')|[^\s,\[\]]++""", text)
     found.update(_in_command([word.strip("\"'") for word in words]) if len(words) > 1 else ())
+    with suppress(ValueError, RecursionError):
+        found |= secrets_of(json.loads(text, parse_int=str)) if text.startswith("{") else set()
     return frozenset(found)
 
 
@@ -93,10 +96,10 @@ def _in_command(words: Sequence[str]) -> Iterator[str]:
         elif flag:
             # vLLM takes several keys after one flag.
             is_another_key = flag.endswith("key") and not re.fullmatch(r"[a-z-]{1,12}", word)
-            if (is_first or is_another_key) and is_secret(flag, word):
+            if (is_first or is_another_key) and _is_spelt_out(flag, word):
                 yield word
             is_first = False
-        if equals and re.fullmatch(r"[\w.-]+", name) and is_secret(name, value):
+        if equals and re.fullmatch(r"[\w.-]+", name) and _is_spelt_out(name, value):
             yield value
 
 
@@ -108,16 +111,17 @@ def _spans(text: str) -> Iterator[tuple[int, int]]:
     for found in re.finditer(_NAMED_VALUE, text):
         name, value = found.group("name", "value")
         may_be_prose = found["sign"][0] == ":" and not (found["quote"] or found["scheme"])
-        if re.fullmatch(_REFERENCE, value) or (may_be_prose and not _looks_random(value)):
-            continue
-        if is_secret(name, value):
+        if _is_spelt_out(name, value) and (not may_be_prose or _looks_random(value)):
             yield found.span("value")
 
 
+def _is_spelt_out(name: str, value: str) -> bool:
+    return is_secret(name, value) and not re.fullmatch(_REFERENCE, value)
+
+
 def _looks_random(value: str) -> bool:
-    return (
-        len(value) >= 8 and " " not in value and bool(re.search(r"[A-Za-z]\d|\d[A-Za-z]|[a-z][A-Z]", value))
-    )
+    runs = re.findall(r"[A-Za-z\d]{8,}", value)
+    return " " not in value and any(re.search(r"[A-Za-z]\d|\d[A-Za-z]|[a-z][A-Z]", run) for run in runs)
 
 
 def masked(text: str) -> str:
