@@ -37,7 +37,7 @@ class Client:
     def __init__(self, url: str, model: str, sampler: Sampler, api_key: str | None = None) -> None:
         self.sampler = sampler
         self._model = model
-        self._key = api_key
+        self._mask = Mask([api_key])
         self._http = httpx.Client(
             base_url=url.removesuffix("/v1"),
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
@@ -121,8 +121,7 @@ class Client:
 
     def _expect_success(self, reply: httpx.Response) -> None:
         if not reply.is_success:
-            text = reply.read().decode(errors="replace")
-            text = text.replace(self._key, "***") if self._key else text
+            text = self._mask.text(reply.read().decode(errors="replace"))
             raise RequestFailed(f"{reply.url.path} gave HTTP {reply.status_code}: {_message_in(text)}")
 
     @contextmanager

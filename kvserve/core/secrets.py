@@ -20,7 +20,7 @@ _SECRET_WORD = r"([a-z]*token|[a-z]*keys?|o?auth|pat|creds?|cookies?|jwt|bearer|
 _ABOUT_A_SECRET = (
     r"_(file|path|dir|folder|env|var|name|mode|type|scheme|method|provider|backend|map|revision|ttl|timeout"
     r"|length|url|uri|endpoint|arn|region)$|token_ids?$"
-    r"|(^|_)(eos|bos|eot|pad|unk|sep|mask|stop|start|end|image|video|audio|think|special|per)_token$"
+    r"|(^|_)(eos|bos|eot|pad|unk|sep|mask|stop|start|end|image|video|audio|think|special|per|first)_token$"
     r"|(^|_)(public|cache|routing|sort|partition|prompt|text|input|output|label)_keys?$"
 )
 _SWITCHES = frozenset({"", "0", "1", "true", "false", "yes", "no", "on", "off", "none", "null", "auto"})

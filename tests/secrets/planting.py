@@ -48,7 +48,9 @@ class Planted:
         if choice((True, False)):
             return f"{choice(('PROXY', 'NOTE', 'REMOTE'))}_{len(self.cores)}", self.by_look()
         kind = choice(KINDS)
-        return choice(OWNERS) + kind, self.core() + ("" if kind == "TOKEN_PROD" else choice(AWKWARD))
+        return f"V{len(self.cores)}_{choice(OWNERS)}{kind}", self.core() + (
+            "" if kind == "TOKEN_PROD" else choice(AWKWARD)
+        )
 
     def flag(self):
         choice = self.random.choice
