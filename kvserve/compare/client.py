@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import httpx
 
 from kvserve.backends.sampling import NO_THINKING, Messages, Prompt, Sampler, Scored
+from kvserve.core.secrets import Mask
 
 # A long prompt on a CPU takes minutes. A hung engine is the supervisor's to find, which ends the request.
 _TIMEOUT = httpx.Timeout(3600, connect=30)

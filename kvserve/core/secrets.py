@@ -56,7 +56,7 @@ def is_secret(name: str, value: str) -> bool:
         return False
     if name == "-hft" or re.search(_ALWAYS_SECRET, words):
         return True
-    if re.search(rf"(^|_){_SECRET_WORD}$", words) and name not in ("key", "keys"):
+    if re.search(rf"(^|_){_SECRET_WORD}$", words) and words not in ("key", "keys"):
         return not re.fullmatch(_SETTING, value)
     # As in HF_TOKEN_PROD. Most such names are settings, so the value must look the part too.
     is_hinted = re.search(rf"(^|_)({_SECRET_WORD}|tokens|pass|pwd|licen[sc]e|session)(_|$)", words)
