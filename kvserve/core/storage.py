@@ -99,11 +99,18 @@ def _entry(kind: str, key: str) -> Path:
     return cache_dir() / kind / f"{crc32(os.fsencode(key)):08x}.json"
 
 
+def _label(key: str, stamp: str) -> list[object]:
+    """A key may be a command or an address with a secret in it, so only its digest is stored."""
+    from hashlib import sha256
+
+    return [_CACHE_FORMAT, sha256(os.fsencode(key)).hexdigest(), stamp]
+
+
 def recall(kind: str, key: str, stamp: str = "") -> Any:
     """What `remember` stored under this key and stamp, or None. A damaged entry is a miss."""
     with suppress(OSError, UsageError, ValueError, KeyError, TypeError):
         entry = json.loads(_entry(kind, key).read_bytes())
-        if entry["for"] == [_CACHE_FORMAT, key, stamp]:
+        if entry["for"] == _label(key, stamp):
             return entry["value"]
     return None
 
@@ -111,4 +118,4 @@ def recall(kind: str, key: str, stamp: str = "") -> Any:
 def remember(kind: str, key: str, value: object, stamp: str = "") -> None:
     # A read-only or full disk costs time, not the answer.
     with suppress(OSError, UsageError):
-        write_atomically(_entry(kind, key), json.dumps({"for": [_CACHE_FORMAT, key, stamp], "value": value}))
+        write_atomically(_entry(kind, key), json.dumps({"for": _label(key, stamp), "value": value}))

@@ -9,6 +9,7 @@ from pathlib import Path
 from kvserve.backends.monitoring import Diagnosis, new_monitor
 from kvserve.core.errors import EngineFailed
 from kvserve.core.network import local_url
+from kvserve.core.secrets import Mask, secrets_of
 from kvserve.supervise import secrets
 from kvserve.supervise.client import Client
 from kvserve.supervise.drain import Drain
@@ -28,8 +29,9 @@ def key_of(job: Job) -> str | None:
     return new_monitor(job.backend, job.launch.argv).api_key(secrets.environment_for(job.launch))
 
 
-def mask_for(job: Job) -> secrets.Mask:
-    return secrets.Mask((key_of(job), secrets.environment_for(job.launch).get("HF_TOKEN", "").strip()))
+def mask_for(job: Job) -> Mask:
+    """For all that the engine is given, the inherited variables too."""
+    return Mask((key_of(job), *secrets_of([job.launch.argv, secrets.environment_for(job.launch)])))
 
 
 class Engine:

@@ -1,4 +1,4 @@
-"""Hand secrets to the engine outside its arguments, and keep them out of everything else."""
+"""The engine's environment and private files, which hand it secrets outside its arguments."""
 
 import os
 import re
@@ -7,7 +7,6 @@ from pathlib import Path
 
 from kvserve.core.errors import EngineFailed
 from kvserve.core.launch import Launch
-from kvserve.core.secrets import Mask, secrets_of
 from kvserve.core.storage import write_atomically
 
 # The service manager's line belongs to the supervisor.
@@ -42,8 +41,3 @@ def write_files(launch: Launch, folder: Path) -> dict[str, Path]:
     except OSError as error:
         raise EngineFailed(f"Cannot write to {folder} ({error.strerror}); set KVSERVE_STATE_DIR.") from None
     return paths
-
-
-def mask_of(launch: Launch, key: str | None) -> Mask:
-    """For all that the engine is given, the inherited variables too."""
-    return Mask((key, *secrets_of([launch.argv, environment_for(launch)])))
