@@ -54,10 +54,11 @@ class Planted:
 
     def flag(self):
         choice = self.random.choice
-        name, value = self.variable()
-        name = choice(["--" + name.lower().replace("_", "-"), f"--extra-config.{name}"])
         if choice((True, False, False)):
             name, value = choice(("--api-key", "--hf-token", "--api_key")), self.core() + choice(AWKWARD)
+        else:
+            name, value = self.variable()
+            name = choice(["--" + name.lower().replace("_", "-"), f"--extra-config.{name}"])
         return choice(([name, value], [f"{name}={value}"]))
 
     def section(self, program):

@@ -161,7 +161,7 @@ def test_up_hands_secrets_to_the_engine_and_keeps_none(tmp_path, work, ending):
     finally:
         kvserve("down", "test")
     assert up.returncode == (3 if ending == "exit 1" else 0), up.stderr
-    assert all(core in seen.read_text() for core in planted.cores)
+    assert [core for core in planted.cores if core not in seen.read_text()] == []
     assert planted.found_in("".join(each.stdout + each.stderr for each in results), work) == []
 
 
