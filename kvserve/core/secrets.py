@@ -142,6 +142,11 @@ class Mask:
         self._forms = sorted(forms, key=len, reverse=True)
         self.longest = max(map(len, forms), default=0)
 
+    def finds(self, text: str) -> bool:
+        """A short secret, such as "test", may stand in a path by chance, so it does not count."""
+        data = text.encode(errors="surrogatepass")
+        return any(form in data for form in self._forms if len(form) >= _SHORTEST_INSIDE_A_WORD)
+
     def data(self, data: bytes) -> bytes:
         for form in self._forms:
             if len(form) >= _SHORTEST_INSIDE_A_WORD:

@@ -69,9 +69,7 @@ def _without_secret_flags(plan: Plan) -> dict[str, object] | None:
 
 def _secret_variables(launch: Launch) -> list[str]:
     mask = Mask(secrets_of([launch.argv, launch.env]))
-    return [
-        name for name, value in launch.env.items() if secrets_of(value, name) or mask.text(value) != value
-    ]
+    return [name for name, value in launch.env.items() if secrets_of(value, name) or mask.finds(value)]
 
 
 def _references(words: Sequence[str]) -> dict[int, tuple[str, str]]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvserve.backends.arguments import Passed, PassedFlag
 from kvserve.backends.base import Backend
-from kvserve.backends.recognition import CommandLine, command_line
+from kvserve.backends.recognition import CommandLine, command_line, truth
 from kvserve.core.secrets import Mask, is_secret, secrets_of
 from kvserve.importing.records import Note, info, warning
 from kvserve.importing.variables import is_unresolved, shown, variable_in
@@ -33,7 +33,7 @@ def screen(passed: Passed, env: Mapping[str, str], line: CommandLine) -> Screene
     result.mask = Mask(secret for secret in secrets if not is_unresolved(secret))
 
     def holds_secret(text: str) -> bool:
-        return bool(secrets_of(text)) or result.mask.text(text) != text
+        return bool(secrets_of(text)) or result.mask.finds(text)
 
     key_flag = passed.last(line.key_flag)
     key = key_flag.value if key_flag else env.get(line.key_variable)
@@ -49,7 +49,9 @@ def screen(passed: Passed, env: Mapping[str, str], line: CommandLine) -> Screene
     if len({value for flag in keys for value in flag.values}) > 1:
         result.notes.append(warning("The command has several API keys, and a profile takes one."))
     for name, value in env.items():
-        if name not in variables and not holds_secret(value):
+        if name not in variables and not (
+            holds_secret(value) or (key and value == key and truth(value) is None)
+        ):
             result.env[name] = value
         elif value and value != key and name != line.key_variable:
             note = info if is_unresolved(value) else warning

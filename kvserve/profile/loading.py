@@ -112,7 +112,9 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, object]:
     for assignment in assignments:
         key, equals, text = (part.strip() for part in plain_spaces(assignment).partition("="))
         if not (key and equals):
-            raise UsageError(f"--set {assignment}: write KEY=VALUE, as in --set context=8k")
+            # What follows a space may be a secret.
+            shown = re.sub(r"(?s)(?<=\S)\s.*", " ...", assignment)
+            raise UsageError(f"--set {shown}: write KEY=VALUE, as in --set context=8k")
         changes.pop(key, None)
         structured = text.startswith(("[", "{", '"', "'")) or text in ("", "null")
         changes[key] = parse_yaml(text, f"--set {key}").data if structured else text

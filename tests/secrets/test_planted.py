@@ -64,6 +64,8 @@ def test_no_command_shows_a_planted_secret(tmp_path, work, run, seed):
     )
     outputs.append(run("check", profile, "--set", f"context={planted.by_look()}", "--json"))
 
+    outputs.append(run("check", profile, "--set", f"backends.vllm.env.MY_KEY {planted.core()}"))
+
     own = sections[backend]
     start = {"vllm": ["serve", "org/model"], "sglang": ["serve", "--model-path", "org/model"]}
     words = [PROGRAMS[backend], *start.get(backend, ["-m", "a.gguf"]), *own["args"]]
@@ -88,6 +90,12 @@ def test_a_password_in_the_hubs_address_is_masked(work, run, monkeypatch):
     output = run("check", "-", "--gpu", "h100", "--json", stdin="model: org/model")
     assert "127.0.0.1" in output
     assert "hunter2" not in output
+
+
+def test_a_short_key_does_not_cost_an_import_its_model(run):
+    assert "gguf: /models/llama/a.gguf" in run(
+        "import", stdin="llama-server -m /models/llama/a.gguf --api-key llama"
+    )
 
 
 def test_the_fix_for_a_key_in_args_keeps_the_server_locked(tmp_path):
