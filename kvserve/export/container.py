@@ -15,7 +15,7 @@ from kvserve.core.findings import Finding
 from kvserve.core.launch import Launch
 from kvserve.core.units import GIB, ceil_div
 from kvserve.export.mounts import Mount, review_paths, with_mounts
-from kvserve.export.secrets import by_reference, review_secrets
+from kvserve.export.secrets import by_reference, review_secrets, words_by_reference
 from kvserve.export.shell import VARIABLE, write_private_file
 from kvserve.export.target import Target
 from kvserve.hardware.visibility import CHOOSERS, ORDER
@@ -72,6 +72,9 @@ def container_for(target: Target, host: str = EVERY_ADDRESS, node: Node | None =
     request, options, images = plan.decision.request, plan.decision.options, images_of(plan.backend)
     launch = by_reference(plan.launch)
     command, args = _entry(launch, images.variables, len(request.engine.command))
+    words, variables = words_by_reference((*command, *args))
+    if variables:
+        command, args = words, ()
     # The container is given only its own GPUs, and numbers them from 0.
     pinned = {*CHOOSERS.values(), ORDER} - set(options.env)
     weights = request.model.weights.total_bytes if request.model.weights else _UNKNOWN_WEIGHTS
@@ -84,7 +87,8 @@ def container_for(target: Target, host: str = EVERY_ADDRESS, node: Node | None =
         args=(*args, *(node_words(plan.decision, plan.backend, node) if node else ())),
         env={name: value for name, value in launch.env.items() if name not in pinned},
         secrets={name: name for text in launch.files.values() for name in VARIABLE.findall(text)}
-        | dict(launch.env_from),
+        | dict(launch.env_from)
+        | variables,
         port=options.server.port,
         gpu_vendor=request.gpus[0].vendor if request.gpus else None,
         gpu_count=count,

@@ -8,6 +8,7 @@ import pytest
 
 from kvserve.core.memory import Memory
 from kvserve.core.observation import Counters, Observed
+from kvserve.core.secrets import Mask
 from kvserve.core.settings import Settings
 from kvserve.supervise.cache_health import advise, metrics_from
 from kvserve.supervise.drain import Drain
@@ -15,7 +16,6 @@ from kvserve.supervise.hangs import HangDetector, Reading
 from kvserve.supervise.job import Policy, Wanted
 from kvserve.supervise.prepare import make_job
 from kvserve.supervise.restarts import RestartBudget
-from kvserve.supervise.secrets import Mask
 from kvserve.supervise.verify import contradiction, verify
 from tests.support import planned
 
