@@ -74,7 +74,7 @@ def container_for(target: Target, host: str = EVERY_ADDRESS, node: Node | None =
     command, args = _entry(launch, images.variables, len(request.engine.command))
     words, variables = words_by_reference((*command, *args))
     if variables:
-        command, args = words, ()
+        command, args = words[:-1], words[-1:]
     # The container is given only its own GPUs, and numbers them from 0.
     pinned = {*CHOOSERS.values(), ORDER} - set(options.env)
     weights = request.model.weights.total_bytes if request.model.weights else _UNKNOWN_WEIGHTS

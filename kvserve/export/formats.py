@@ -9,7 +9,7 @@ from kvserve.core.errors import UsageError
 from kvserve.export import findings
 from kvserve.export.secrets import by_reference, review_secrets, words_by_reference
 from kvserve.export.shell import shell_script
-from kvserve.export.target import Target, node_count, with_findings
+from kvserve.export.target import Target, node_count
 from kvserve.planning.plan import SCHEMA_VERSION, Plan
 
 Place = tuple[int, str] | None
@@ -40,20 +40,20 @@ def as_command(plan: Plan, place: Place, *, as_json: bool) -> Export:
             return json.dumps({"schema_version": SCHEMA_VERSION, **launch.as_json()}, indent=2) + "\n"
         return shell_script(launch, plan.launch.engine_bin)
 
-    return Export(with_findings(plan, found), write)
+    return Export(plan.with_findings(found), write)
 
 
 def as_docker(target: Target, place: Place, *, compose: bool) -> Export:
     from kvserve.export.docker import compose_file, docker_command, review_docker
 
     node, write = _node(target.plan, place), compose_file if compose else docker_command
-    return Export(with_findings(target.plan, review_docker(target)), lambda: write(target, node))
+    return Export(target.plan.with_findings(review_docker(target)), lambda: write(target, node))
 
 
 def as_kubernetes(target: Target, replicas: int, claim: str | None) -> Export:
     from kvserve.export.kubernetes import kubernetes_manifest, review_kubernetes
 
-    plan = with_findings(target.plan, review_kubernetes(target))
+    plan = target.plan.with_findings(review_kubernetes(target))
     return Export(plan, lambda: kubernetes_manifest(target, replicas, claim))
 
 
@@ -65,7 +65,7 @@ def as_unit(plan: Plan, place: Place, changes: Sequence[str], switches: Sequence
     arguments = [*(changes if plan.profile.path else ()), *switches]
     if _node(plan, place) and place:
         arguments += ["--node-rank", str(place[0]), "--head", place[1]]
-    return Export(with_findings(plan, review_unit(plan, arguments)), lambda: systemd_unit(plan, arguments))
+    return Export(plan.with_findings(review_unit(plan, arguments)), lambda: systemd_unit(plan, arguments))
 
 
 def _needs_place(plan: Plan) -> bool:

@@ -1,7 +1,7 @@
 """Plan a profile for an engine's image on another machine, where nothing of this one applies."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from kvserve.backends import get_backend
@@ -87,12 +87,7 @@ def plan_target(profile: Profile, gpu: str | None, engine_version: str | None, i
     if not is_own_image:
         found += _review_official(plan, is_chosen=image is None)
     official = images_of(plan.backend).official(_hardware(plan), planned)
-    return Target(with_findings(plan, found), image or official or _NO_IMAGE)
-
-
-def with_findings(plan: Plan, more: Iterable[Finding]) -> Plan:
-    ordered = sorted((*plan.findings, *more), key=lambda finding: list(Severity).index(finding.severity))
-    return replace(plan, findings=tuple(ordered))
+    return Target(plan.with_findings(found), image or official or _NO_IMAGE)
 
 
 def node_count(plan: Plan) -> int:

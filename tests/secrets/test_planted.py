@@ -35,6 +35,8 @@ def work(tmp_path, monkeypatch):
 
 @pytest.fixture
 def run(monkeypatch, capsys):
+    monkeypatch.setattr("kvserve.cli.main.prepare_streams", lambda: None)
+
     def run(*arguments, stdin=""):
         monkeypatch.setattr(sys, "argv", ["kvserve", *map(str, arguments)])
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
