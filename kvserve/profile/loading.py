@@ -15,6 +15,7 @@ from kvserve.core.errors import ProfileError, UsageError
 from kvserve.core.findings import Changes
 from kvserve.core.names import did_you_mean, parse_backend
 from kvserve.core.secrets import secrets_of
+from kvserve.core.storage import working_folder
 from kvserve.core.textfile import plain_spaces, read_text
 from kvserve.core.units import MIB
 from kvserve.profile import problems
@@ -95,9 +96,9 @@ def load_profile(
     """Load a file, a shipped profile's name, standard input (`-`), or a mapping with a file's keys."""
     path = None
     if isinstance(source, Mapping):
-        layers = _with_ancestors(Document("profile", dict(source)), Path.cwd(), (), numbered=False)
+        layers = _with_ancestors(Document("profile", dict(source)), working_folder(), (), numbered=False)
     elif source == "-":
-        layers = _with_ancestors(_read("-"), Path.cwd(), ())
+        layers = _with_ancestors(_read("-"), working_folder(), ())
     else:
         path = _locate(os.fspath(source), Path(), "")
         layers = _with_ancestors(_read(path), path.absolute().parent, (path,))
@@ -194,7 +195,7 @@ def _with_ancestors(
 def _change(key: str, value: object, source: str) -> list[Layer]:
     for part in reversed(key.split(".")):
         value = {part: value}
-    layers = split_layers(Document(source, value), Path.cwd(), numbered=False)
+    layers = split_layers(Document(source, value), working_folder(), numbered=False)
     if "extends" in layers[0].tree:
         raise ProfileError(f"{source}: extends can only be written in a file")
     # A missing key is the file's fault, not that of the last --set.
