@@ -15,6 +15,8 @@ from tests.support import ROOT, unavailable
 pytestmark = [pytest.mark.engines, pytest.mark.slow, pytest.mark.timeout(3600)]
 START_SECONDS = 1200
 STALL_SECONDS = 8
+ADMIN_KEY = "k3y-of-this-test"
+OFFERS_PAUSE = {"VLLM_SERVER_DEV_MODE": "1", "SGLANG_ADMIN_API_KEY": ADMIN_KEY}
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
@@ -35,15 +37,15 @@ def serving(backend, folder, *args, env=None, profile=ROOT / "profiles/quickstar
     ],
 )
 def test_a_paused_engine_is_left_alone(backend, args, pause, resume, smollm2, tmp_path):
-    with serving(backend, tmp_path, *args, env={"VLLM_SERVER_DEV_MODE": "1"}) as up:
+    with serving(backend, tmp_path, *args, env=OFFERS_PAUSE) as up:
         up.ready(seconds=START_SECONDS)
-        assert up.post(pause).status_code == 200
+        assert up.post(pause, key=ADMIN_KEY).status_code == 200
         with ThreadPoolExecutor() as pool:
             held = pool.submit(up.complete, seconds=600)
             # Past the 20 s after which SGLang's own check fails.
             time.sleep(24 + 2 * STALL_SECONDS)
             was_held = not held.done()
-            assert up.post(resume).status_code == 200
+            assert up.post(resume, key=ADMIN_KEY).status_code == 200
         assert was_held
         assert held.result()["usage"]["completion_tokens"] == 1
         assert up.ready(restarts=0)
