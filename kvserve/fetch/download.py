@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # Newer clients give each attempt a file of its own, which nothing resumes. Older ones resume theirs.
 _NEVER_RESUMED = re.compile(r"\.[0-9a-f]{8}\.incomplete$")
+_ENGINES_OWN = ("PYTHON", "LD_", "HF_HUB_ENABLE_HF_TRANSFER")
 
 
 def download(source: "Source", patterns: Sequence[str], loading: "Loading") -> Path:
@@ -36,8 +37,9 @@ def download(source: "Source", patterns: Sequence[str], loading: "Loading") -> P
         "endpoint": loading.endpoint,
         "cache_dir": str(loading.cache),
     }
-    # The engine's Python settings are for its own Python.
-    env = {name: value for name, value in loading.environment.items() if not name.startswith("PYTHON")}
+    # The engine's Python settings and plug-ins are for its own Python.
+    added = {name: value for name, value in loading.env if not name.startswith(_ENGINES_OWN)}
+    env = os.environ | added
     env |= {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "HF_HUB_VERBOSITY": "error"}
     try:
         answer = _run(order, env)

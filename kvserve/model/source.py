@@ -22,6 +22,9 @@ from kvserve.profile.schema import ModelOptions
 _FRESH_SECONDS = 24 * 3600
 _ENTRY_VERSION = "2"
 
+Outages = dict[object, hub.HubUnreachable]
+"""What the hub has failed to answer, so that planning several engines waits for it only once."""
+
 
 @dataclass(frozen=True)
 class Source:
@@ -85,11 +88,20 @@ def source_for(options: ModelOptions, *, prefers_gguf: bool) -> Source:
     return Source((options.gguf if is_gguf else options.hf) or "", is_gguf, options.revision)
 
 
-def read_model(options: ModelOptions, *, prefers_gguf: bool, loading: Loading = USUAL_LOADING) -> ModelFacts:
+def read_model(
+    options: ModelOptions,
+    *,
+    prefers_gguf: bool,
+    loading: Loading = USUAL_LOADING,
+    outages: Outages | None = None,
+) -> ModelFacts:
     source = source_for(options, prefers_gguf=prefers_gguf)
     problem = None
     try:
-        model, source = _read_local(source, loading) if source.is_local else _read_hub(source, loading)
+        if source.is_local:
+            model, source = _read_local(source, loading)
+        else:
+            model, source = _read_hub(source, loading, {} if outages is None else outages)
     except (ModelError, OSError) as error:
         unreadable = f"{source.text} cannot be read ({getattr(error, 'strerror', error)}); check the path."
         problem = error if isinstance(error, ModelError) else ModelError(unreadable)
@@ -112,15 +124,19 @@ def _read_local(source: Source, loading: Loading) -> tuple[Model, Source]:
     return model, replace(source, files=tuple(files))
 
 
-def _read_hub(source: Source, loading: Loading) -> tuple[Model, Source]:
+def _read_hub(source: Source, loading: Loading, outages: Outages) -> tuple[Model, Source]:
     hub_address = hub.without_login(loading.endpoint)
     key = f"{hub_address} {source.text} {source.revision} {source.is_gguf} {loading.prefers_consolidated}"
     entry = recall("hub", key, _ENTRY_VERSION)
     if entry is None or not 0 <= time.time() - entry["time"] < _FRESH_SECONDS:
         try:
+            if outage := outages.get((source, loading.env)):
+                raise outage
             entry = _fetch(source, loading)
             remember("hub", key, entry, _ENTRY_VERSION)
         except ModelError as error:
+            if isinstance(error, hub.HubUnreachable):
+                outages[source, loading.env] = error
             # Weights that are already downloaded still serve, whatever the hub says today.
             with suppress(ModelError, OSError):
                 return _read_downloaded(source, loading)

@@ -18,7 +18,7 @@ from kvserve.core.releases import Release, release
 from kvserve.core.storage import cache_dir
 from kvserve.hardware.machine import Machine
 from kvserve.model.conversion import Conversion, plan_conversion
-from kvserve.model.source import ModelFacts, read_model
+from kvserve.model.source import ModelFacts, Outages, read_model
 from kvserve.profile.schema import Options
 
 
@@ -45,6 +45,7 @@ class Gatherer:
             raise UsageError(f"--engine-version: {error}") from None
         self._engines: dict[object, Engine] = {}
         self._models: dict[object, ModelFacts] = {}
+        self._outages: Outages = {}
 
     @cached_property
     def machine(self) -> Machine:
@@ -87,7 +88,9 @@ class Gatherer:
         loading = loading_of(backend.name, options, passed)
         key = (model.hf, model.gguf, model.revision, model.shape, backend.reads_gguf, loading)
         if key not in self._models:
-            self._models[key] = read_model(model, prefers_gguf=backend.reads_gguf, loading=loading)
+            self._models[key] = read_model(
+                model, prefers_gguf=backend.reads_gguf, loading=loading, outages=self._outages
+            )
         return self._models[key]
 
     def facts(self, backend: Backend, options: Options) -> Facts:

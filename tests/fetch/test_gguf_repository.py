@@ -113,3 +113,4 @@ def test_a_projector_rules_out_shifting(hub):
 def test_a_file_is_named_to_the_engine_even_without_the_hub():
     offline = planned("M.gguf")
     assert (flag_value(offline, "--hf-repo"), flag_value(offline, "--hf-file")) == ("org/model", "M.gguf")
+    assert flag_value(planned("M.gguf", "llamacpp-python"), "--model") == "M.gguf"

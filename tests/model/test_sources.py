@@ -10,11 +10,14 @@ import gguf
 import numpy as np
 import pytest
 
+from kvserve import load_profile
+from kvserve.backends import get_backend
 from kvserve.core.errors import ModelError
 from kvserve.model import hub, source
 from kvserve.model.gguf import describe_gguf
 from kvserve.model.gguf_header import read_header
 from kvserve.model.source import read_model
+from kvserve.planning.facts import Gatherer
 from kvserve.profile.schema import ModelOptions
 from tests.hub import serving
 from tests.support import LLAMA_8B, free_port, kvserve
@@ -236,3 +239,11 @@ def test_no_home_is_no_error(stand_in, monkeypatch):
     monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
     stand_in.failure = (503, {})
     assert "HTTP 503" in str(read(hf="org/model").problem)
+
+
+def test_a_failing_hub_is_asked_once_for_all_engines(stand_in):
+    stand_in.failure = (503, {})
+    gatherer, profile = Gatherer("h100"), load_profile({"model": "org/model"})
+    for name in ("vllm", "sglang", "llamacpp"):
+        assert "HTTP 503" in str(gatherer.model(get_backend(name), profile.options(name)).problem)
+    assert len(stand_in.requests) == 1

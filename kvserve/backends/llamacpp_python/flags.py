@@ -50,7 +50,7 @@ def _write_model(decision: Decision) -> str:
     if source.is_local:
         return source.text
     quant = "".join(f"[{c.upper()}{c.lower()}]" if c.isalpha() else c for c in source.quant or DEFAULT_QUANT)
-    return source.files[0] if source.files else f"*{quant}.gguf"
+    return source.files[0] if source.files else source.file_to_name or f"*{quant}.gguf"
 
 
 def _read_type(flag: PassedFlag) -> str:
