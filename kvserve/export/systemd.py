@@ -16,6 +16,7 @@ from kvserve.core.secrets import secrets_of
 from kvserve.export import findings
 from kvserve.export.secrets import HUB_TOKEN
 from kvserve.export.shell import THROUGH_SHELL
+from kvserve.hardware.visibility import BUS_ORDER, ORDER, chooser_of
 from kvserve.planning.plan import Plan
 from kvserve.profile.loading import parse_assignments
 from kvserve.profile.schema import ENGINE_KEYS
@@ -56,6 +57,7 @@ def systemd_unit(plan: Plan, arguments: Sequence[str] = ()) -> str:
         f"User={_user()}",
         f"WorkingDirectory=-{_working_directory()}",
         f"Environment={_quoted('PATH=' + _search_path(plan))}",
+        *(f"Environment={_quoted(assignment)}" for assignment in _gpu_choice(plan)),
         f"# Holds {f'{key}=..., and ' if key else ''}{HUB_TOKEN}=... for a gated model. Give it mode 600.",
         f"EnvironmentFile={'' if key else '-'}/etc/kvserve/{name}.env",
         f"ExecStart={' '.join(_quoted(word.replace('$', '$$')) for word in command)}",
@@ -113,6 +115,15 @@ def _search_path(plan: Plan) -> str:
     """A service gets a bare PATH, on which neither the engine nor its build tools would be found."""
     folders = (plan.launch.engine_bin, str(Path(sys.executable).parent), *SYSTEM_PATH)
     return ":".join(dict.fromkeys(filter(None, folders)))
+
+
+def _gpu_choice(plan: Plan) -> list[str]:
+    """A service does not inherit the shell's choice of GPUs, under which the profile was checked."""
+    machine = plan.facts.machine
+    if machine.choice is None:
+        return []
+    order = [f"{ORDER}={BUS_ORDER}"] if machine.is_in_bus_order else []
+    return [f"{chooser_of(machine)}={machine.choice}", *order]
 
 
 def _escaped(text: str) -> str:

@@ -133,6 +133,7 @@ def test_check_and_exports_follow_the_shells_variable(driver, tmp_path, monkeypa
     monkeypatch.setenv(VISIBLE, "1")
     assert kvserve("check", profile).returncode == 0
     assert f"{VISIBLE}=1 {ORDER}=PCI_BUS_ID" in kvserve("render", profile).stdout
+    assert f"Environment={VISIBLE}=1\n" in kvserve("render", profile, "--format", "systemd").stdout
     for more in ([], ["--set", "gpus=[0]"], ["--set", f"backends.vllm.env.{VISIBLE}={RTX_4090.uuid}"]):
         text = kvserve("render", profile, "--format", "docker", *more).stdout
         assert "device=1" in text
