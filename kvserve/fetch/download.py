@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvserve.core.errors import ModelError
+from kvserve.core.secrets import masked
 
 if TYPE_CHECKING:
     from kvserve.model.loading import Loading
@@ -28,8 +29,6 @@ _ENGINES_OWN = ("PYTHON", "LD_", "HF_HUB_ENABLE_HF_TRANSFER")
 
 def download(source: "Source", patterns: Sequence[str], loading: "Loading") -> Path:
     """The snapshot's folder."""
-    from kvserve.model.hub import without_login
-
     order = {
         "repo_id": source.repo,
         "revision": source.revision,
@@ -47,7 +46,7 @@ def download(source: "Source", patterns: Sequence[str], loading: "Loading") -> P
         answer = {"error": f"the download's process failed ({error})"}
     if "error" in answer:
         raise ModelError(
-            f"Cannot download {source.text} to {loading.cache}: {without_login(answer['error'])}\n"
+            f"Cannot download {source.text} to {loading.cache}: {masked(answer['error'])}\n"
             "Check the connection, the proxy, HF_TOKEN and the free disk space (HF_HOME names another "
             "folder); complete files are kept."
         )

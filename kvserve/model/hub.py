@@ -1,7 +1,6 @@
 """Metadata from the Hugging Face hub. No weights are downloaded here."""
 
 import json
-import re
 import time
 from concurrent.futures import Future
 from functools import cached_property
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from kvserve.core.errors import ModelError
+from kvserve.core.secrets import masked
 from kvserve.core.units import MIB
 from kvserve.model.loading import Loading
 
@@ -26,15 +26,10 @@ class HubUnreachable(ModelError):
     """The hub gave no answer about the model, so nothing is known either way."""
 
 
-def without_login(text: str) -> str:
-    """A mirror's or a proxy's address may hold a password."""
-    return re.sub(r"(?<=://)[^/\s]*@", "", text)
-
-
 class HubRepo:
     def __init__(self, repo: str, revision: str, loading: Loading) -> None:
         self.repo, self.revision, self._loading = repo, revision, loading
-        self.hub = without_login(loading.endpoint)
+        self.hub = masked(loading.endpoint)
         self._deadline = time.monotonic() + ALL_ANSWERS_SECONDS
 
     def __enter__(self) -> "HubRepo":
@@ -55,7 +50,7 @@ class HubRepo:
         except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
             raise HubUnreachable(
                 f"{self.hub} cannot be asked with the proxy, certificates or token that the environment "
-                f"names ({without_login(str(error)).rstrip('.')})."
+                f"names ({masked(str(error)).rstrip('.')})."
             ) from error
 
     def listing(self) -> tuple[dict[str, int], str | None]:

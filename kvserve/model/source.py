@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kvserve.core.errors import ModelError
+from kvserve.core.secrets import masked
 from kvserve.core.storage import recall, remember
 from kvserve.model import hub, local
 from kvserve.model.description import Model
@@ -125,7 +126,7 @@ def _read_local(source: Source, loading: Loading) -> tuple[Model, Source]:
 
 
 def _read_hub(source: Source, loading: Loading, outages: Outages) -> tuple[Model, Source]:
-    hub_address = hub.without_login(loading.endpoint)
+    hub_address = masked(loading.endpoint)
     key = f"{hub_address} {source.text} {source.revision} {source.is_gguf} {loading.prefers_consolidated}"
     entry = recall("hub", key, _ENTRY_VERSION)
     if entry is None or not 0 <= time.time() - entry["time"] < _FRESH_SECONDS:
