@@ -4,14 +4,15 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from kvserve.model.config_layers import DTYPES, layers_of, with_defaults
+from kvserve.model.config_layers import DTYPES, layers_of
 from kvserve.model.config_weights import estimate_weights, expert_counts
 from kvserve.model.description import Model, NotUnderstood, Weights
+from kvserve.model.families import BY_CONFIG, UNKNOWN, Family, has_quirk
 from kvserve.model.metadata import Metadata
+from kvserve.model.quirks import Quirk
 
 _LIMIT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 _DRAFT_LAYER_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
-_TIED_BY_DEFAULT = ("gemma", "gpt2", "cohere", "starcoder2", "opt", "gpt_bigcode")
 
 
 def describe_config(
@@ -20,8 +21,9 @@ def describe_config(
     """`quant_config` is hf_quant_config.json, where ModelOpt checkpoints keep their scheme."""
     outer = Metadata(config)
     text = outer.section("text_config", "llm_config", "language_config") or outer
-    family = (text.text("model_type") or outer.text("model_type") or "").removesuffix("_text") or None
-    text = with_defaults(text, family)
+    name = (text.text("model_type") or outer.text("model_type") or "").removesuffix("_text")
+    family = BY_CONFIG.get(name, UNKNOWN)
+    text = Metadata({**family.defaults, **text})
     scheme = outer.section("quantization_config") or text.section("quantization_config")
     modelopt = Metadata(quant_config or {}).section("quantization")
     experts, expert_width, active = expert_counts(text)
@@ -29,7 +31,7 @@ def describe_config(
     tied = text.get("tie_word_embeddings", outer.get("tie_word_embeddings"))
     max_context, unscaled_context = _context_limits(text, family)
     model = Model(
-        family=family,
+        family=name or None,
         max_context=max_context,
         unscaled_context=unscaled_context,
         dtype=DTYPES.get(
@@ -38,7 +40,7 @@ def describe_config(
         hidden_size=text.optional("hidden_size", "n_embd"),
         ffn_size=max(dense_width, expert_width * active) or None,
         vocab_size=text.optional("vocab_size") or outer.optional("vocab_size"),
-        tied_embeddings=(family or "").startswith(_TIED_BY_DEFAULT) if tied is None else bool(tied),
+        tied_embeddings=has_quirk(name, Quirk.TIED_EMBEDDINGS) if tied is None else bool(tied),
         experts=experts,
         multimodal=bool(outer.section("vision_config") or outer.section("audio_config")),
         weights=Weights(weight_bytes) if weight_bytes else None,
@@ -49,7 +51,7 @@ def describe_config(
         vision_config=outer.section("vision_config"),
     )
     try:
-        model = replace(model, layers=layers_of(text, family))
+        model = replace(model, layers=layers_of(text, name))
     except NotUnderstood as reason:
         return replace(model, unknown_reason=str(reason))
     if model.weights is None or text.optional(*_DRAFT_LAYER_KEYS):
@@ -61,7 +63,7 @@ def describe_config(
     return model
 
 
-def _context_limits(config: Metadata, family: str | None) -> tuple[int | None, int | None]:
+def _context_limits(config: Metadata, family: Family) -> tuple[int | None, int | None]:
     limit = config.optional(*_LIMIT_KEYS)
     rope = config.section("rope_scaling", "rope_parameters")
     method, factor = rope.text("rope_type", "type"), rope.get("factor")
@@ -70,7 +72,8 @@ def _context_limits(config: Metadata, family: str | None) -> tuple[int | None, i
     original = rope.optional("original_max_position_embeddings")
     if method == "yarn":
         return max(limit, int((original or limit) * factor)), original or limit
-    if method in ("linear", "dynamic") and not original and family != "gemma3":
+    is_scaled_already = original or Quirk.LIMIT_INCLUDES_ROPE_SCALING in family.quirks
+    if method in ("linear", "dynamic") and not is_scaled_already:
         return int(limit * factor), limit
     return limit, original
 

@@ -1,8 +1,4 @@
-"""The layers of a model, from the text part of its config.json.
-
-A family is listed only when its cache is known. Any other is "not understood", since a key that
-looks ordinary (head_dim, sliding_window) means something else in each new architecture.
-"""
+"""The layers of a model, from the text part of its config.json."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,27 +11,19 @@ from kvserve.model.description import (
     RecurrentState,
     latent_attention,
 )
+from kvserve.model.families import BY_CONFIG, UNKNOWN, Cache, Family, Windows
 from kvserve.model.metadata import Metadata
+from kvserve.model.quirks import Quirk
 
 FULL, SLIDING, CHUNKED, LINEAR = (f"{kind}_attention" for kind in ("full", "sliding", "chunked", "linear"))
 DTYPES = {"bfloat16": "bf16", "float16": "f16", "half": "f16", "float32": "f32", "float": "f32"}
 
-_FULL_EVERY = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "gemma4": 6, "cohere2": 4, "gpt_oss": 2, "olmo3": 4}
-_DEFAULTS = {
-    # Multimodal Gemma 3 checkpoints leave out every key that equals its default.
-    "gemma3": {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "vocab_size": 262208}
-    | {"max_position_embeddings": 131072, "sliding_window": 4096},
-}
 
-
-def with_defaults(config: Metadata, family: str | None) -> Metadata:
-    return Metadata(_DEFAULTS.get(family or "", {}) | config)
-
-
-def layers_of(config: Metadata, family: str | None) -> tuple[Layer, ...]:
-    if family is None or family not in _READERS:
-        raise NotUnderstood(f"kvserve has no cache formula for the architecture {family or '(not named)'}")
-    return tuple(_READERS[family](config, family))
+def layers_of(config: Metadata, name: str) -> tuple[Layer, ...]:
+    family = BY_CONFIG.get(name, UNKNOWN)
+    if family.cache not in _READERS:
+        raise NotUnderstood(f"kvserve has no cache formula for the architecture {name or '(not named)'}")
+    return tuple(_READERS[family.cache](config, family))
 
 
 def _count(config: Metadata) -> int:
@@ -56,27 +44,27 @@ def _attention(config: Metadata) -> Attention:
     return Attention(heads, kv_heads, size, size)
 
 
-def _kinds(config: Metadata, family: str) -> list[str]:
+def _kinds(config: Metadata, windows: Windows) -> list[str]:
     count = _count(config)
     if listed := config.per_layer("layer_types", count):
         return [str(kind) for kind in listed]
     if every := config.optional("full_attention_interval"):
         return [LINEAR if (index + 1) % every else FULL for index in range(count)]
-    if family == "llama4" and config.optional("attention_chunk_size"):
-        local = config.per_layer("no_rope_layers", count) or [(index + 1) % 4 for index in range(count)]
+    if windows.chunked and windows.period and config.optional("attention_chunk_size"):
+        local = config.per_layer("no_rope_layers", count) or windows.local_layers(count, windows.period)
         return [CHUNKED if is_local else FULL for is_local in local]
     if not config.optional("sliding_window") or config.get("use_sliding_window") is False:
         return [FULL] * count
-    if every := config.optional("sliding_window_pattern") or _FULL_EVERY.get(family):
-        return [SLIDING if (index + 1) % every else FULL for index in range(count)]
+    if every := config.optional("sliding_window_pattern") or (None if windows.chunked else windows.period):
+        return [SLIDING if is_local else FULL for is_local in windows.local_layers(count, every)]
     first_sliding = config.optional("max_window_layers") or 0
     return [SLIDING if index >= first_sliding else FULL for index in range(count)]
 
 
-def _transformer(config: Metadata, family: str) -> list[Layer]:
-    base = replace(_attention(config), sinks=family == "gpt_oss")
+def _transformer(config: Metadata, family: Family) -> list[Layer]:
+    base = replace(_attention(config), sinks=Quirk.SINKS in family.quirks)
     limit = config.optional("max_position_embeddings")
-    kinds = _kinds(config, family)
+    kinds = _kinds(config, family.windows or Windows())
     first_shared = len(kinds) - (config.optional("num_kv_shared_layers") or 0)
     layers = []
     for index, kind in enumerate(kinds):
@@ -112,7 +100,7 @@ def _gated_delta_state(config: Metadata) -> RecurrentState:
     )
 
 
-def _latent(config: Metadata, family: str) -> list[Layer]:
+def _latent(config: Metadata, family: Family) -> list[Layer]:
     count = _count(config)
     base = latent_attention(
         config.number("num_attention_heads"), config.number("kv_lora_rank"), config.number("qk_rope_head_dim")
@@ -140,7 +128,7 @@ def nemotron_pattern(config: Metadata) -> str:
     return pattern
 
 
-def _nemotron(config: Metadata, family: str) -> list[Layer]:
+def _nemotron(config: Metadata, family: Family) -> list[Layer]:
     inner = config.number("mamba_num_heads") * config.number("mamba_head_dim")
     size = config.number("ssm_state_size")
     conv = (inner + 2 * config.number("n_groups") * size) * (config.number("conv_kernel") - 1)
@@ -151,15 +139,10 @@ def _nemotron(config: Metadata, family: str) -> list[Layer]:
     return [kinds.get(letter, Layer()) for letter in nemotron_pattern(config)]
 
 
-_TRANSFORMERS = """
-    llama llama4 mistral ministral ministral3 mixtral qwen2 qwen2_moe qwen2_vl qwen2_5_vl qwen3 qwen3_moe
-    qwen3_vl qwen3_vl_moe qwen3_next qwen3_5 qwen3_5_moe gemma gemma2 gemma3 gemma3n gemma4 gpt_oss phi phi3
-    phimoe olmo olmo2 olmo3 olmoe granite granitemoe cohere cohere2 glm glm4 glm4_moe minimax_m2 mimo
-    smollm3 starcoder2 stablelm internlm2 internlm3 seed_oss gpt2 gpt_neox gpt_bigcode opt apertus nemotron
-"""
-_LATENT = "deepseek_v2 deepseek_v3 deepseek_v32 kimi_k2 glm_moe_dsa glm4_moe_lite minicpm3"
-_READERS: dict[str, Callable[[Metadata, str], list[Layer]]] = {
-    **dict.fromkeys(_TRANSFORMERS.split(), _transformer),
-    **dict.fromkeys(_LATENT.split(), _latent),
-    "nemotron_h": _nemotron,
+_READERS: dict[Cache | None, Callable[[Metadata, Family], list[Layer]]] = {
+    Cache.ATTENTION: _transformer,
+    Cache.GATED_DELTA: _transformer,
+    Cache.LATENT: _latent,
+    Cache.SPARSE_LATENT: _latent,
+    Cache.MAMBA_ATTENTION_OR_FFN: _nemotron,
 }

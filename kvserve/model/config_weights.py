@@ -6,13 +6,14 @@ from fnmatch import translate
 
 from kvserve.model.config_layers import nemotron_pattern
 from kvserve.model.description import Attention, Layer, Model, Weights
+from kvserve.model.families import BY_CONFIG, Cache, Family
 from kvserve.model.metadata import Metadata
+from kvserve.model.quirks import Quirk
 
 # Bytes per value with scales: FP8 per 16 for nvfp4, one byte per 32 for mxfp4, a group of 128 for integers.
 _BYTES = {"fp8": 1.0, "int8": 1.02, "nvfp4": 0.5625, "mxfp4": 0.53125}
 _PLAIN_ERROR, _QUANTIZED_ERROR, _MIXED_ERROR = 0.005, 0.02, 0.15
 _EXCLUSION_KEYS = ("modules_to_not_convert", "ignore", "exclude_modules", "ignored_layers")
-_TWO_MATRIX_FAMILIES = ("gpt2", "gpt_neox", "gpt_bigcode", "opt", "phi", "starcoder2", "nemotron", "apertus")
 _MODULE_NAMES = {
     "attention": ("self_attn", "self_attn.q_proj", "self_attn.o_proj"),
     "recurrent": ("linear_attn", "linear_attn.out_proj", "mixer.in_proj"),
@@ -30,15 +31,15 @@ def expert_counts(config: Metadata) -> tuple[int, int, int]:
 
 
 def estimate_weights(model: Model, outer: Metadata, scheme: Metadata) -> Weights:
-    config = Metadata(model.config)
+    config, family = Metadata(model.config), BY_CONFIG[model.family or ""]
     hidden = config.number("hidden_size", "n_embd")
     plain = 4 if model.dtype == "f32" else 2
     values: Counter[str] = Counter()
     for index, layer in enumerate(model.layers):
         if layer.attention:
-            values["attention"] += _attention_values(layer.attention, config, hidden, model.family)
+            values["attention"] += _attention_values(layer.attention, config, hidden, family)
         values["recurrent"] += _recurrent_values(layer, config, hidden)
-        values.update(_feed_forward_values(index, config, hidden, model.family))
+        values.update(_feed_forward_values(index, config, hidden, family))
     quantized = _quantized_bytes(model.weight_type, scheme)
     kept = _kept_plain(scheme, len(model.layers) // 2)
     body = sum(count * (plain if part in kept else quantized or plain) for part, count in values.items())
@@ -82,10 +83,10 @@ def _kept_plain(scheme: Metadata, layer: int) -> set[str]:
     }
 
 
-def _attention_values(attention: Attention, config: Metadata, hidden: int, family: str | None) -> int:
+def _attention_values(attention: Attention, config: Metadata, hidden: int, family: Family) -> int:
     heads = attention.heads
     if attention.latent_rank is None:
-        gated = config.get("attn_output_gate", family == "qwen3_next")
+        gated = config.get("attn_output_gate", Quirk.GATED_ATTENTION in family.quirks)
         query_and_output = heads * attention.head_dim * (3 if gated else 2)
         one_matrix = config.get("attention_k_eq_v") and not attention.window
         return hidden * (
@@ -115,20 +116,21 @@ def _recurrent_values(layer: Layer, config: Metadata, hidden: int) -> int:
     return hidden * (layer.state.conv_values // max(1, kernel - 1) + 2 * inner)
 
 
-def _feed_forward_values(index: int, config: Metadata, hidden: int, family: str | None) -> dict[str, int]:
+def _feed_forward_values(index: int, config: Metadata, hidden: int, family: Family) -> dict[str, int]:
     experts, width, _ = expert_counts(config)
     dense = config.optional("intermediate_size_mlp", "intermediate_size", "ffn_dim", "n_inner") or 4 * hidden
     shared = config.optional("moe_shared_expert_intermediate_size", "shared_expert_intermediate_size")
-    shared = shared or width * (1 if family == "llama4" else config.optional("n_shared_experts") or 0)
-    matrices = 2 if family in (*_TWO_MATRIX_FAMILIES, "nemotron_h") else 3
-    if family == "nemotron_h":
+    shared_experts = 1 if Quirk.ONE_SHARED_EXPERT in family.quirks else config.optional("n_shared_experts")
+    shared = shared or width * (shared_experts or 0)
+    matrices = 2 if Quirk.UNGATED_FFN in family.quirks else 3
+    if family.cache is Cache.MAMBA_ATTENTION_OR_FFN:
         letter = nemotron_pattern(config)[index]
         is_routed, is_dense = letter == "E", letter == "-"
     else:
         step = config.optional("interleave_moe_layer_step", "decoder_sparse_step") or 1
         first = config.optional("first_k_dense_replace") or 0
         is_routed = bool(experts) and index >= first and (index + 1) % step == 0
-        is_dense = not is_routed or family == "gemma4"
+        is_dense = not is_routed or Quirk.DENSE_BESIDE_EXPERTS in family.quirks
     expert_input = config.optional("moe_latent_size") or hidden
     return {
         "dense": matrices * hidden * dense * is_dense,

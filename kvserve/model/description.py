@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from kvserve.model.families import has_quirk
+from kvserve.model.quirks import Quirk
+
 MOST_LAYERS = 4096
 
 
@@ -97,6 +100,10 @@ class Model:
     config: dict[str, object] = field(default_factory=dict, compare=False, repr=False)
     """The text part of config.json, or a GGUF's metadata, for rules that need one more key."""
     vision_config: dict[str, object] = field(default_factory=dict, compare=False, repr=False)
+
+    def has(self, *quirks: Quirk) -> bool:
+        """Whether its family has any of them."""
+        return any(has_quirk(self.family or "", quirk) for quirk in quirks)
 
     @cached_property
     def attentions(self) -> tuple[Attention, ...]:

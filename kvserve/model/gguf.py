@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from kvserve.model.description import (
     MOST_LAYERS,
@@ -16,53 +15,13 @@ from kvserve.model.description import (
     Weights,
     latent_attention,
 )
+from kvserve.model.families import BY_GGUF, UNKNOWN, Cache, Windows
 from kvserve.model.gguf_header import Header
 from kvserve.model.metadata import Metadata
+from kvserve.model.quirks import Quirk
 
-
-class _Pattern(NamedTuple):
-    """Where a model's full layers are, unless its file lists them. It lives in the engine's code."""
-
-    period: int | None
-    """One in so many layers is full. None: the file must list them."""
-    window: int | None = None
-    """Where the file may leave it out."""
-    full_first: bool = False
-    overrides_file: bool = False
-
-
-# llama.cpp keeps every layer of these at full length, even where the file names a window.
-_PLAIN = (
-    *("llama", "deci", "falcon", "gpt2", "gptneox", "mpt", "baichuan", "starcoder", "starcoder2", "refact"),
-    *("bloom", "stablelm", "qwen", "qwen2", "qwen2moe", "qwen2vl", "qwen3", "qwen3moe", "qwen3vl"),
-    *("qwen3vlmoe", "gemma", "phi2", "phi3", "phimoe", "plamo", "codeshell", "orion", "internlm2"),
-    *("minicpm", "minicpm3", "xverse", "command-r", "dbrx", "olmo", "olmoe", "openelm", "arctic", "grok"),
-    *("chatglm", "glm4", "glm4moe", "bitnet", "jais", "jais2", "nemotron", "exaone", "granite", "granitemoe"),
-    *("arcee", "seed_oss", "apertus", "mistral3", "mistral4", "smollm3", "minimax-m2", "dots1", "grovemoe"),
-    *("ernie4_5", "ernie4_5-moe", "hunyuan-moe", "hunyuan-dense", "hy_v3", "bailingmoe", "bailingmoe2"),
-    *("deepseek", "deepseek2", "deepseek32"),
-)
-_WINDOWED = {
-    "gemma2": _Pattern(2, 4096),
-    "gemma3": _Pattern(6),
-    "gemma3n": _Pattern(5),
-    "gpt-oss": _Pattern(2),
-    "plamo3": _Pattern(8),
-    "llama4": _Pattern(4, 8192, overrides_file=True),
-    "exaone4": _Pattern(4, 4096),
-    "smallthinker": _Pattern(4, 4096, full_first=True, overrides_file=True),
-    **dict.fromkeys(("cohere2", "olmo2", "afmoe", "exaone-moe", "mellum", "muse-glimmer"), _Pattern(4)),
-    **dict.fromkeys(("cohere2moe", "laguna"), _Pattern(4, full_first=True)),
-    **dict.fromkeys(("gemma4", "mimo2", "step35", "granite_swa"), _Pattern(None)),
-}
-_GATED_DELTA = ("qwen35", "qwen35moe", "qwen3next")
-# Their layers without K/V heads are recurrent; in falcon-h1 every layer is both.
-_MAMBA = ("mamba", "mamba2", "jamba", "granitehybrid", "nemotron_h", "nemotron_h_moe", "plamo2", "falcon-h1")
-_KIMI_DELTA = ("kimi-linear",)
-ARCHITECTURES = (*_PLAIN, *_WINDOWED, *_GATED_DELTA, *_MAMBA, *_KIMI_DELTA)
-
-_WINDOWED_EXAONE4_LAYERS = 64
-_GEMMA3N_CACHED_LAYERS = 20
+ARCHITECTURES = tuple(BY_GGUF)
+_MAMBA = (Cache.MAMBA, Cache.MAMBA_AND_ATTENTION)
 _SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
@@ -113,11 +72,11 @@ def _widest(keys: Metadata, key: str) -> int:
     return max((each for each in listed if isinstance(each, int) and 0 < each < 2**31), default=0)
 
 
-def _layers(keys: Metadata, family: str | None) -> list[Layer]:
-    if family is None or family not in ARCHITECTURES:
-        raise NotUnderstood(
-            f"kvserve has no cache formula for the GGUF architecture {family or '(not named)'}"
-        )
+def _layers(keys: Metadata, name: str | None) -> list[Layer]:
+    family = BY_GGUF.get(name or "", UNKNOWN)
+    cache = family.cache
+    if cache is None:
+        raise NotUnderstood(f"kvserve has no cache formula for the GGUF architecture {name or '(not named)'}")
     # Layers for multi-token prediction come last, and keep no cache in ordinary decoding.
     count = keys.number("block_count") - (keys.optional("nextn_predict_layers") or 0)
     if not 0 < count <= MOST_LAYERS:
@@ -125,30 +84,31 @@ def _layers(keys: Metadata, family: str | None) -> list[Layer]:
     heads = _each(keys, "attention.head_count", count, [0] * count)
     kv_heads = _each(keys, "attention.head_count_kv", count, heads)
     ffn = _each(keys, "feed_forward_length", count, [0] * count)
-    windows = _windows(keys, family, count)
+    windows = _windows(keys, family.windows, count)
     shared = keys.optional("attention.shared_kv_layers") or 0
-    first_shared = _GEMMA3N_CACHED_LAYERS if family == "gemma3n" else count - shared
+    first_shared = family.gguf_cached_layers or count - shared
     every = keys.optional("full_attention_interval") or 4
     listed = keys.per_layer("attention.recurrent_layers", count)
     layers = []
     for index in range(count):
-        if family in _GATED_DELTA and (listed[index] if listed else (index + 1) % every):
+        if cache is Cache.GATED_DELTA and (listed[index] if listed else (index + 1) % every):
             layers.append(Layer(state=_state(keys, "gated-delta")))
         elif heads[index] and kv_heads[index]:
             attention = _attention(keys, heads[index], kv_heads[index], windows[index])
             attention = replace(
                 attention,
-                chunked=family == "llama4" and bool(windows[index]),
-                sinks=family == "gpt-oss",
+                chunked=bool(windows[index] and family.windows and family.windows.chunked),
+                sinks=Quirk.SINKS in family.quirks,
                 shares_kv=index >= first_shared,
             )
-            if family == "deepseek32":
+            if cache is Cache.SPARSE_LATENT:
                 indexer = keys.number("attention.indexer.key_length")
                 attention = replace(attention, sparse=True, index_head_dim=indexer)
-            layers.append(Layer(attention, _state(keys, "mamba") if family == "falcon-h1" else None))
-        elif family in _KIMI_DELTA:
+            state = _state(keys, "mamba") if cache is Cache.MAMBA_AND_ATTENTION else None
+            layers.append(Layer(attention, state))
+        elif cache is Cache.KIMI_DELTA:
             layers.append(Layer(state=_kimi_state(keys, max(heads))))
-        elif family in _MAMBA and not (family.startswith("nemotron_h") and ffn[index]):
+        elif cache in _MAMBA or (cache is Cache.MAMBA_ATTENTION_OR_FFN and not ffn[index]):
             layers.append(Layer(state=_state(keys, "mamba")))
         else:
             layers.append(Layer())
@@ -164,20 +124,20 @@ def _each(keys: Metadata, key: str, count: int, default: list[int]) -> list[int]
     return values
 
 
-def _windows(keys: Metadata, family: str, count: int) -> list[int | None]:
-    pattern, given = _WINDOWED.get(family), keys.optional("attention.sliding_window")
+def _windows(keys: Metadata, pattern: Windows | None, count: int) -> list[int | None]:
+    given = keys.optional("attention.sliding_window")
     is_turned_off = keys.get("attention.sliding_window") == 0
-    if not pattern or is_turned_off or (family == "exaone4" and count != _WINDOWED_EXAONE4_LAYERS):
+    if not pattern or is_turned_off or pattern.only_with_layers not in (None, count):
         return [None] * count
-    if family == "smallthinker" and not given:
+    if pattern.only_if_named and not given:
         return [None] * count
-    window = pattern.window if pattern.overrides_file else given or pattern.window
+    window = pattern.size if pattern.overrides_file else given or pattern.size
     local = keys.per_layer("attention.sliding_window_pattern", count)
     if local is None:
-        period = pattern.period and (keys.optional("attention.sliding_window_pattern") or pattern.period)
-        if not period:
+        if pattern.must_be_listed or not pattern.period:
             raise NotUnderstood("its metadata does not list the sliding-window layers")
-        local = [(at + (not pattern.full_first)) % period for at in range(count)]
+        period = keys.optional("attention.sliding_window_pattern") or pattern.period
+        local = pattern.local_layers(count, period)
     return [window if is_local else None for is_local in local]
 
 
