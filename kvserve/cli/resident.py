@@ -8,10 +8,11 @@ import pickle
 import signal
 import subprocess
 import sys
+from base64 import b64decode, b64encode
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, NoReturn
+from typing import NoReturn
 
 from kvserve.cli import server_report
 from kvserve.cli.console import Console, Style
@@ -23,7 +24,9 @@ from kvserve.supervise.events import Event, Observer
 from kvserve.supervise.job import Job
 from kvserve.supervise.notify import ServiceManager
 
-_VARIABLE = "KVSERVE_HANDOVER"
+_VARIABLE = "KVSERVE_HANDOVER_{}"
+_VARIABLE_BYTES = 100_000
+"""Linux allows one variable 128 KiB. A file has no such limit, but a disk or quota may be full."""
 
 
 @dataclass(frozen=True)
@@ -51,19 +54,14 @@ def hand_over(handover: Handover, *, detach: bool) -> NoReturn:
     runs_from_checkout = Path(sys.path[0]).absolute() == Path(__file__).parents[2]
     command = [sys.executable, *([] if runs_from_checkout else ["-P"]), "-m", __name__, handover.job.name]
     if not detach:
-        parcel = _packed(handover)
-        for file in (*files, parcel.fileno()):
+        for file in files:
             os.set_inheritable(file, True)
-        os.execve(sys.executable, command, os.environ | {_VARIABLE: str(parcel.fileno())})
+        os.execve(sys.executable, command, _environment_with(handover))
     ready, theirs = os.pipe()
-    with _packed(replace(handover, ready_pipe=theirs)) as parcel:
-        resident = subprocess.Popen(
-            command,
-            env=os.environ | {_VARIABLE: str(parcel.fileno())},
-            stdin=subprocess.DEVNULL,
-            pass_fds=[*files, theirs, parcel.fileno()],
-            start_new_session=True,
-        )
+    environment = _environment_with(replace(handover, ready_pipe=theirs))
+    resident = subprocess.Popen(
+        command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[*files, theirs], start_new_session=True
+    )
     for file in (*files, theirs):
         os.close(file)
     for number in stop_signals():
@@ -73,14 +71,18 @@ def hand_over(handover: Handover, *, detach: bool) -> NoReturn:
     sys.exit(code if code >= 0 else ExitCode.ENGINE_FAILED)
 
 
-def _packed(handover: Handover) -> IO[bytes]:
-    """A file with no name. A variable would be too small for long arguments, and a disk may be full."""
-    from tempfile import TemporaryFile
+def _environment_with(handover: Handover) -> dict[str, str]:
+    text = b64encode(pickle.dumps(handover)).decode()
+    parts = (text[at : at + _VARIABLE_BYTES] for at in range(0, len(text), _VARIABLE_BYTES))
+    return os.environ | {_VARIABLE.format(number): part for number, part in enumerate(parts)}
 
-    parcel = os.fdopen(os.memfd_create("handover"), "w+b") if hasattr(os, "memfd_create") else TemporaryFile()  # noqa: SIM115
-    pickle.dump(handover, parcel)
-    parcel.seek(0)
-    return parcel
+
+def _take_handover() -> Handover:
+    parts: list[str] = []
+    while part := os.environ.pop(_VARIABLE.format(len(parts)), None):
+        parts.append(part)
+    handover: Handover = pickle.loads(b64decode("".join(parts)))
+    return handover
 
 
 class _Reporter(Observer):
@@ -138,8 +140,7 @@ def _reap_strays(*_: object) -> None:
 def main() -> int:
     from kvserve.supervise.supervisor import Supervisor
 
-    with os.fdopen(int(os.environ.pop(_VARIABLE)), "rb") as parcel:
-        handover: Handover = pickle.load(parcel)
+    handover = _take_handover()
     job, console = handover.job, Console(handover.style, handover.job.name)
     supervisor = Supervisor(job, _Reporter(handover, console), owns_process=True)
     for number in stop_signals():

@@ -94,6 +94,14 @@ def test_arguments_may_be_as_long_as_the_system_allows(start):
     assert max(map(len, up.engine.cmdline())) == 100_014
 
 
+@pytest.mark.slow
+def test_a_server_starts_though_no_byte_can_be_stored(start):
+    prefix = ["sh", "-c", 'ulimit -f 0; exec "$@"', "sh"]
+    up = start(standin_profile(), launch={"prefix": prefix, "stderr": subprocess.PIPE})
+    assert any(b"Ready after" in line for line in up.process.stderr)
+    assert up.stop() == 0
+
+
 def test_stray_folders_and_copies_are_not_servers():
     folder = Folder("a")
     folder.write(Record("a", State.STOPPED))
