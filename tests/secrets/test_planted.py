@@ -183,7 +183,7 @@ def test_compare_uses_a_key_in_args_and_keeps_no_secret(tmp_path, work):
     keys["kv_cache"]["prefix_caching"] = True
     keys["backends"]["llamacpp"] |= {
         "command": [program("llama-server"), "--hf-token", planted.core()],
-        "args": ["--threads", "1", "--api-key", planted.core()],
+        "args": ["--threads", "1", "--api-key", f"{planted.core()},{planted.core()}"],
         "env": dict(planted.variable() for _ in range(5)),
     }
     result = kvserve(

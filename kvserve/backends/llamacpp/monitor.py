@@ -1,7 +1,7 @@
 """Reading llama-server. No endpoint tells the cache's types or place, so most comes from the log."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -101,6 +101,11 @@ class LlamaServerMonitor(Monitor):
     def _slots(self, ask: Ask) -> list[dict[str, Any]]:
         slots = ask("/slots").at()
         return [slot for slot in slots if isinstance(slot, dict)] if isinstance(slots, list) else []
+
+    def api_key(self, environment: Mapping[str, str]) -> str | None:
+        """llama-server reads a list of keys, with commas between them."""
+        key = super().api_key(environment)
+        return key if not key or self.value_of("--api-key-file") else key.split(",")[0]
 
     def observe(self, ask: Ask, model: str) -> Observed:
         context = ask("/props").number_at("default_generation_settings", "n_ctx") or self._count("slot")
