@@ -1,15 +1,23 @@
-"""One contract (`base.Backend`) and one package per engine, loaded when it is asked for."""
+"""One package for each engine of `core.engines`. Each part is loaded when it is asked for."""
 
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from kvserve.core.engines import ENGINES
 
 if TYPE_CHECKING:
-    from kvserve.backends.base import Backend
+    from kvserve.backends.contract.backend import Backend
 
 
 @cache
+def load_part(engine: str, module: str, name: str) -> Any:
+    """What one of the engine's modules defines. None where the engine has no such module."""
+    path = f"{__name__}.{ENGINES[engine].package}.{module}"
+    return getattr(import_module(path), name) if find_spec(path) else None
+
+
 def get_backend(name: str) -> "Backend":
-    """`name` is one of `core.names.BACKENDS`."""
-    backend: Backend = import_module(f"{__name__}.{name.replace('-', '_')}.backend").BACKEND
+    backend: Backend = load_part(name, "backend", "BACKEND")
     return backend

@@ -73,7 +73,7 @@ def run(
 
 
 def _servers(source: list[str], backend: str | None) -> "list[Server]":
-    from kvserve.core.names import parse_backend
+    from kvserve.core.engines import parse_backend
     from kvserve.core.textfile import read_text
     from kvserve.importing.discovery import servers_in_text, servers_in_words
     from kvserve.importing.records import MAX_INPUT_BYTES, Reading

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from kvserve.backends.base import Backend
-from kvserve.backends.records import Engine
+from kvserve.backends.contract.backend import Backend
+from kvserve.backends.contract.records import Engine
 from kvserve.cli.output import paint, print_json, print_table, wrap
+from kvserve.core.engines import BACKENDS
 from kvserve.core.findings import Changes
-from kvserve.core.names import BACKENDS
 from kvserve.core.units import format_size
 from kvserve.hardware.machine import Gpu, Machine
 from kvserve.planning.devices import describe_holders

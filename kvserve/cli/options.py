@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from kvserve.core.engines import BACKENDS
 from kvserve.core.errors import UsageError
-from kvserve.core.names import BACKENDS
 
 if TYPE_CHECKING:
     from kvserve.planning.plan import Plan

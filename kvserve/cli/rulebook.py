@@ -1,8 +1,9 @@
 """Every rule, for `explain` and the generated pages."""
 
-from kvserve.backends import cuda_tools, get_backend
+from kvserve.backends import get_backend
+from kvserve.backends.shared import cuda_tools
+from kvserve.core.engines import BACKENDS
 from kvserve.core.findings import Rule, rules_in
-from kvserve.core.names import BACKENDS
 from kvserve.export import findings as export_findings
 from kvserve.planning import cache_types, context, devices, fit, general, offload, passed_args
 

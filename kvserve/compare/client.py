@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import httpx
 
-from kvserve.backends.sampling import NO_THINKING, Messages, Prompt, Sampler, Scored
+from kvserve.backends.contract.sampler import NO_THINKING, Messages, Prompt, Sampler, Scored
 from kvserve.core.secrets import Mask
 
 # A long prompt on a CPU takes minutes. A hung engine is the supervisor's to find, which ends the request.

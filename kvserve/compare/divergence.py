@@ -5,7 +5,7 @@ import random
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from kvserve.backends.sampling import Token
+from kvserve.backends.contract.sampler import Token
 
 Top = Mapping[Token, float]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kvserve.backends.sampling import Prompt, Step, is_named
+from kvserve.backends.contract.sampler import Prompt, Step, is_named
 from kvserve.compare import texts
 from kvserve.compare.client import Client, RequestFailed, all_at_once
 from kvserve.compare.divergence import Top, interval_over, mean_over, same_top_token, top_k_kl

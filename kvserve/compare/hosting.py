@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kvserve.backends.sampling import get_sampler
+from kvserve.backends.contract.sampler import get_sampler
 from kvserve.compare.client import Client
 from kvserve.compare.provenance import describe_setup
 from kvserve.compare.results import Outcome

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from kvserve.backends.sampling import Messages
+from kvserve.backends.contract.sampler import Messages
 from kvserve.compare.texts import Question, asked
 from kvserve.core.errors import UsageError
 from kvserve.core.names import did_you_mean

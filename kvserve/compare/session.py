@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from kvserve.backends.sampling import get_sampler
+from kvserve.backends.contract.sampler import get_sampler
 from kvserve.compare import drift, hosting, provenance, recall, saving, speed
 from kvserve.compare.client import Client, RequestFailed, transcript
 from kvserve.compare.peak import watching_memory

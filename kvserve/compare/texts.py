@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 
-from kvserve.backends.sampling import Messages
+from kvserve.backends.contract.sampler import Messages
 
 
 @dataclass(frozen=True)

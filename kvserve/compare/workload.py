@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from kvserve.backends.sampling import Messages
+from kvserve.backends.contract.sampler import Messages
 from kvserve.compare import texts
 from kvserve.core.errors import UsageError
 

@@ -1,21 +1,7 @@
-"""The names of engines and cache types, and the other spellings that people use for them."""
+"""The names of cache types, and the other spellings that people use for them."""
 
 import re
 from collections.abc import Iterable
-
-# In the order in which `backend: auto` tries them. Named here so that it loads only those that it tries.
-CHECKPOINT_BACKENDS: tuple[str, ...] = ("vllm", "sglang")
-GGUF_BACKENDS: tuple[str, ...] = ("llamacpp", "llamacpp-python")
-BACKENDS = CHECKPOINT_BACKENDS + GGUF_BACKENDS
-
-_BACKEND_SPELLINGS = {
-    "vllm": "vllm",
-    "sglang": "sglang",
-    "llamacpp": "llamacpp",
-    "llamaserver": "llamacpp",
-    "llamacpppython": "llamacpp-python",
-    "auto": "auto",
-}
 
 PRECISION_CLASSES = ("4bit", "8bit", "16bit")
 """Narrowest first: a class that cannot run gives way to the next."""
@@ -53,14 +39,6 @@ def closest(word: str, candidates: Iterable[str]) -> str | None:
 def did_you_mean(word: str, candidates: Iterable[str]) -> str:
     match = closest(word, candidates)
     return f" (did you mean {match}?)" if match else ""
-
-
-def parse_backend(value: object) -> str:
-    name = _BACKEND_SPELLINGS.get(re.sub(r"[\s._-]", "", str(value).lower()))
-    if name is None:
-        hint = did_you_mean(str(value).lower(), BACKENDS)
-        raise ValueError(f"unknown backend {value!r}{hint}; write {', '.join(BACKENDS)} or auto")
-    return name
 
 
 def parse_precision(value: object) -> str:

@@ -60,4 +60,12 @@ class Releases:
         return ", ".join(ends) or "all"
 
 
+@dataclass(frozen=True)
+class Change(Releases):
+    """The releases in which an engine behaves in one way. An engine's history.py names each."""
+
+    evidence: str = field(kw_only=True)
+    """The engine's source file, or the run, that shows it."""
+
+
 ALL_RELEASES = Releases()

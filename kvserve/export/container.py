@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from zlib import crc32
 
-from kvserve.backends.base import gpu_named, listed_gpus
-from kvserve.backends.cluster import Node, cluster_of, node_words
-from kvserve.backends.containers import images_of
-from kvserve.backends.records import Request
+from kvserve.backends.contract.backend import gpu_named, listed_gpus
+from kvserve.backends.contract.cluster import Node, cluster_of, node_words
+from kvserve.backends.contract.container import images_of
+from kvserve.backends.contract.records import Request
 from kvserve.core.findings import Finding
 from kvserve.core.launch import Launch
 from kvserve.core.units import GIB, ceil_div

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from urllib.parse import urlsplit
 
-from kvserve.backends.cluster import Node
-from kvserve.backends.containers import images_of
+from kvserve.backends.contract.cluster import Node
+from kvserve.backends.contract.container import images_of
 from kvserve.core.findings import Finding
 from kvserve.core.network import local_url
 from kvserve.export import findings

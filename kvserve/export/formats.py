@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from kvserve.backends.cluster import Node, node_launch, read_node
+from kvserve.backends.contract.cluster import Node, node_launch, read_node
 from kvserve.core.errors import UsageError
 from kvserve.export import findings
 from kvserve.export.secrets import by_reference, review_secrets, words_by_reference

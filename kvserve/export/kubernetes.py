@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kvserve.backends.cluster import Node, cluster_of, node_words
+from kvserve.backends.contract.cluster import Node, cluster_of, node_words
 from kvserve.core.errors import UsageError
 from kvserve.core.findings import Finding, Severity
 from kvserve.core.network import is_loopback

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from kvserve.backends.recognition import command_line
+from kvserve.backends.contract.commandline import command_line
 from kvserve.core.findings import Finding
 from kvserve.core.launch import Launch
 from kvserve.core.secrets import Mask, secrets_of

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from kvserve.backends import get_backend
-from kvserve.backends.base import Backend
-from kvserve.backends.containers import images_of, is_numbered_build
-from kvserve.backends.records import Engine
+from kvserve.backends.contract.backend import Backend
+from kvserve.backends.contract.container import images_of, is_numbered_build
+from kvserve.backends.contract.records import Engine
+from kvserve.core.engines import BACKENDS
 from kvserve.core.errors import UsageError
 from kvserve.core.findings import Finding, Severity
-from kvserve.core.names import BACKENDS
 from kvserve.export import findings
 from kvserve.hardware.machine import Gpu, Machine
 from kvserve.hardware.visibility import CHOOSERS

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from kvserve.backends.recognition import CommandLine, command_line
+from kvserve.backends.contract.commandline import CommandLine, command_line
 from kvserve.core.errors import UsageError
 from kvserve.importing import documents, engines
 from kvserve.importing.flags import flags_of

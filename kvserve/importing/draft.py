@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvserve.backends.arguments import PassedFlag
+from kvserve.backends.contract.arguments import PassedFlag
 from kvserve.core.errors import ProfileError
 from kvserve.importing.records import Note, warning
 from kvserve.importing.variables import missing_in, shown

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from kvserve.backends.python_engine import is_python
-from kvserve.backends.recognition import CommandLine, command_line
-from kvserve.core.names import BACKENDS
+from kvserve.backends.contract.commandline import CommandLine, command_line
+from kvserve.backends.shared.python_engine import is_python
+from kvserve.core.engines import BACKENDS
 from kvserve.core.releases import Release, release
 from kvserve.importing.records import Place, Server
 from kvserve.importing.variables import shown

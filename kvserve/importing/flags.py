@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from kvserve.backends.arguments import Passed, PassedFlag
-from kvserve.backends.recognition import CommandLine, command_line, truth
+from kvserve.backends.contract.arguments import Passed, PassedFlag
+from kvserve.backends.contract.commandline import CommandLine, command_line, truth
 from kvserve.core.errors import UsageError
 from kvserve.importing.engines import engine_of_image
 from kvserve.importing.records import Note, Server, info

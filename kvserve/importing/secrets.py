@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvserve.backends.arguments import Passed, PassedFlag
-from kvserve.backends.base import Backend
-from kvserve.backends.recognition import CommandLine, command_line, truth
+from kvserve.backends.contract.arguments import Passed, PassedFlag
+from kvserve.backends.contract.backend import Backend
+from kvserve.backends.contract.commandline import CommandLine, command_line, truth
 from kvserve.core.secrets import Mask, is_secret, secrets_of
 from kvserve.importing.records import Note, info, warning
 from kvserve.importing.variables import is_unresolved, shown, variable_in

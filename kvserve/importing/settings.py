@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Iterable
 from dataclasses import replace
 
-from kvserve.backends.arguments import Passed, PassedFlag
-from kvserve.backends.recognition import CommandLine, Default
-from kvserve.backends.table import Flag, write_flags
+from kvserve.backends.contract.arguments import Passed, PassedFlag
+from kvserve.backends.contract.commandline import CommandLine, Default
+from kvserve.backends.contract.table import Flag, write_flags
 from kvserve.core.names import did_you_mean
 from kvserve.core.releases import Release
 from kvserve.core.units import parse_size, size_literal

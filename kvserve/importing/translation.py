@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kvserve.backends.arguments import Passed, PassedFlag
-from kvserve.backends.cluster import cluster_of
-from kvserve.backends.recognition import CommandLine, Default, command_line
+from kvserve.backends.contract.arguments import Passed, PassedFlag
+from kvserve.backends.contract.cluster import cluster_of
+from kvserve.backends.contract.commandline import CommandLine, Default, command_line
 from kvserve.core.errors import UsageError
 from kvserve.core.findings import Severity
 from kvserve.core.releases import Release

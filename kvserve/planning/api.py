@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterator
 
-from kvserve.backends.base import Backend
-from kvserve.core.names import CHECKPOINT_BACKENDS, GGUF_BACKENDS
+from kvserve.backends.contract.backend import Backend
+from kvserve.core.engines import ENGINES
 from kvserve.planning.facts import Gatherer
 from kvserve.planning.general import ENGINE_PASSED_OVER, review_command
 from kvserve.planning.plan import Plan
@@ -55,12 +55,14 @@ def _preferred_names(profile: Profile, gatherer: Gatherer) -> tuple[str, ...]:
     options, machine = profile.options(), gatherer.machine
     if options.backend != "auto":
         return (options.backend,)
+    for_gguf = tuple(name for name, engine in ENGINES.items() if engine.loads_gguf)
+    others = tuple(name for name in ENGINES if name not in for_gguf)
     if not options.model.hf:
-        return GGUF_BACKENDS
+        return for_gguf
     has_gpu = bool(machine.gpus) and options.gpus != () and machine.gpus[0].vendor != "apple"
     if options.model.gguf or not has_gpu:
-        return GGUF_BACKENDS + CHECKPOINT_BACKENDS
-    return CHECKPOINT_BACKENDS + GGUF_BACKENDS
+        return for_gguf + others
+    return others + for_gguf
 
 
 def candidate_backends(profile: Profile, gatherer: Gatherer) -> Iterator[Backend]:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 
-from kvserve.backends.base import Backend
-from kvserve.backends.records import Request
+from kvserve.backends.contract.backend import Backend
+from kvserve.backends.contract.records import Request
 from kvserve.core.findings import Changes, Finding, Rule, Severity
 from kvserve.core.names import NOMINAL_BITS, PRECISION_CLASSES
 

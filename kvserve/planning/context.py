@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from kvserve.backends.records import Decision, Request
+from kvserve.backends.contract.records import Decision, Request
 from kvserve.core.findings import Finding, Rule, Severity
 
 CHOSEN = Rule(

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from kvserve.backends.base import Backend, gpu_named, listed_gpus
-from kvserve.backends.cuda_tools import COMPATIBILITY_SWITCH, tools_of
-from kvserve.backends.records import Request
+from kvserve.backends.contract.backend import Backend, gpu_named, listed_gpus
+from kvserve.backends.contract.records import Request
+from kvserve.backends.shared.cuda_tools import COMPATIBILITY_SWITCH, tools_of
 from kvserve.core.findings import Finding, Rule, Severity
 from kvserve.core.units import format_size
 from kvserve.hardware.machine import Gpu, Machine

@@ -8,11 +8,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from kvserve.backends import get_backend
-from kvserve.backends.arguments import Passed
-from kvserve.backends.base import Backend
-from kvserve.backends.loading import loading_of
-from kvserve.backends.python_engine import is_python
-from kvserve.backends.records import Engine
+from kvserve.backends.contract.arguments import Passed
+from kvserve.backends.contract.backend import Backend
+from kvserve.backends.contract.records import Engine
+from kvserve.backends.shared.loading import loading_of
+from kvserve.backends.shared.python_engine import is_python
 from kvserve.core.errors import UsageError
 from kvserve.core.releases import Release, release
 from kvserve.core.storage import cache_dir

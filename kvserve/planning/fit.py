@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from kvserve.backends.base import Backend
-from kvserve.backends.records import Decision
+from kvserve.backends.contract.backend import Backend
+from kvserve.backends.contract.records import Decision
 from kvserve.core.findings import Finding, Rule, Severity
 from kvserve.core.memory import Memory, Span
 from kvserve.core.units import MIB, format_size, round_up, size_literal

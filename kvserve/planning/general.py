@@ -3,8 +3,8 @@
 import shlex
 from collections.abc import Iterator
 
-from kvserve.backends.base import Backend
-from kvserve.backends.records import Decision, Engine, Request
+from kvserve.backends.contract.backend import Backend
+from kvserve.backends.contract.records import Decision, Engine, Request
 from kvserve.core.findings import Finding, Rule, Severity
 from kvserve.core.names import NOMINAL_BITS
 from kvserve.core.network import is_loopback

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kvserve.backends.records import Decision
+from kvserve.backends.contract.records import Decision
 from kvserve.core.findings import Finding, Rule, Severity
 from kvserve.core.units import GIB, MIB, format_size
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from kvserve.backends.arguments import Grammar, Passed, PassedFlag
-from kvserve.backends.base import Backend
-from kvserve.backends.records import Engine
-from kvserve.backends.table import Flag
+from kvserve.backends.contract.arguments import Grammar, Passed, PassedFlag
+from kvserve.backends.contract.backend import Backend
+from kvserve.backends.contract.records import Engine
+from kvserve.backends.contract.table import Flag
 from kvserve.core.errors import ProfileError
 from kvserve.core.findings import Changes, Finding, Rule, Severity
 from kvserve.core.names import did_you_mean

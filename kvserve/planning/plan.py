@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from kvserve.backends.base import Backend
-from kvserve.backends.records import Decision
+from kvserve.backends.contract.backend import Backend
+from kvserve.backends.contract.records import Decision
 from kvserve.core.findings import Finding, Severity
 from kvserve.core.launch import Launch
 from kvserve.core.memory import Memory

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from kvserve.backends.base import Backend
-from kvserve.backends.records import Decision, Request
+from kvserve.backends.contract.backend import Backend
+from kvserve.backends.contract.records import Decision, Request
 from kvserve.core.findings import Changes, Finding, Severity
 from kvserve.planning import devices, fit, general
 from kvserve.planning.cache_types import choose_types

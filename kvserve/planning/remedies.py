@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from kvserve.backends.base import Backend
-from kvserve.backends.records import Decision
+from kvserve.backends.contract.backend import Backend
+from kvserve.backends.contract.records import Decision
 from kvserve.core.findings import Changes
 from kvserve.core.names import NOMINAL_BITS
 from kvserve.planning.cache_types import changes_for, describe_pair, pair_bits, precision_ladder

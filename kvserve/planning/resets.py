@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kvserve.backends.base import Backend
+from kvserve.backends.contract.backend import Backend
 from kvserve.core.findings import Changes, Finding, Severity
 from kvserve.planning.remedies import Replan
 from kvserve.profile.loading import Profile

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from kvserve.backends.base import Backend
-from kvserve.backends.records import Engine
+from kvserve.backends.contract.backend import Backend
+from kvserve.backends.contract.records import Engine
 from kvserve.core.findings import Finding
 from kvserve.hardware.machine import Machine
 from kvserve.model.description import Attention, Layer, Model, Weights

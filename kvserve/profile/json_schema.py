@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kvserve.core.names import BACKENDS
+from kvserve.core.engines import BACKENDS
 from kvserve.profile.schema import ENGINE_KEYS, Options
 
 

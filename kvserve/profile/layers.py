@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kvserve.core.engines import BACKENDS, parse_backend
 from kvserve.core.errors import ProfileError
-from kvserve.core.names import BACKENDS, parse_backend
 from kvserve.profile.schema import ENGINE_KEYS
 from kvserve.profile.yamltext import Document, KeyPath
 

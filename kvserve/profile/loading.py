@@ -11,9 +11,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from kvserve.core.engines import parse_backend
 from kvserve.core.errors import ProfileError, UsageError
 from kvserve.core.findings import Changes
-from kvserve.core.names import did_you_mean, parse_backend
+from kvserve.core.names import did_you_mean
 from kvserve.core.secrets import secrets_of
 from kvserve.core.storage import working_folder
 from kvserve.core.textfile import plain_spaces, read_text

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import PlainValidator, WithJsonSchema
 
-from kvserve.core import names, units
+from kvserve.core import engines, names, units
 
 Parser = Callable[[object], object]
 Kind = tuple[PlainValidator, WithJsonSchema]
@@ -198,7 +198,7 @@ SIZE = _kind(units.parse_size, _NUMBER_OR_TEXT)
 DURATION = _kind(above(0, units.parse_duration, "30s"), _NUMBER_OR_TEXT)
 FRACTION = _kind(units.parse_fraction, _NUMBER_OR_TEXT)
 FACTOR = _kind(above(1, units.parse_number, "4"), _NUMBER_OR_TEXT)
-BACKEND = _kind(names.parse_backend, _suggesting("auto", *names.BACKENDS))
+BACKEND = _kind(engines.parse_backend, _suggesting("auto", *engines.BACKENDS))
 PRECISION = _kind(names.parse_precision, _suggesting("auto", *names.PRECISION_CLASSES, *names.NOMINAL_BITS))
 DTYPE = _kind(_dtype, _suggesting("bf16", "f16", "f32"))
 HOST = _kind(_host, {"type": "string"})

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from kvserve.backends.monitoring import Reply
+from kvserve.backends.contract.monitor import Reply
 
 _MOST_BYTES = 16 * 1024 * 1024
 

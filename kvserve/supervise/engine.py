@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from kvserve.backends.monitoring import Diagnosis, new_monitor
+from kvserve.backends.contract.monitor import Diagnosis, new_monitor
 from kvserve.core.errors import EngineFailed
 from kvserve.core.network import local_url
 from kvserve.core.secrets import Mask, secrets_of

@@ -4,7 +4,7 @@ import errno
 import socket
 from contextlib import suppress
 
-from kvserve.backends.monitoring import PORT_FIX
+from kvserve.backends.contract.monitor import PORT_FIX
 from kvserve.core.errors import EngineFailed
 
 

@@ -52,7 +52,7 @@ def make_job(plan: Plan, *, name: str | None = None, rank: int | None = None, he
             return job
     if rank is None or head is None:
         raise UsageError("a server on several machines needs both --node-rank R and --head HOST:PORT on each")
-    from kvserve.backends.cluster import node_launch
+    from kvserve.backends.contract.cluster import node_launch
 
     launch = node_launch(plan.decision, plan.backend, rank, head)
     # The machines of a cluster often share their home, and so the state folder.

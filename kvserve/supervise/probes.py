@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from kvserve.backends.monitoring import Reply
+from kvserve.backends.contract.monitor import Reply
 from kvserve.core.observation import Counters
 from kvserve.supervise.calls import Call
 from kvserve.supervise.client import is_alive

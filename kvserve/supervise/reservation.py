@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from kvserve.backends.monitoring import PORT_FIX, new_monitor
+from kvserve.backends.contract.monitor import PORT_FIX, new_monitor
 from kvserve.core.errors import EngineFailed, KvserveError
 from kvserve.runstate.claim import Claim
 from kvserve.runstate.record import Folder, Record, State, all_records

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from kvserve.backends.monitoring import Reply
+from kvserve.backends.contract.monitor import Reply
 from kvserve.core.errors import EngineFailed
 from kvserve.core.observation import Counters, Observed
 from kvserve.supervise.engine import Engine

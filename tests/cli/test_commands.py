@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 import kvserve as package
-from kvserve.core.names import BACKENDS
+from kvserve.core.engines import BACKENDS
 from kvserve.profile.loading import shipped_profiles
 from tests.support import kvserve, run_python
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kvserve.backends.sampling import get_sampler
+from kvserve.backends.contract.sampler import get_sampler
 from kvserve.compare.client import Client
 from kvserve.compare.divergence import top_k_kl
 from kvserve.compare.session import Asked, Session

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvserve.backends.sampling import Scored, Step
+from kvserve.backends.contract.sampler import Scored, Step
 from kvserve.compare.divergence import interval_over, same_top_token, top_k_kl
 from kvserve.compare.drift import Trace, follow, summarise
 from kvserve.compare.results import Comparison, NoiseFloor, Outcome, Verdict

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from kvserve.backends.sampling import get_sampler, top_of
+from kvserve.backends.contract.sampler import get_sampler, top_of
 from kvserve.compare.client import RequestFailed, timing_of
-from kvserve.core.names import BACKENDS
+from kvserve.core.engines import BACKENDS
 
 RECORDED = json.loads((Path(__file__).parent / "recorded/replies.json").read_text())
 

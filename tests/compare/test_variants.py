@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvserve.backends.sampling import get_sampler
+from kvserve.backends.contract.sampler import get_sampler
 from kvserve.compare import saving
 from kvserve.compare.variants import changed, choose_variants
 from kvserve.compare.workload import make_material, size_workload

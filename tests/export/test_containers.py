@@ -11,8 +11,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 import yaml
 
+from kvserve.core.engines import BACKENDS
 from kvserve.core.errors import UsageError
-from kvserve.core.names import BACKENDS
 from kvserve.export.container import label
 from kvserve.hardware import detect
 from kvserve.hardware.catalogue import named_machine

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from kvserve.backends import get_backend
-from kvserve.backends.containers import images_of
+from kvserve.backends.contract.container import images_of
 from tests import support
 from tests.export.readers import write_profile
 

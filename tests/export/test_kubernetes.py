@@ -3,8 +3,8 @@ import re
 import pytest
 import yaml
 
+from kvserve.core.engines import BACKENDS
 from kvserve.core.errors import UsageError
-from kvserve.core.names import BACKENDS
 from tests.export import readers
 from tests.export.readers import AWKWARD, exported, render, write_profile
 

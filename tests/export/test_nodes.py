@@ -5,7 +5,7 @@ import json
 import pytest
 
 from kvserve.backends import get_backend
-from kvserve.backends.cluster import cluster_of, node_launch
+from kvserve.backends.contract.cluster import cluster_of, node_launch
 from kvserve.core.errors import UsageError
 from tests import support
 from tests.export import readers

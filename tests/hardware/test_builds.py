@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from kvserve.backends import cuda_tools, get_backend, python_engine
-from kvserve.backends.monitoring import new_monitor
+from kvserve.backends import get_backend
+from kvserve.backends.contract.monitor import new_monitor
+from kvserve.backends.shared import cuda_tools, python_engine
 from kvserve.hardware.catalogue import named_machine
 from kvserve.profile.loading import load_profile
 from tests.support import LLAMA_8B, codes, planned

@@ -5,8 +5,9 @@ import re
 import pytest
 
 from kvserve.backends import get_backend
-from kvserve.backends.recognition import command_line
-from kvserve.core.names import parse_backend, parse_precision
+from kvserve.backends.contract.commandline import command_line
+from kvserve.core.engines import parse_backend
+from kvserve.core.names import parse_precision
 from kvserve.planning.passed_args import absorb
 from kvserve.planning.planner import make_plan
 from tests.corpus import recorded_rows

@@ -9,9 +9,9 @@ from contextlib import suppress
 import pytest
 
 from kvserve.backends import get_backend
-from kvserve.backends.recognition import command_line
+from kvserve.backends.contract.commandline import command_line
+from kvserve.core.engines import BACKENDS
 from kvserve.core.errors import KvserveError
-from kvserve.core.names import BACKENDS
 from kvserve.importing.records import MAX_INPUT_BYTES
 from tests.importing.support import imported, profile_of
 from tests.importing.test_manifests import COMPOSE, KUBERNETES

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from kvserve.backends import get_backend
-from kvserve.core.names import BACKENDS
+from kvserve.core.engines import BACKENDS
 from kvserve.export import formats
 from kvserve.export.target import Target
 from kvserve.planning.planner import make_plan

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from kvserve.backends import get_backend
-from kvserve.backends.arguments import Grammar
+from kvserve.backends.contract.arguments import Grammar
 from kvserve.backends.llamacpp.helptext import flags_in
 from kvserve.core.releases import release
 from kvserve.core.units import GIB

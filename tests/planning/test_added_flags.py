@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from kvserve.backends import get_backend
-from kvserve.core.names import BACKENDS
+from kvserve.core.engines import BACKENDS
 from kvserve.hardware.machine import Machine
 from kvserve.planning.planner import make_plan
 from tests.support import LLAMA_8B, codes, planned

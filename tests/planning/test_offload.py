@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvserve.core.names import BACKENDS
+from kvserve.core.engines import BACKENDS
 from kvserve.core.units import GIB, MIB
 from kvserve.hardware.catalogue import named_machine
 from tests.support import codes, flag_value, planned

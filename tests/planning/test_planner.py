@@ -4,7 +4,7 @@ import pytest
 
 from kvserve import load_profile
 from kvserve.backends import get_backend
-from kvserve.core.names import BACKENDS
+from kvserve.core.engines import BACKENDS
 from kvserve.hardware.catalogue import named_machine
 from kvserve.hardware.machine import Holder
 from kvserve.model.description import Model

@@ -10,7 +10,8 @@ import pytest
 from kvserve import load_profile
 from kvserve.backends import get_backend
 from kvserve.cli.rulebook import rules_by_code
-from kvserve.core.names import BACKENDS, NOMINAL_BITS
+from kvserve.core.engines import BACKENDS
+from kvserve.core.names import NOMINAL_BITS
 from kvserve.hardware.catalogue import CARDS, named_machine
 from kvserve.planning.planner import make_plan
 from tests.support import facts_for

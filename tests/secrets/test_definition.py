@@ -3,7 +3,7 @@
 import pytest
 
 from kvserve.backends import get_backend
-from kvserve.core.names import BACKENDS
+from kvserve.core.engines import BACKENDS
 from kvserve.core.secrets import Mask, masked, secrets_of
 
 COMMIT = "9d2b1c0e7f4a8b3c6d5e2f1a0b9c8d7e6f5a4b3c"

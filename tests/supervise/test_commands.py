@@ -176,8 +176,8 @@ def test_health_and_the_resident_load_nothing_heavy(start):
     start(standin_profile()).ready()
     heavy = {"pydantic", "httpx", "pynvml", "numpy", "rich", "huggingface_hub", "yaml"}
     resident = (
-        "import kvserve.cli.resident, kvserve.supervise.supervisor, kvserve.core.names as names;"
-        "from kvserve.backends.monitoring import new_monitor; [*map(new_monitor, names.BACKENDS)]"
+        "import kvserve.cli.resident, kvserve.supervise.supervisor, kvserve.core.engines as engines;"
+        "from kvserve.backends.contract.monitor import new_monitor; [*map(new_monitor, engines.BACKENDS)]"
     )
     for arguments in (["-m", "kvserve", "health"], ["-c", resident]):
         result = run_python("-X", "importtime", *arguments)

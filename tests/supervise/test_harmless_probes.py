@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvserve.backends.monitoring import Reply, new_monitor
+from kvserve.backends.contract.monitor import Reply, new_monitor
 from tests.supervise.harness import llama_profile, standin_profile
 from tests.support import codes, planned
 from tests.tiny_models import tiny_model

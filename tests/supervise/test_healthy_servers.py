@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from kvserve.backends.monitoring import Reply, new_monitor
+from kvserve.backends.contract.monitor import Reply, new_monitor
 from kvserve.supervise.prepare import make_job
 from kvserve.supervise.verify import contradiction, verify
 from tests.support import flag_value, planned

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kvserve.backends.monitoring import Reply, Samples, new_monitor
+from kvserve.backends.contract.monitor import Reply, Samples, new_monitor
 from kvserve.core.units import GIB, MIB
 from kvserve.supervise.drain import lines_of
 from tests.corpus import recorded

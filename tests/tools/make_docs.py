@@ -10,7 +10,7 @@ from typing import get_args
 
 from kvserve.backends import get_backend
 from kvserve.cli.rulebook import rules_by_owner
-from kvserve.core.names import BACKENDS
+from kvserve.core.engines import BACKENDS
 from kvserve.core.releases import ALL_RELEASES
 from kvserve.hardware.catalogue import CARDS, named_machine
 from kvserve.model.description import Attention, Layer, latent_attention

@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-from kvserve.backends.records import Engine
+from kvserve.backends.contract.records import Engine
 from kvserve.backends.vllm import kernels
 from kvserve.core.names import NOMINAL_BITS, parse_precision
 from kvserve.core.releases import release

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from kvserve.backends.records import Engine
+from kvserve.backends.contract.records import Engine
 from kvserve.core.releases import release
 from kvserve.core.units import GIB
 from kvserve.hardware.machine import Machine

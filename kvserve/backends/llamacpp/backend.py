@@ -5,15 +5,15 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import ClassVar
 
-from kvserve.backends.arguments import Passed
-from kvserve.backends.base import device_environment
+from kvserve.backends.contract.arguments import Passed
+from kvserve.backends.contract.backend import device_environment
+from kvserve.backends.contract.records import Decision, Engine, Request
+from kvserve.backends.contract.table import write_flags
 from kvserve.backends.llamacpp import flags, server, server_review
 from kvserve.backends.llamacpp.build import find_server
 from kvserve.backends.llamacpp.engine import LlamaEngine
 from kvserve.backends.llamacpp.review import review_engine
 from kvserve.backends.llamacpp.runtime import Runtime
-from kvserve.backends.records import Decision, Engine, Request
-from kvserve.backends.table import write_flags
 from kvserve.core.findings import Finding
 from kvserve.core.launch import Launch
 from kvserve.core.releases import ALL_RELEASES, release

@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from kvserve.backends.arguments import Catalogue, Grammar, known_flag
+from kvserve.backends.contract.arguments import Catalogue, Grammar, known_flag
+from kvserve.backends.contract.records import Engine
 from kvserve.backends.llamacpp import helptext, library
-from kvserve.backends.python_engine import find_program
-from kvserve.backends.records import Engine
+from kvserve.backends.shared.python_engine import find_program
 from kvserve.core.releases import release
 from kvserve.core.storage import fingerprint, recall, remember
 from kvserve.model.gguf import ARCHITECTURES

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
-from kvserve.backends.arguments import Passed, PassedFlag
-from kvserve.backends.recognition import CommandLine, Default, FromVariables, truth
+from kvserve.backends.contract.arguments import Passed, PassedFlag
+from kvserve.backends.contract.commandline import CommandLine, Default, FromVariables, truth
 from kvserve.core.releases import Release
 
 _PREFIX = "LLAMA_ARG_"

@@ -1,6 +1,6 @@
 """llama.cpp's server images (1.0.0: .devops/ and .github/workflows/docker.yml)."""
 
-from kvserve.backends.containers import Images, Variant
+from kvserve.backends.contract.container import Images, Variant
 
 IMAGES = Images(
     variants={

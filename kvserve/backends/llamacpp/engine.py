@@ -4,11 +4,11 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from kvserve.backends.base import Backend
+from kvserve.backends.contract.backend import Backend
+from kvserve.backends.contract.records import Request
 from kvserve.backends.llamacpp import attention, memory, rules
 from kvserve.backends.llamacpp.cache import BLOCK_BYTES
 from kvserve.backends.llamacpp.runtime import Runtime
-from kvserve.backends.records import Request
 from kvserve.core.findings import Finding, rules_in
 from kvserve.core.memory import Memory
 from kvserve.core.settings import Settings

@@ -1,10 +1,10 @@
 """Profile keys as flags of llama-server."""
 
-from kvserve.backends.arguments import Passed, PassedFlag
+from kvserve.backends.contract.arguments import Passed, PassedFlag
+from kvserve.backends.contract.records import Decision
+from kvserve.backends.contract.table import Flag, as_float, as_int, as_switch, as_text, explicit
 from kvserve.backends.llamacpp import server
 from kvserve.backends.llamacpp.runtime import EVERY_LAYER, wanted_chunk, wanted_gpu_layers
-from kvserve.backends.records import Decision
-from kvserve.backends.table import Flag, as_float, as_int, as_switch, as_text, explicit
 from kvserve.core.names import parse_precision
 from kvserve.core.releases import Releases
 from kvserve.core.units import MIB, ceil_div

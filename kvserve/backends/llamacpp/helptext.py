@@ -2,7 +2,7 @@
 
 import re
 
-from kvserve.backends.arguments import Catalogue, KnownFlag
+from kvserve.backends.contract.arguments import Catalogue, KnownFlag
 from kvserve.core.releases import Release, release
 
 _OPTION = re.compile(r"(?m)^((?:-[\w.-]+, *)*--?[A-Za-z][\w.-]*)(?: (\S+(?: \S+)*))?")

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
-from kvserve.backends import sampling
-from kvserve.backends.records import Decision
-from kvserve.backends.sampling import Control, Messages, Post, Prompt, Sampler, Scored, Step
+from kvserve.backends.contract import sampler
+from kvserve.backends.contract.records import Decision
+from kvserve.backends.contract.sampler import Control, Messages, Post, Prompt, Sampler, Scored, Step
 
 
 class LlamaCppSampler(Sampler):
@@ -15,12 +15,12 @@ class LlamaCppSampler(Sampler):
         return list(post("/tokenize", {"content": text, "add_special": True})["tokens"])
 
     def tokenize_chat(self, post: Post, messages: Messages) -> list[int]:
-        text = post("/apply-template", {"messages": messages, **sampling.NO_THINKING})["prompt"]
+        text = post("/apply-template", {"messages": messages, **sampler.NO_THINKING})["prompt"]
         return self.tokenize(post, text)
 
     def score(self, post: Post, prompt: Prompt, count: int, *, past_end: bool) -> Scored:
         body = {"prompt": prompt, "n_predict": count, "temperature": 0, "ignore_eos": past_end}
-        wanted = {"n_probs": sampling.TOP_TOKENS, "return_tokens": True}
+        wanted = {"n_probs": sampler.TOP_TOKENS, "return_tokens": True}
         reply = post("/completion", {**body, **wanted, **self.unpenalised})
         return Scored(
             list(_steps(reply, "token" if isinstance(prompt, str) else "id")), reply["tokens_evaluated"]
@@ -41,7 +41,7 @@ def ggml_controls(decision: Decision) -> list[Control]:
     other = "on" if decision.settings.flash_attention is False else "off"
     return [
         Control(f"flash attention {other}", {"flash_attention": other}),
-        sampling.other_chunks(decision, 16),
+        sampler.other_chunks(decision, 16),
     ]
 
 
@@ -52,7 +52,7 @@ def _steps(reply: Mapping[str, Any], key: str) -> Iterator[Step]:
     for token in reply["tokens"]:
         if entries and entries[-1]["id"] == token and (skipped or not _completes_earlier(entries[-1])):
             entry = entries.pop()
-            top = sampling.top_of((each[key], each["logprob"]) for each in entry["top_logprobs"])
+            top = sampler.top_of((each[key], each["logprob"]) for each in entry["top_logprobs"])
             yield Step("" if skipped and key == "token" else entry[key], top)
             skipped = False
         else:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from kvserve.backends.monitoring import (
+from kvserve.backends.contract.monitor import (
     COMPLETIONS,
     EMBEDDINGS,
     FLAG_FIX,

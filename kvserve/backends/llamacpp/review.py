@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from kvserve.backends.contract.records import Decision
 from kvserve.backends.llamacpp import attention, cache, rules
 from kvserve.backends.llamacpp.memory import layers_on_gpu
 from kvserve.backends.llamacpp.runtime import Runtime
-from kvserve.backends.records import Decision
 from kvserve.core.findings import Finding, Severity
 from kvserve.core.units import format_size
 

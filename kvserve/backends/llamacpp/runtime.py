@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from kvserve.backends.records import Request
+from kvserve.backends.contract.records import Request
 from kvserve.core.releases import Release, release
 from kvserve.hardware.machine import Gpu
 

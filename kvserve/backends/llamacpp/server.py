@@ -2,9 +2,9 @@
 
 import re
 
+from kvserve.backends.contract.records import Request
 from kvserve.backends.llamacpp import runtime
 from kvserve.backends.llamacpp.runtime import Runtime, first_passed
-from kvserve.backends.records import Request
 from kvserve.core.releases import release
 from kvserve.core.units import GIB
 

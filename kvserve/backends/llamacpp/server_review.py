@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from kvserve.backends.contract.records import Decision, Request
 from kvserve.backends.llamacpp import cache, flags, rules, server
 from kvserve.backends.llamacpp.build import SYSTEM_CONFIG
 from kvserve.backends.llamacpp.review import idle, withheld
 from kvserve.backends.llamacpp.runtime import Runtime
-from kvserve.backends.records import Decision, Request
 from kvserve.core.findings import Finding, Severity
 
 _MULTIMODAL_ROPE = ("qwen2vl", "qwen25vl", "qwen3vl", "qwen35", "paddleocr")

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import ClassVar
 
-from kvserve.backends.arguments import Passed
-from kvserve.backends.base import device_environment
+from kvserve.backends.contract.arguments import Passed
+from kvserve.backends.contract.backend import device_environment
+from kvserve.backends.contract.records import Decision, Engine, Request
 from kvserve.backends.llamacpp import cache, rules, runtime
 from kvserve.backends.llamacpp.engine import LlamaEngine
 from kvserve.backends.llamacpp.review import review_engine, withheld
 from kvserve.backends.llamacpp_python import flags, package
-from kvserve.backends.records import Decision, Engine, Request
 from kvserve.core.findings import Finding, Severity
 from kvserve.core.launch import Launch
 from kvserve.core.memory import Memory, Span

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
-from kvserve.backends.arguments import Passed
+from kvserve.backends.contract.arguments import Passed
+from kvserve.backends.contract.commandline import CommandLine, Default, FromVariables
 from kvserve.backends.llamacpp.commandline import as_path
-from kvserve.backends.recognition import CommandLine, Default, FromVariables
 from kvserve.core.releases import Release
 
 _BEAT_THE_FLAGS = ("HOST", "PORT", "CONFIG_FILE")

@@ -1,6 +1,6 @@
 """llama-cpp-python's one image (0.3.38: docker/simple/Dockerfile), which is a CPU build."""
 
-from kvserve.backends.containers import Images, Variant
+from kvserve.backends.contract.container import Images, Variant
 
 IMAGES = Images(
     variants={"cpu": Variant("ghcr.io/abetlen/llama-cpp-python:{}")},

@@ -1,10 +1,10 @@
 """Profile keys as flags of `python -m llama_cpp.server`."""
 
-from kvserve.backends.arguments import Passed, PassedFlag
+from kvserve.backends.contract.arguments import Passed, PassedFlag
+from kvserve.backends.contract.records import Decision
+from kvserve.backends.contract.table import Flag, as_float, as_int, as_text, explicit
 from kvserve.backends.llamacpp.flags import read_gpu_layers
 from kvserve.backends.llamacpp.runtime import wanted_chunk, wanted_gpu_layers
-from kvserve.backends.records import Decision
-from kvserve.backends.table import Flag, as_float, as_int, as_text, explicit
 from kvserve.core.units import GIB, size_literal
 from kvserve.model.files import DEFAULT_QUANT
 

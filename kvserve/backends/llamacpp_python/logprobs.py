@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from kvserve.backends import sampling
+from kvserve.backends.contract import sampler
+from kvserve.backends.contract.records import Decision
+from kvserve.backends.contract.sampler import Control, Post, Prompt, Sampler, Scored
 from kvserve.backends.llamacpp.logprobs import ggml_controls
-from kvserve.backends.records import Decision
-from kvserve.backends.sampling import Control, Post, Prompt, Sampler, Scored
 from kvserve.core.findings import Changes
 
 
@@ -21,8 +21,8 @@ class LlamaCppPythonSampler(Sampler):
 
     def score(self, post: Post, prompt: Prompt, count: int, *, past_end: bool) -> Scored:
         length = self.exactly(count) if past_end else {"max_tokens": count}
-        body = {"prompt": prompt, "temperature": 0, "logprobs": sampling.TOP_TOKENS}
-        return sampling.keyed_by_text(post("/v1/completions", {**body, **length, **self.unpenalised}))
+        body = {"prompt": prompt, "temperature": 0, "logprobs": sampler.TOP_TOKENS}
+        return sampler.keyed_by_text(post("/v1/completions", {**body, **length, **self.unpenalised}))
 
     def exactly(self, count: int) -> dict[str, object]:
         return {"max_tokens": count, "min_tokens": count}

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
+from kvserve.backends.contract.monitor import SHRINK, Ask
 from kvserve.backends.llamacpp.monitor import LlamaServerMonitor
-from kvserve.backends.monitoring import SHRINK, Ask
 from kvserve.core.observation import Observed
 
 

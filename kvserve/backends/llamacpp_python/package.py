@@ -4,9 +4,9 @@ import shutil
 import sys
 from collections.abc import Sequence
 
-from kvserve.backends import python_engine
+from kvserve.backends.contract.records import Engine
 from kvserve.backends.llamacpp import library
-from kvserve.backends.records import Engine
+from kvserve.backends.shared import python_engine
 from kvserve.core.releases import Release, release
 from kvserve.core.storage import fingerprint, recall, remember
 from kvserve.model.gguf import ARCHITECTURES

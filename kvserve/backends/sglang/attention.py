@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kvserve.backends.records import Request
-from kvserve.backends.table import explicit
+from kvserve.backends.contract.records import Request
+from kvserve.backends.contract.table import explicit
 from kvserve.core.releases import ALL_RELEASES, Releases
 from kvserve.model.description import Model
 

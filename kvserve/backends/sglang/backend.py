@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
-from kvserve.backends import hf_engine
-from kvserve.backends.arguments import Passed
-from kvserve.backends.base import Backend
-from kvserve.backends.records import Decision, Engine, Request
+from kvserve.backends.contract.arguments import Passed
+from kvserve.backends.contract.backend import Backend
+from kvserve.backends.contract.records import Decision, Engine, Request
 from kvserve.backends.sglang import cache_types, environment, limits, rules
 from kvserve.backends.sglang.attention import PLAIN, choose_kernels
 from kvserve.backends.sglang.flags import KEY_FILE, TABLE
 from kvserve.backends.sglang.memory import offload_bytes, size_up
 from kvserve.backends.sglang.review import review
+from kvserve.backends.shared import hf_engine
 from kvserve.core.findings import Finding, rules_in
 from kvserve.core.launch import Launch
 from kvserve.core.memory import Memory

@@ -1,6 +1,6 @@
 """The cache types of each release, and what `auto` comes to."""
 
-from kvserve.backends.records import Request
+from kvserve.backends.contract.records import Request
 from kvserve.backends.sglang.attention import major
 from kvserve.core.releases import ALL_RELEASES, Releases
 

@@ -1,6 +1,6 @@
 """SGLang over several machines (SGLang 0.5.9 to 1.0.1, entrypoints/engine.py)."""
 
-from kvserve.backends.cluster import Cluster, Node
+from kvserve.backends.contract.cluster import Cluster, Node
 
 
 def _write(node: Node) -> list[str]:

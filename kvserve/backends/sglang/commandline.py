@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from kvserve.backends.arguments import Passed
-from kvserve.backends.recognition import CommandLine, Default
+from kvserve.backends.contract.arguments import Passed
+from kvserve.backends.contract.commandline import CommandLine, Default
 from kvserve.core.releases import Release
 
 

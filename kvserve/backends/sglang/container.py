@@ -1,7 +1,7 @@
 """SGLang's images (its docker/ folder and installation guide). ROCm tags differ from card to card."""
 
-from kvserve.backends.containers import Images, Variant
-from kvserve.backends.records import Request
+from kvserve.backends.contract.container import Images, Variant
+from kvserve.backends.contract.records import Request
 from kvserve.core.units import GIB
 
 

@@ -2,8 +2,8 @@
 
 import sys
 
-from kvserve.backends.base import device_environment
-from kvserve.backends.records import Decision, Request
+from kvserve.backends.contract.backend import device_environment
+from kvserve.backends.contract.records import Decision, Request
 from kvserve.backends.sglang import rules
 from kvserve.backends.sglang.memory import HONOURS_FRACTION_ON_AMD
 from kvserve.core.network import is_loopback

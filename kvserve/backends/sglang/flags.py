@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
-from kvserve.backends import hf_engine
-from kvserve.backends.arguments import PassedFlag
-from kvserve.backends.records import Decision
+from kvserve.backends.contract.arguments import PassedFlag
+from kvserve.backends.contract.records import Decision
+from kvserve.backends.contract.table import Flag, above_one, as_float, as_int, as_text, explicit
 from kvserve.backends.sglang.attention import PICKS_NVFP4_BACKENDS, choose_kernels, wish_of
 from kvserve.backends.sglang.cache_types import automatic_type, quantized_types
 from kvserve.backends.sglang.memory import offload_gb, size_up
 from kvserve.backends.sglang.passed import as_count, attention_replicas
 from kvserve.backends.sglang.scheduler import running_cap
-from kvserve.backends.table import Flag, above_one, as_float, as_int, as_text, explicit
+from kvserve.backends.shared import hf_engine
 from kvserve.core.names import parse_precision
 from kvserve.core.releases import Releases
 

@@ -6,7 +6,7 @@ The measured terms are from SGLang 0.5.16 on an H100 and an H200, and from 1.0.1
 from dataclasses import dataclass, replace
 from math import floor
 
-from kvserve.backends.records import Request
+from kvserve.backends.contract.records import Request
 from kvserve.backends.sglang import passed, pools
 from kvserve.backends.sglang.attention import Kernels, choose_kernels, major
 from kvserve.backends.sglang.cache_types import model_type

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
-from kvserve.backends.monitoring import FLAG_FIX, SHRINK, Ask, Monitor, Reply, Samples
+from kvserve.backends.contract.monitor import FLAG_FIX, SHRINK, Ask, Monitor, Reply, Samples
 from kvserve.core.names import NOMINAL_BITS
 from kvserve.core.observation import Counters, Observed
 from kvserve.core.units import GIB

@@ -1,7 +1,7 @@
 """Passed-through flags that stand for no profile key, read as SGLang reads them."""
 
-from kvserve.backends.records import Request
-from kvserve.backends.table import as_float, as_suffixed
+from kvserve.backends.contract.records import Request
+from kvserve.backends.contract.table import as_float, as_suffixed
 from kvserve.core.findings import Changes
 
 ARGS_KEY = "backends.sglang.args"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import ceil
 from typing import NamedTuple
 
-from kvserve.backends.records import Request
+from kvserve.backends.contract.records import Request
 from kvserve.backends.sglang import passed
 from kvserve.backends.sglang.attention import Kernels, major, saves_states
 from kvserve.backends.sglang.cache_types import FP4

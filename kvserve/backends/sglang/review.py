@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from kvserve.backends.cuda_tools import review_missing, tools_of
-from kvserve.backends.records import Decision, Request
+from kvserve.backends.contract.records import Decision, Request
+from kvserve.backends.contract.table import explicit
 from kvserve.backends.sglang import environment, limits, passed, rules
 from kvserve.backends.sglang.attention import (
     PLAIN,
@@ -18,7 +18,7 @@ from kvserve.backends.sglang.cache_types import quantized_types
 from kvserve.backends.sglang.memory import Sizing, local_workers, offload_gb, size_up
 from kvserve.backends.sglang.pools import has_sliding_pool
 from kvserve.backends.sglang.scheduler import asked_schedule
-from kvserve.backends.table import explicit
+from kvserve.backends.shared.cuda_tools import review_missing, tools_of
 from kvserve.core.findings import Finding, Severity
 from kvserve.core.units import format_size, round_up
 

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from typing import NamedTuple
 
-from kvserve.backends.records import Request
+from kvserve.backends.contract.records import Request
 from kvserve.backends.sglang import passed
 from kvserve.backends.sglang.attention import PLAIN, Kernels
 from kvserve.core.releases import ALL_RELEASES, Releases

@@ -9,10 +9,10 @@ from itertools import chain
 from pathlib import Path
 from typing import ClassVar
 
-from kvserve.backends import hf_engine
-from kvserve.backends.arguments import Grammar, KnownFlag, Passed
-from kvserve.backends.base import Backend, device_environment
-from kvserve.backends.records import Decision, Engine, Request
+from kvserve.backends.contract.arguments import Grammar, KnownFlag, Passed
+from kvserve.backends.contract.backend import Backend, device_environment
+from kvserve.backends.contract.records import Decision, Engine, Request
+from kvserve.backends.shared import hf_engine
 from kvserve.backends.vllm import choices, kernels, memory, refusals, rules
 from kvserve.backends.vllm.flags import TABLE
 from kvserve.backends.vllm.pages import layout_of

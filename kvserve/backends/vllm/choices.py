@@ -4,8 +4,8 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from kvserve.backends.arguments import PassedFlag
-from kvserve.backends.records import Request
+from kvserve.backends.contract.arguments import PassedFlag
+from kvserve.backends.contract.records import Request
 from kvserve.backends.vllm import kernels
 from kvserve.backends.vllm.kernels import BLACKWELL, BLACKWELL_12, DENSE, FLASH_4, HOPPER, MLA, SPARSE, Case
 from kvserve.core.names import NOMINAL_BITS, parse_precision

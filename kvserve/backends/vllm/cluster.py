@@ -1,6 +1,6 @@
 """vLLM over several machines, without Ray (vLLM 0.13 to 0.35, entrypoints/cli/serve.py)."""
 
-from kvserve.backends.cluster import Cluster, Node
+from kvserve.backends.contract.cluster import Cluster, Node
 
 
 def _write(node: Node) -> list[str]:

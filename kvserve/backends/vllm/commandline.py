@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from kvserve.backends.arguments import Passed, PassedFlag
-from kvserve.backends.recognition import CommandLine, Default, FromVariables
+from kvserve.backends.contract.arguments import Passed, PassedFlag
+from kvserve.backends.contract.commandline import CommandLine, Default, FromVariables
 from kvserve.core.releases import Release
 
 _BACKEND_VARIABLE = "VLLM_ATTENTION_BACKEND"

@@ -1,6 +1,6 @@
 """vLLM's images (its docker/Dockerfile and docs/deployment/docker.md)."""
 
-from kvserve.backends.containers import Images, Variant
+from kvserve.backends.contract.container import Images, Variant
 from kvserve.backends.vllm.choices import data_parallel, offload_bytes
 from kvserve.core.releases import Releases
 from kvserve.core.units import GIB

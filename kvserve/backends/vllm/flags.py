@@ -1,9 +1,8 @@
 """Profile keys as flags of `vllm serve`."""
 
-from kvserve.backends import hf_engine
-from kvserve.backends.arguments import PassedFlag
-from kvserve.backends.records import Decision
-from kvserve.backends.table import (
+from kvserve.backends.contract.arguments import PassedFlag
+from kvserve.backends.contract.records import Decision
+from kvserve.backends.contract.table import (
     Flag,
     above_one,
     as_float,
@@ -13,6 +12,7 @@ from kvserve.backends.table import (
     as_text,
     explicit,
 )
+from kvserve.backends.shared import hf_engine
 from kvserve.backends.vllm import choices, memory
 from kvserve.backends.vllm.review import calculates_scales
 from kvserve.core.names import parse_precision

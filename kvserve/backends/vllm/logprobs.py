@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from kvserve.backends import sampling
-from kvserve.backends.records import Decision
-from kvserve.backends.sampling import BatchingSampler, Control, Post, Prompt, Scored, Step, Token
+from kvserve.backends.contract import sampler
+from kvserve.backends.contract.records import Decision
+from kvserve.backends.contract.sampler import BatchingSampler, Control, Post, Prompt, Scored, Step, Token
 from kvserve.backends.vllm.choices import model_dtype
 from kvserve.backends.vllm.refusals import ARGS
 
@@ -13,8 +13,8 @@ class VllmSampler(BatchingSampler):
     def score(self, post: Post, prompt: Prompt, count: int, *, past_end: bool) -> Scored:
         by_id = not isinstance(prompt, str)
         body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": past_end}
-        wanted = {"logprobs": sampling.TOP_TOKENS, "return_tokens_as_token_ids": by_id}
-        scored = sampling.keyed_by_text(post("/v1/completions", {**body, **wanted, **self.unpenalised}))
+        wanted = {"logprobs": sampler.TOP_TOKENS, "return_tokens_as_token_ids": by_id}
+        scored = sampler.keyed_by_text(post("/v1/completions", {**body, **wanted, **self.unpenalised}))
         if not by_id:
             return scored
         steps = [

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from math import ceil
 
-from kvserve.backends.records import Request
+from kvserve.backends.contract.records import Request
 from kvserve.backends.vllm import choices, overheads
 from kvserve.backends.vllm.choices import Batch
 from kvserve.backends.vllm.overheads import Overheads

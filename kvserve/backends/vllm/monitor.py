@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
-from kvserve.backends.monitoring import COMPLETIONS, EMBEDDINGS, SHRINK, Ask, Monitor, Samples, whole
+from kvserve.backends.contract.monitor import COMPLETIONS, EMBEDDINGS, SHRINK, Ask, Monitor, Samples, whole
 from kvserve.core.names import NOMINAL_BITS
 from kvserve.core.observation import Counters, Observed
 from kvserve.core.units import GIB

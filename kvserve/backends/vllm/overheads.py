@@ -6,7 +6,7 @@ The figures are fitted to runs of 0.26 on an H100 and an H200, and widened by pu
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from kvserve.backends.records import Request
+from kvserve.backends.contract.records import Request
 from kvserve.backends.vllm import choices, kernels
 from kvserve.backends.vllm.choices import Batch
 from kvserve.backends.vllm.pages import stage_sizes

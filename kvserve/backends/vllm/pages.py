@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import lcm
 
-from kvserve.backends.records import Request
+from kvserve.backends.contract.records import Request
 from kvserve.backends.vllm import choices
 from kvserve.core.releases import Release
 from kvserve.core.units import ceil_div, round_up

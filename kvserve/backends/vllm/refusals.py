@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kvserve.backends.arguments import PassedFlag
-from kvserve.backends.records import Request
+from kvserve.backends.contract.arguments import PassedFlag
+from kvserve.backends.contract.records import Request
 from kvserve.backends.vllm import choices, kernels, rules
 from kvserve.backends.vllm.choices import Pick
 from kvserve.backends.vllm.kernels import BLACKWELL, E4M3, FLASH, FLASHINFER, HOPPER, TRITON, TRITON_MLA, Case

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvserve.backends.records import Decision, Request
+from kvserve.backends.contract.records import Decision, Request
 from kvserve.backends.vllm import choices, kernels, refusals, rules
 from kvserve.backends.vllm.pages import keeps_every_state
 from kvserve.backends.vllm.review_build import review_build

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from kvserve.backends.base import device_environment
-from kvserve.backends.cuda_tools import SAMPLER_SWITCH, review_missing, tools_of
-from kvserve.backends.records import Decision, Request
+from kvserve.backends.contract.backend import device_environment
+from kvserve.backends.contract.records import Decision, Request
+from kvserve.backends.shared.cuda_tools import SAMPLER_SWITCH, review_missing, tools_of
 from kvserve.backends.vllm import choices, kernels, rules
 from kvserve.core.findings import Finding
 

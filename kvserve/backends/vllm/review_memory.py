@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from math import floor
 
-from kvserve.backends.records import Decision
+from kvserve.backends.contract.records import Decision
 from kvserve.backends.vllm import choices, memory, rules
 from kvserve.backends.vllm.memory import Forecast
 from kvserve.core.findings import Changes, Finding, Severity

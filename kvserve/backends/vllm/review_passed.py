@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvserve.backends.records import Request
+from kvserve.backends.contract.records import Request
 from kvserve.backends.vllm import choices, kernels, rules
 from kvserve.backends.vllm.refusals import ARGS, dropping, unforcing
 from kvserve.core.findings import Finding

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from kvserve.backends.arguments import PassedFlag
-from kvserve.backends.records import Decision
+from kvserve.backends.contract.arguments import PassedFlag
+from kvserve.backends.contract.records import Decision
 from kvserve.core.releases import ALL_RELEASES, Releases
 
 Written = str | int | float | bool | Sequence[str] | None

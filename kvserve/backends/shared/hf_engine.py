@@ -5,10 +5,10 @@ import shutil
 import sys
 from collections.abc import Sequence
 
-from kvserve.backends import python_engine
-from kvserve.backends.arguments import PassedFlag
-from kvserve.backends.cuda_tools import find_tools
-from kvserve.backends.records import Decision, Engine
+from kvserve.backends.contract.arguments import PassedFlag
+from kvserve.backends.contract.records import Decision, Engine
+from kvserve.backends.shared import python_engine
+from kvserve.backends.shared.cuda_tools import find_tools
 from kvserve.core.releases import Release
 from kvserve.profile.schema import Options
 

@@ -5,12 +5,11 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from importlib import import_module
 from typing import Any, ClassVar
 
-from kvserve.backends import get_backend
-from kvserve.backends.arguments import Grammar, KnownFlag, Passed, PassedFlag
-from kvserve.backends.base import Backend
+from kvserve.backends import get_backend, load_part
+from kvserve.backends.contract.arguments import Grammar, KnownFlag, Passed, PassedFlag
+from kvserve.backends.contract.backend import Backend
 from kvserve.core.releases import Release
 
 _TRUTH = {
@@ -151,8 +150,5 @@ def _typed(value: object) -> object:
 
 @cache
 def command_line(name: str) -> CommandLine:
-    """`name` is one of `core.names.BACKENDS`."""
-    backend = get_backend(name)
-    module = import_module(f"{type(backend).__module__.rpartition('.')[0]}.commandline")
-    recognised: CommandLine = module.COMMAND_LINE(backend)
+    recognised: CommandLine = load_part(name, "commandline", "COMMAND_LINE")(get_backend(name))
     return recognised

@@ -10,10 +10,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
+from kvserve.backends import load_part
 from kvserve.core.observation import Counters, Observed
 
 _LONGEST_QUOTE = 400
@@ -262,6 +262,5 @@ def whole(text: object) -> int | None:
 
 
 def new_monitor(backend: str, argv: Sequence[str] = ()) -> Monitor:
-    """`backend` is one of `core.names.BACKENDS`."""
-    monitor: Monitor = import_module(f"kvserve.backends.{backend.replace('-', '_')}.monitor").MONITOR(argv)
+    monitor: Monitor = load_part(backend, "monitor", "MONITOR")(argv)
     return monitor

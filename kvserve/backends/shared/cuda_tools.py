@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kvserve.backends.python_engine import Package
-from kvserve.backends.records import Request
+from kvserve.backends.contract.records import Request
+from kvserve.backends.shared.python_engine import Package
 from kvserve.core.findings import Changes, Finding, Rule, Severity
 
 COMPILER_MISSING = Rule(

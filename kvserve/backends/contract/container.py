@@ -3,12 +3,12 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from importlib import import_module
 
 from packaging.version import Version
 
-from kvserve.backends.base import Backend
-from kvserve.backends.records import Request
+from kvserve.backends import load_part
+from kvserve.backends.contract.backend import Backend
+from kvserve.backends.contract.records import Request
 from kvserve.core.releases import ALL_RELEASES, Release, Releases, release
 from kvserve.core.units import GIB
 
@@ -64,7 +64,7 @@ class Images:
 
 
 def images_of(backend: Backend) -> Images:
-    images: Images = import_module(f"{type(backend).__module__.rpartition('.')[0]}.container").IMAGES
+    images: Images = load_part(backend.name, "container", "IMAGES")
     return images
 
 

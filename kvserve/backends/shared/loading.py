@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kvserve.backends.arguments import Passed
+from kvserve.backends.contract.arguments import Passed
 from kvserve.model.loading import Loading
 from kvserve.profile.schema import Options
 

@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib import import_module
 from typing import Any, ClassVar, Protocol
 
-from kvserve.backends.records import Decision
+from kvserve.backends import load_part
+from kvserve.backends.contract.records import Decision
 from kvserve.core.findings import Changes
 
 TOP_TOKENS = 20
@@ -114,7 +114,7 @@ class BatchingSampler(Sampler):
 
 
 def get_sampler(backend: str) -> Sampler:
-    sampler: Sampler = import_module(f"kvserve.backends.{backend.replace('-', '_')}.logprobs").SAMPLER
+    sampler: Sampler = load_part(backend, "logprobs", "SAMPLER")
     return sampler
 
 

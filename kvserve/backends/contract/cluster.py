@@ -4,11 +4,10 @@ import ipaddress
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from importlib import import_module
-from importlib.util import find_spec
 
-from kvserve.backends.base import Backend
-from kvserve.backends.records import Decision
+from kvserve.backends import load_part
+from kvserve.backends.contract.backend import Backend
+from kvserve.backends.contract.records import Decision
 from kvserve.core.errors import UsageError
 from kvserve.core.launch import Launch
 
@@ -40,10 +39,9 @@ class Cluster:
 
 
 def cluster_of(backend: Backend) -> Cluster:
-    name = f"{type(backend).__module__.rpartition('.')[0]}.cluster"
-    if find_spec(name) is None:
+    cluster: Cluster | None = load_part(backend.name, "cluster", "CLUSTER")
+    if cluster is None:
         raise UsageError(f"{backend.title} has no multi-node mode; run it on one machine, or change engine")
-    cluster: Cluster = import_module(name).CLUSTER
     return cluster
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from kvserve.backends.arguments import Grammar, Passed
+from kvserve.backends.contract.arguments import Grammar, Passed
 from kvserve.core.memory import Memory
 from kvserve.core.releases import Release
 from kvserve.core.settings import Settings

@@ -7,9 +7,9 @@ from itertools import pairwise
 from pathlib import Path
 from typing import ClassVar
 
-from kvserve.backends.arguments import Catalogue, Grammar, Passed, load_catalogue
-from kvserve.backends.records import Decision, Engine, Request
-from kvserve.backends.table import Flag, write_flags
+from kvserve.backends.contract.arguments import Catalogue, Grammar, Passed, load_catalogue
+from kvserve.backends.contract.records import Decision, Engine, Request
+from kvserve.backends.contract.table import Flag, write_flags
 from kvserve.core.findings import Finding, Rule
 from kvserve.core.launch import Launch
 from kvserve.core.memory import Memory
