@@ -97,7 +97,7 @@ def facts_for(profile, backend, gpu="h100", version=None, model=None, engine=Non
     """Facts with no I/O: a GPU's name or a Machine, an assumed engine, a description or the shape."""
     chosen = get_backend(backend)
     options = profile.options(backend).model
-    source = source_for(options, prefers_gguf=chosen.reads_gguf)
+    source = source_for(options, prefers_gguf=chosen.loads_gguf)
     source = type(source)(source.text, source.is_gguf, source.revision, files=("model.gguf",))
     return Facts(
         machine=named_machine(gpu) if isinstance(gpu, str) else gpu,

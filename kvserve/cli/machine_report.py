@@ -51,7 +51,7 @@ def _gate(row: dict[Backend, Support], engines: Engines, machine: Machine) -> tu
     """Any installed engine may say yes. With none, the first engine that has the type decides."""
     installed = [backend for backend, engine in engines.items() if engine.is_installed]
     usual = sorted(
-        engines, key=lambda each: (row[each] is NO_SUCH_TYPE, each.reads_gguf == bool(machine.gpus))
+        engines, key=lambda each: (row[each] is NO_SUCH_TYPE, each.loads_gguf == bool(machine.gpus))
     )
     counted = {backend: row[backend].verdict for backend in installed or usual[:1]}
     working = [backend.title for backend, verdict in counted.items() if verdict == "yes"]

@@ -1,6 +1,9 @@
-"""Predicted memory. Exact terms are numbers; measured terms are spans."""
+"""Predicted memory, as named parts. Exact terms are numbers; measured terms are spans."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from functools import cached_property
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -25,16 +28,37 @@ class Span:
         return Span(round(self.low * factor), round(self.likely * factor), round(self.high * factor))
 
 
+class Place(StrEnum):
+    GPU = "gpu"
+    HOST = "host"
+
+
+class Role(StrEnum):
+    WEIGHTS = "weights"
+    CACHE = "cache"
+    """Keys, values and recurrent state."""
+    OVERHEAD = "overhead"
+    """All else that must fit: activations, graphs, the CUDA context."""
+    UNSIZED = "unsized"
+    """What a passed flag takes, of which kvserve knows no more than that."""
+
+
+class Part(NamedTuple):
+    name: str
+    role: Role
+    place: Place
+    size: Span | None
+    """None is unknown."""
+
+
 @dataclass(frozen=True)
 class Memory:
-    """For the fullest GPU, or for host RAM where no GPU is used. None is unknown."""
+    """The parts on the fullest GPU, and those on the host. The figures are those of `place`."""
 
-    weights: Span | None = None
-    overhead: Span | None = None
-    """All else that must fit in the budget: activations, graphs, the CUDA context."""
+    parts: tuple[Part, ...] = ()
+    place: Place = Place.GPU
+    """Where the model runs."""
     budget_bytes: int | None = None
-    kv_bytes: int | None = None
-    """What the engine will allocate for cache and recurrent state."""
     kv_needed_bytes: int | None = None
     """The least allocation that holds `concurrency` requests of `context` tokens."""
     kv_is_fixed: bool = False
@@ -43,11 +67,64 @@ class Memory:
     """The figure that the engine will report."""
     bytes_per_token: float | None = None
     """What one more token of a long request costs."""
-    host_bytes: int = 0
-    """Host RAM that a GPU run takes as well: offloaded prefixes, layers left on the CPU."""
+    may_be_less: bool = False
+    """A passed flag frees an unknown amount, so the parts are no proof that it does not fit."""
+
+    def with_part(
+        self, name: str, role: Role, size: Span | int | None, place: Place | None = None
+    ) -> "Memory":
+        """The part is added, or takes the place of the one that has its name there."""
+        part = Part(name, role, place or self.place, Span.exactly(size) if isinstance(size, int) else size)
+        parts = {(each.name, each.place): each for each in (*self.parts, part)}
+        return replace(self, parts=tuple(parts.values()))
+
+    def with_weights(self, size: Span | None) -> "Memory":
+        return self.with_part("weights", Role.WEIGHTS, size)
+
+    def with_cache(self, size: int | None) -> "Memory":
+        return self.with_part("cache", Role.CACHE, size)
+
+    def with_overhead(self, size: Span | None) -> "Memory":
+        return self.with_part("overhead", Role.OVERHEAD, size)
+
+    def with_host_part(self, name: str, role: Role, size: int) -> "Memory":
+        """What a server on a GPU keeps in host RAM as well."""
+        return self.with_part(name, role, size, Place.HOST) if size and self.place is Place.GPU else self
+
+    def _sizes(self, role: Role) -> list[Span | None]:
+        return [part.size for part in self.parts if part.role is role and part.place is self.place]
+
+    def _total(self, role: Role) -> Span | None:
+        sizes = self._sizes(role)
+        known = [size for size in sizes if size]
+        return sum(known[1:], known[0]) if known and len(known) == len(sizes) else None
+
+    @cached_property
+    def weights(self) -> Span | None:
+        return self._total(Role.WEIGHTS)
+
+    @cached_property
+    def overhead(self) -> Span | None:
+        return self._total(Role.OVERHEAD)
+
+    @cached_property
+    def kv_bytes(self) -> int | None:
+        """What the engine will allocate for cache and recurrent state."""
+        cache = self._total(Role.CACHE)
+        return cache.likely if cache else None
+
+    @property
+    def host_bytes(self) -> int:
+        """The likely sum of the host's parts, as far as they are known."""
+        return sum(part.size.likely for part in self.parts if part.size and part.place is Place.HOST)
+
+    @property
+    def is_partly_unsized(self) -> bool:
+        return self.may_be_less or bool(self._sizes(Role.UNSIZED))
 
     @property
     def required(self) -> Span | None:
+        """Without what passed flags add or free."""
         cache = self.kv_bytes if self.kv_is_fixed else self.kv_needed_bytes
         if self.weights is None or self.overhead is None or cache is None:
             return None
@@ -56,26 +133,30 @@ class Memory:
     @property
     def cache_too_small(self) -> bool:
         """A cache of fixed size cannot hold the requests, however much memory is free."""
-        if not self.kv_is_fixed or self.kv_bytes is None or self.kv_needed_bytes is None:
+        if self.may_be_less or not self.kv_is_fixed or self.kv_bytes is None or self.kv_needed_bytes is None:
             return False
         return self.kv_needed_bytes > self.kv_bytes
 
-    @property
+    @cached_property
     def fits(self) -> bool | None:
         if self.cache_too_small:
             return False
-        if self.budget_bytes is None:
+        if self.budget_bytes is None or self.may_be_less:
             return None
         required = self.required
         if required is None:
             # The terms that are known may be too much already.
-            known = sum(term.low for term in (self.weights, self.overhead) if term)
-            return False if known + (self.kv_needed_bytes or 0) > self.budget_bytes else None
-        if required.high <= self.budget_bytes:
-            return True
-        return False if required.low > self.budget_bytes else None
+            sizes = filter(None, (*self._sizes(Role.WEIGHTS), *self._sizes(Role.OVERHEAD)))
+            known = sum(size.low for size in sizes) + (self.kv_needed_bytes or 0)
+            return False if known > self.budget_bytes else None
+        if required.low > self.budget_bytes:
+            return False
+        return True if required.high <= self.budget_bytes and not self.is_partly_unsized else None
 
     @property
     def is_tight(self) -> bool:
-        """Every term is known, and their span straddles the budget."""
-        return self.fits is None and self.required is not None and self.budget_bytes is not None
+        """The span of the sized parts straddles the budget."""
+        required, budget = self.required, self.budget_bytes
+        if self.fits is not None or self.may_be_less or required is None or budget is None:
+            return False
+        return required.high > budget

@@ -127,7 +127,7 @@ def _listening_on(plan: Plan, host: str) -> Plan:
     server = request.options.server.model_copy(update={"host": host})
     options = request.options.model_copy(update={"server": server, "args": tuple(args)})
     request = replace(request, options=options, passed=plan.backend.grammar(request.engine).split(args))
-    return replace(plan, decision=replace(plan.decision, request=request))
+    return replace(plan, decision=plan.decision.with_request(request))
 
 
 def _entry(launch: Launch, preset: frozenset[str], length: int) -> tuple[tuple[str, ...], Sequence[str]]:

@@ -123,7 +123,9 @@ def _unknown_gpus(backend: Backend, options: Options) -> Machine:
     listed = options.gpus or ()
     chosen = len(options.env.get(CHOOSERS["nvidia"], "").split(","))
     spare = (
-        chosen if backend.reads_gguf else max(_PLENTY, options.parallel.tensor * options.parallel.pipeline)
+        chosen
+        if backend.splits_by_layer
+        else max(_PLENTY, options.parallel.tensor * options.parallel.pipeline)
     )
     count = max([spare, *(entry + 1 for entry in listed if isinstance(entry, int))])
     handles = [*map(str, range(count)), *(entry for entry in listed if isinstance(entry, str))]

@@ -144,7 +144,7 @@ class FlagReader:
         if not any(map(self._rows, draft.args)):
             return
         profile = load_profile(Draft(draft.backend, draft.settings).tree())
-        source = source_for(profile.options(backend.name).model, prefers_gguf=backend.reads_gguf)
+        source = source_for(profile.options(backend.name).model, prefers_gguf=backend.loads_gguf)
         unknown = ModelFacts(source, Model(unknown_reason="it is not read for an import"))
         facts = Facts(named_machine("h100"), backend.assume(backend.newest), unknown)
         decision = make_plan(profile, backend, facts, thorough=False).decision

@@ -79,14 +79,14 @@ def model_of(server: Server) -> str | None:
 
 
 def _read_model(draft: Draft, passed: Passed, line: CommandLine, place: Place) -> list[Default]:
-    key = "model.gguf" if line.backend.reads_gguf else "model.hf"
+    key = "model.gguf" if line.backend.loads_gguf else "model.hf"
     advice = f"Name it with --set {key}=..."
     written = line.model(passed) or ""
     if not written.strip() or draft.fault_in(key, shown(written)):
         draft.settings[key] = _NO_MODEL
         draft.notes.append(warning(f"The command names no model that a profile can hold. {advice}", key))
         return []
-    is_local = is_path(written, is_file=line.backend.reads_gguf)
+    is_local = is_path(written, is_file=line.backend.loads_gguf)
     outside = on_host(written, place) if is_local else written
     draft.settings[key] = shown(outside or written)
     if "\0" in (outside or written):

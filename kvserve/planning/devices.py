@@ -147,7 +147,7 @@ def select_gpus(
         message = f"GPU {', '.join(absent)} is not among the {len(listed)} visible here."
         fix = "Leave gpus out to take the visible ones."
         findings.append(GPU_NOT_FOUND.found(message, field="gpus", fix=fix, set={"gpus": None}))
-    if backend.reads_gguf:
+    if backend.splits_by_layer:
         return listed, findings
     return listed[: _workers_here(options)], findings + list(_count_findings(options, listed, machine))
 
@@ -192,7 +192,7 @@ def divides_heads(request: Request, size: int) -> bool:
 
 def review_devices(backend: Backend, request: Request) -> Iterator[Finding]:
     machine, gpus = request.machine, request.gpus
-    if not backend.reads_gguf:
+    if not backend.splits_by_layer:
         yield from _review_split(request)
     if machine.gpu_fault and request.options.gpus != ():
         yield DRIVER_FAULT.found(f"{machine.gpu_fault}.", fix="See what nvidia-smi says.")
@@ -211,7 +211,7 @@ def review_devices(backend: Backend, request: Request) -> Iterator[Finding]:
             fix="Use one instance, or turn MIG off.",
             set={"gpus": [machine.gpus.index(gpus[0])], "parallel": None},
         )
-    if gpus[0].unified and not backend.reads_gguf:
+    if gpus[0].unified and backend.fills_share:
         fix = "Keep memory_fraction well below what is free, or set kv_cache.size."
         yield UNIFIED_MEMORY.found(
             f"{gpus[0].name} shares its memory with the host.", field="memory_fraction", fix=fix
@@ -244,9 +244,9 @@ def _review_generations(backend: Backend, request: Request) -> Iterator[Finding]
     for gpu in request.gpus:
         if not (built_for and gpu.capability):
             continue
-        if backend.reads_gguf and built_for[0] >= 13 and gpu.capability < (7, 5):
+        if backend.splits_by_layer and built_for[0] >= 13 and gpu.capability < (7, 5):
             needed = "12"
-        elif not backend.reads_gguf and built_for < (12, 8) and gpu.capability >= (10, 0):
+        elif not backend.splits_by_layer and built_for < (12, 8) and gpu.capability >= (10, 0):
             needed = "12.8 or later"
         else:
             continue

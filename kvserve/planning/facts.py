@@ -86,16 +86,16 @@ class Gatherer:
         model, args = options.model, options.args
         passed = backend.grammar(self.engine(backend, options)).split(args) if args else Passed()
         loading = loading_of(backend.name, options, passed)
-        key = (model.hf, model.gguf, model.revision, model.shape, backend.reads_gguf, loading)
+        key = (model.hf, model.gguf, model.revision, model.shape, backend.loads_gguf, loading)
         if key not in self._models:
             self._models[key] = read_model(
-                model, prefers_gguf=backend.reads_gguf, loading=loading, outages=self._outages
+                model, prefers_gguf=backend.loads_gguf, loading=loading, outages=self._outages
             )
         return self._models[key]
 
     def facts(self, backend: Backend, options: Options) -> Facts:
         model = self.model(backend, options)
-        converts = backend.reads_gguf and not model.source.is_gguf
+        converts = backend.loads_gguf and not model.source.is_gguf
         conversion = plan_conversion(model, cache_dir()) if converts else None
         can_convert = not conversion or conversion.target.exists() or find_spec("gguf") is not None
         return Facts(

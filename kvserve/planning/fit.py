@@ -6,7 +6,7 @@ from itertools import groupby
 from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Decision
 from kvserve.core.findings import Finding, Rule, Severity
-from kvserve.core.memory import Memory, Span
+from kvserve.core.memory import Memory, Place, Span
 from kvserve.core.units import MIB, format_size, round_up, size_literal
 from kvserve.planning.devices import describe_holders
 from kvserve.planning.remedies import Remedy, Replan, find_remedies
@@ -112,10 +112,16 @@ def _shortfall(decision: Decision) -> str:
 
 
 def _review_host(decision: Decision) -> Iterator[Finding]:
-    machine, needed, offload = (
+    machine, memory, offload = (
         decision.request.machine,
-        decision.memory.host_bytes,
+        decision.memory,
         decision.options.kv_cache.given_offload,
+    )
+    # On the CPU the fit covers the rest.
+    needed = (
+        memory.host_bytes
+        if memory.place is Place.GPU
+        else sum(part.size.high for part in memory.parts if part.size and part.name == "prefixes")
     )
     if (
         not needed

@@ -231,7 +231,7 @@ def review_model(backend: Backend, facts: Facts) -> Iterator[Finding]:
 
 def _review_format(backend: Backend, facts: Facts) -> Iterator[Finding]:
     source, conversion = facts.model.source, facts.conversion
-    if source.is_gguf and not backend.reads_gguf:
+    if source.is_gguf and not backend.loads_gguf:
         yield NEEDS_CHECKPOINT.found(
             f"The profile names only a GGUF, and {backend.title} needs a checkpoint.",
             field="model.hf",
@@ -281,7 +281,7 @@ def review_options(backend: Backend, request: Request) -> Iterator[Finding]:
             fix="Raise the cap.",
             set={"max_requests": options.concurrency},
         )
-    if not backend.reads_gguf and (options.memory_fraction or 0) > _HIGH_FRACTION:
+    if backend.fills_share and (options.memory_fraction or 0) > _HIGH_FRACTION:
         yield HIGH_FRACTION.found(
             f"A fraction of {options.memory_fraction} leaves little room for what comes on top of it.",
             field="memory_fraction",

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from kvserve.backends.contract.records import Decision
 from kvserve.core.findings import Finding, Rule, Severity
+from kvserve.core.memory import Place
 from kvserve.core.units import GIB, MIB, format_size
 
 LOWERED = Rule(
@@ -42,7 +43,7 @@ def _spare_ram(decision: Decision) -> int | None:
     free, gpus, memory = decision.request.machine.free_ram_bytes, decision.request.gpus, decision.memory
     if free is None:
         return None
-    taken = memory.host_bytes if gpus else 0
+    taken = memory.host_bytes if memory.place is Place.GPU else 0
     if not gpus or any(gpu.unified for gpu in gpus):
         # The low end of the weights leaves out mapped experts, whose pages the kernel can take back.
         taken += memory.weights.low if memory.weights else 0

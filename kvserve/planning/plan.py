@@ -71,7 +71,7 @@ class Plan:
         model = request.options.model.model_copy(update={"served_name": request.served_name})
         options = request.options.model_copy(update={"model": model})
         request = replace(request, options=options, source=replace(request.source, text=path))
-        return replace(self, decision=replace(self.decision, request=request))
+        return replace(self, decision=self.decision.with_request(request))
 
     def as_json(self) -> dict[str, Any]:
         memory = self.memory
@@ -91,6 +91,11 @@ class Plan:
                 "capacity_tokens": memory.capacity_tokens,
                 "max_context": self.max_context,
                 "fits": memory.fits,
+                "host_bytes": memory.host_bytes,
+                "parts": [
+                    {"name": part.name, "place": part.place.value, "bytes": part.size and part.size.likely}
+                    for part in memory.parts
+                ],
             },
             "findings": [finding.as_json() for finding in self.findings],
         }

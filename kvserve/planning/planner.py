@@ -22,7 +22,7 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
     absorbed = absorb(backend, facts.engine, profile)
     absorbed.options, machine = devices.apply_variables(absorbed.options, facts.machine)
     gpus, gpu_findings = devices.select_gpus(backend, absorbed.options, machine)
-    if backend.reads_gguf and facts.engine.accelerator == "cpu":
+    if backend.splits_by_layer and facts.engine.accelerator == "cpu":
         gpus = ()
     request = Request(
         options=absorbed.options,
@@ -71,9 +71,11 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
 
 
 def decider(backend: Backend, request: Request, k: str, v: str) -> Callable[[int], Decision]:
+    resolved = backend.resolve(request, k, v)
+
     def decide(context: int) -> Decision:
-        settings = backend.settle(request, k, v, context)
-        return Decision(request, settings, backend.memory(request, settings))
+        settings = backend.settle(resolved, context)
+        return Decision(resolved, settings, backend.memory(resolved, settings))
 
     return decide
 

@@ -116,7 +116,7 @@ def _ladders(backend: Backend, decision: Decision, longest: int | None) -> Itera
 
 def _other_fractions(backend: Backend, decision: Decision) -> list[Remedy]:
     fraction = decision.options.memory_fraction
-    if backend.reads_gguf:
+    if not backend.fills_share:
         return [Remedy("all free memory", {"memory_fraction": None})] if fraction else []
     # Above the highest safe share, what the engine takes beyond its budget can be the obstacle.
     shares = [share for share in FRACTIONS if share > (fraction or 0)] or [FRACTIONS[-2]]
@@ -126,7 +126,7 @@ def _other_fractions(backend: Backend, decision: Decision) -> list[Remedy]:
 def _more_gpus(backend: Backend, decision: Decision) -> list[Remedy]:
     request, split = decision.request, decision.options.parallel
     present = len(request.machine.gpus)
-    if backend.reads_gguf or not request.gpus:
+    if backend.splits_by_layer or not request.gpus:
         return [Remedy("every GPU", {"gpus": None})] if len(request.gpus) < present else []
     sizes = range(split.tensor + 1, present * split.nodes // split.pipeline + 1)
     return [
@@ -138,7 +138,7 @@ def _more_gpus(backend: Backend, decision: Decision) -> list[Remedy]:
 
 def _fewer_gpu_layers(backend: Backend, decision: Decision) -> list[Remedy]:
     layers, now = len(decision.request.model.layers), decision.options.gpu_layers
-    if not (backend.reads_gguf and decision.request.gpus):
+    if not (backend.splits_by_layer and decision.request.gpus):
         return []
     counts = dict.fromkeys(layers * sixteenths // 16 for sixteenths in range(15, -1, -1))
     return [

@@ -66,7 +66,7 @@ def _trials(base: Plan) -> Iterator[Changes]:
         usual = min(AUTO_CONTEXT, request.context_limit or base.settings.context)
         shortened = [each | {"context": "auto"} for each in safe if "kv_cache.v" not in each][-1:]
         types = [*(each | {"context": usual} for each in safe), *shortened]
-    is_split = not base.backend.reads_gguf and bool(request.gpus)
+    is_split = not base.backend.splits_by_layer and bool(request.gpus)
     sizes = range(2, len(request.machine.gpus) + 1) if is_split and not options.sets("parallel") else ()
     splits = [{}, *({"parallel.tensor": size} for size in sizes if divides_heads(request, size))]
     shares = _FRACTIONS if is_split and not options.sets("memory_fraction") else (None,)

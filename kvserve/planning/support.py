@@ -53,7 +53,7 @@ def probe_model(*layers: Layer, family: str = "llama") -> Model:
 def probe(
     profile: Profile, backend: Backend, engine: Engine, machine: Machine, model: Model, kind: str
 ) -> Support:
-    source = source_for(profile.options().model, prefers_gguf=backend.reads_gguf)
+    source = source_for(profile.options().model, prefers_gguf=backend.loads_gguf)
     facts = Facts(machine, engine, ModelFacts(replace(source, files=("weights",)), model))
     plan = make_plan(profile.with_changes({"kv_cache.precision": kind}), backend, facts, thorough=False)
     return support_in(plan, ignored=_NOT_ASKED)

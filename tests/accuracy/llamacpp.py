@@ -83,8 +83,9 @@ def _as_run(plan, changes):
     """The recorded types, also where kvserve would have put others in their place."""
     request, backend = plan.decision.request, plan.backend
     k, v = (changes[f"kv_cache.{side}"].replace("f8_", "fp8_") for side in "kv")
-    settings = backend.settle(request, k, v, plan.settings.context)
-    return backend.runtime(request), settings, backend.memory(request, settings)
+    resolved = backend.resolve(request, k, v)
+    settings = backend.settle(resolved, plan.settings.context)
+    return backend.runtime(request), settings, backend.memory(resolved, settings)
 
 
 def recorded_rows():

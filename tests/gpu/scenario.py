@@ -91,7 +91,7 @@ def profile_for(name, folder):
     """For the first visible GPU. Skips where the engine is not installed."""
     backend, variable = get_backend(name), f"KVSERVE_TEST_{name.upper().replace('-', '_')}"
     own = dict(_QUICK_START.get(name, {}), command=shlex.split(os.environ.get(variable, "")))
-    if backend.reads_gguf:
+    if backend.loads_gguf:
         keys = {"model": str(tiny_model("dense", folder)), "kv_cache": {"precision": "q8_0"}}
     else:
         keys = {"model": str(dummy_checkpoint(folder / "dummy")), "kv_cache": {"size": "256MiB"}}

@@ -122,7 +122,7 @@ def test_needed_memory_never_shrinks_as_the_context_grows(backend):
         plan = planned(backend, changes, shape=shape, gpu=pick.choice(["t4", "2xh100", "none"]))
         contexts = sorted(pick.sample(range(1, 40000), 20))
         spans = [
-            plan.backend.memory(plan.decision.request, replace(plan.settings, context=each)).required
+            plan.backend.memory(plan.decision.resolved, replace(plan.settings, context=each)).required
             for each in contexts
         ]
         assert all(span.low <= span.likely <= span.high for span in spans)

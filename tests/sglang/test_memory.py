@@ -154,7 +154,8 @@ def test_a_longer_context_never_fits_where_a_shorter_one_does_not(name, changes)
     described = model(name, weights=Weights(10 * GIB), max_context=2**20)
     plan = sglang(changes, gpu="rtx4090", model=described)
     request, kind = plan.decision.request, plan.settings.k
-    settings = (plan.backend.settle(request, kind, kind, 2**power) for power in range(8, 21))
-    ranks = [(True, None, False).index(plan.backend.memory(request, each).fits) for each in settings]
+    resolved = plan.backend.resolve(request, kind, kind)
+    settings = (plan.backend.settle(resolved, 2**power) for power in range(8, 21))
+    ranks = [(True, None, False).index(plan.backend.memory(resolved, each).fits) for each in settings]
     assert ranks == sorted(ranks)
     assert (ranks[0], ranks[-1]) == (0, 2)

@@ -135,7 +135,7 @@ def matrix_rows(backend, release):
         return {"yes": support.reason or "yes", "no": "no", "unknown": "?"}[support.verdict]
 
     for name, model in MODELS.items():
-        for kind in GGUF_TYPES if backend.reads_gguf else HF_TYPES:
+        for kind in GGUF_TYPES if backend.loads_gguf else HF_TYPES:
             cells = [cell(model, kind, capability) for capability in CAPABILITIES]
             if set(cells) != {"no"}:
                 yield name, kind, *cells

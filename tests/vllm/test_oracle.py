@@ -50,7 +50,10 @@ def test_verdict_and_backend_agree_with_every_row(version):
     wrong = []
     for row in rows:
         request, kind = _ask(row)
-        refusal, settings = VLLM.refusal(request, kind, kind), VLLM.settle(request, kind, kind, 4096)
+        refusal, settings = (
+            VLLM.refusal(request, kind, kind),
+            VLLM.settle(VLLM.resolve(request, kind, kind), 4096),
+        )
         works = row["backend"] and row.get("late") != "refused"
         crashes = refusal and refusal.code == "vllm-e5m2-crashes"
         if row.get("late") != "unknown" and not crashes and bool(works) == bool(refusal):

@@ -5,11 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Generic
 
 from kvserve.backends.contract.arguments import Catalogue, Grammar, Passed, load_catalogue
-from kvserve.backends.contract.records import Decision, Engine, Request
+from kvserve.backends.contract.records import Decision, Engine, R, Request
 from kvserve.backends.contract.table import Flag, write_flags
+from kvserve.core.engines import ENGINES
 from kvserve.core.findings import Finding, Rule
 from kvserve.core.launch import Launch
 from kvserve.core.memory import Memory
@@ -20,7 +21,7 @@ from kvserve.hardware.visibility import BUS_ORDER, ORDER, chooser_of
 from kvserve.profile.schema import Options
 
 
-class Backend(ABC):
+class Backend(ABC, Generic[R]):
     """Only `find` does I/O. Planning calls the rest many times, to search for what fits."""
 
     name: ClassVar[str]
@@ -31,14 +32,20 @@ class Backend(ABC):
     command: ClassVar[tuple[str, ...]]
     """What starts the server where the engine is on PATH."""
     install_advice: ClassVar[str]
-    reads_gguf: ClassVar[bool]
-    """It loads GGUF files and spreads layers over all GPUs; the others load safetensors."""
+    splits_by_layer: ClassVar[bool]
+    """One process spreads the layers over all GPUs that it sees, rather than one worker on each GPU."""
+    fills_share: ClassVar[bool]
+    """The cache fills a share of the memory, rather than being sized by the context."""
     table: ClassVar[Sequence[Flag]]
     rules: ClassVar[Sequence[Rule]]
     classes: ClassVar[Mapping[str, Sequence[str]]]
     """For 16bit, 8bit and 4bit: the exact types to try, best first."""
     unsupported: ClassVar[Mapping[str, str]]
     """Profile keys that no release can honour, each with the reason."""
+
+    @property
+    def loads_gguf(self) -> bool:
+        return ENGINES[self.name].loads_gguf
 
     @abstractmethod
     def find(self, options: Options) -> Engine | None:
@@ -95,22 +102,26 @@ class Backend(ABC):
         return ""
 
     @abstractmethod
-    def settle(self, request: Request, k: str, v: str, context: int) -> Settings:
-        """What the engine will run with. It must answer for a refused pair too."""
+    def resolve(self, request: Request, k: str, v: str) -> R:
+        """Read the release and the passed flags, once for a plan. It answers for a refused pair too."""
 
     @abstractmethod
-    def memory(self, request: Request, settings: Settings) -> Memory:
+    def settle(self, resolved: R, context: int) -> Settings:
+        """The settings that verification holds the engine to."""
+
+    @abstractmethod
+    def memory(self, resolved: R, settings: Settings) -> Memory:
         """Needed memory never shrinks as the context or the concurrency grows."""
 
     @abstractmethod
-    def review(self, decision: Decision) -> Iterable[Finding]:
+    def review(self, decision: Decision[R]) -> Iterable[Finding]:
         """Every other finding that is this engine's own."""
 
     @abstractmethod
-    def launch(self, decision: Decision) -> Launch:
+    def launch(self, decision: Decision[R]) -> Launch:
         """The command. It must answer despite errors, for --force."""
 
-    def _flags(self, decision: Decision) -> list[str]:
+    def _flags(self, decision: Decision[R]) -> list[str]:
         return [*write_flags(self.table, decision), *decision.options.args]
 
 

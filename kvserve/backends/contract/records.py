@@ -1,7 +1,10 @@
 """What a backend is asked, and what it has decided. All plain data: planning does no I/O."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
 
 from kvserve.backends.contract.arguments import Grammar, Passed
 from kvserve.core.memory import Memory
@@ -72,10 +75,30 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Decision:
+class Resolved:
+    """What the engine will run with, whatever the context. Each engine's resolve.py adds its fields."""
+
     request: Request
+    k: str
+    v: str
+
+
+R = TypeVar("R", bound=Resolved, default=Any)
+
+
+@dataclass(frozen=True)
+class Decision(Generic[R]):
+    resolved: R
     settings: Settings
     memory: Memory
+
+    @property
+    def request(self) -> Request:
+        return self.resolved.request
+
+    def with_request(self, request: Request) -> "Decision[R]":
+        """For a change that resolves to the same: another address, or another path to the same files."""
+        return replace(self, resolved=replace(self.resolved, request=request))
 
     @property
     def options(self) -> Options:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from kvserve.backends.contract.backend import Backend
-from kvserve.backends.contract.records import Request
+from kvserve.backends.contract.records import Request, Resolved
 from kvserve.backends.llamacpp import attention, memory, rules
 from kvserve.backends.llamacpp.cache import BLOCK_BYTES
 from kvserve.backends.llamacpp.runtime import Runtime
@@ -14,8 +14,9 @@ from kvserve.core.memory import Memory
 from kvserve.core.settings import Settings
 
 
-class LlamaEngine(Backend):
-    reads_gguf = True
+class LlamaEngine(Backend[Resolved]):
+    splits_by_layer = True
+    fills_share = False
     rules = rules_in(rules)
     classes: ClassVar = {"16bit": ("f16",), "8bit": ("q8_0", "fp8_e4m3"), "4bit": ("q4_0",)}
     unsupported: ClassVar[Mapping[str, str]] = {
@@ -52,7 +53,11 @@ class LlamaEngine(Backend):
     def remark(self, request: Request, kind: str) -> str:
         return attention.remark(self.runtime(request), kind)
 
-    def settle(self, request: Request, k: str, v: str, context: int) -> Settings:
+    def resolve(self, request: Request, k: str, v: str) -> Resolved:
+        return Resolved(request, k, v)
+
+    def settle(self, resolved: Resolved, context: int) -> Settings:
+        request, k, v = resolved.request, resolved.k, resolved.v
         is_fused, options = attention.flash_attention(self.runtime(request), k, v), request.options
         return Settings(
             context,
@@ -64,5 +69,5 @@ class LlamaEngine(Backend):
             offload_bytes=self.offload_bytes(request),
         )
 
-    def memory(self, request: Request, settings: Settings) -> Memory:
-        return memory.predict(self.runtime(request), settings)
+    def memory(self, resolved: Resolved, settings: Settings) -> Memory:
+        return memory.predict(self.runtime(resolved.request), settings)

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from kvserve.backends.llamacpp import cache, overhead
 from kvserve.backends.llamacpp.runtime import EVERY_LAYER, Runtime
-from kvserve.core.memory import Memory, Span
+from kvserve.core.memory import Memory, Place, Role, Span
 from kvserve.core.settings import Settings
 from kvserve.hardware.machine import Gpu
 from kvserve.model.description import Model, Weights
@@ -34,10 +34,10 @@ def predict_devices(runtime: Runtime, settings: Settings) -> list[Memory]:
         if not (layer.attention and layer.attention.window and cells.window and not runtime.full_window)
     )
     whole = Memory(
+        place=Place.GPU if runtime.gpus else Place.HOST,
         kv_is_fixed=True,
         capacity_tokens=cells.total,
         bytes_per_token=sum(growing) if model.layers else None,
-        host_bytes=options.kv_cache.given_offload,
     )
     if not runtime.gpus:
         host = _with_cache(runtime, _on_host(runtime, settings, cells, whole), sum(caches))
@@ -45,19 +45,19 @@ def predict_devices(runtime: Runtime, settings: Settings) -> list[Memory]:
     shares = _layer_shares(runtime)
     left = [1 - sum(column) for column in zip(*shares, strict=True)]
     on_host = _weighted(caches, left) if runtime.cache_on_gpu else sum(caches)
+    whole = whole.with_host_part("prefixes", Role.CACHE, options.kv_cache.given_offload)
+    whole = whole.with_host_part("cache", Role.CACHE, round(on_host))
     if model.weights and not model.experts:
-        on_host += _weights(model, model.weights, left).likely
+        whole = whole.with_host_part("weights", Role.WEIGHTS, _weights(model, model.weights, left).likely)
     working = overhead.on_gpu(runtime, settings, cells)
     may_stay_off = runtime.moves_weights or (not model.layers and runtime.gpu_layers < EVERY_LAYER)
     devices = []
     for gpu, share in zip(runtime.gpus, shares, strict=True):
         weights = _weights(model, model.weights, share) if model.weights else None
-        device = replace(
-            whole,
-            weights=replace(weights, low=0) if weights and may_stay_off else weights,
-            overhead=working and working + overhead.driver(runtime, gpu),
-            budget_bytes=_budget(runtime, gpu.total_bytes, gpu.free_bytes),
-            host_bytes=whole.host_bytes + round(on_host),
+        device = (
+            replace(whole, budget_bytes=_budget(runtime, gpu.total_bytes, gpu.free_bytes))
+            .with_weights(replace(weights, low=0) if weights and may_stay_off else weights)
+            .with_overhead(working and working + overhead.driver(runtime, gpu))
         )
         kept = _weighted(caches, share) if runtime.cache_on_gpu else 0
         devices.append(_with_cache(runtime, device, kept))
@@ -88,13 +88,11 @@ def _on_host(runtime: Runtime, settings: Settings, cells: cache.Cells, whole: Me
     if weights and model.experts and runtime.maps_weights:
         weights = replace(weights, low=0)
     working = overhead.on_host(runtime, settings, cells)
-    return replace(
-        whole,
-        weights=weights,
-        # Offloaded prefixes take their room only as they come.
-        overhead=working and working + Span(0, 0, whole.host_bytes),
-        budget_bytes=_budget(runtime, machine.ram_bytes, machine.free_ram_bytes),
-    )
+    host = replace(whole, budget_bytes=_budget(runtime, machine.ram_bytes, machine.free_ram_bytes))
+    host = host.with_weights(weights).with_overhead(working)
+    # Offloaded prefixes take their room only as they come.
+    offload = runtime.request.options.kv_cache.given_offload
+    return host.with_part("prefixes", Role.OVERHEAD, Span(0, 0, offload)) if offload else host
 
 
 def _with_projector(runtime: Runtime, first: Memory) -> Memory:
@@ -103,12 +101,9 @@ def _with_projector(runtime: Runtime, first: Memory) -> Memory:
     size, offload = request.source.projector_bytes, request.passed.last("--no-mmproj-offload")
     stays_off = (offload and offload.name != "--mmproj-offload") or request.passed.value("-mmdev") == "none"
     if not size or (runtime.gpus and stays_off):
-        return replace(first, host_bytes=first.host_bytes + size)
-    return replace(
-        first,
-        weights=first.weights and first.weights + size,
-        overhead=first.overhead and first.overhead + overhead.PROJECTOR_BUFFER,
-    )
+        return first.with_host_part("projector", Role.WEIGHTS, size)
+    first = first.with_part("projector", Role.WEIGHTS, size)
+    return first.with_part("projector's buffer", Role.OVERHEAD, overhead.PROJECTOR_BUFFER)
 
 
 def _budget(runtime: Runtime, total: int | None, free: int | None) -> int | None:
@@ -119,12 +114,12 @@ def _budget(runtime: Runtime, total: int | None, free: int | None) -> int | None
 
 def _with_cache(runtime: Runtime, memory: Memory, size: float) -> Memory:
     if not runtime.request.model.layers:
-        return memory
+        return memory.with_cache(None)
     needed, allowed = round(size), runtime.request.options.kv_cache.size
     if not isinstance(allowed, int) or needed <= allowed:
-        return replace(memory, kv_bytes=needed, kv_needed_bytes=needed)
+        return replace(memory.with_cache(needed), kv_needed_bytes=needed)
     tokens = (memory.capacity_tokens or 0) * allowed // needed
-    return replace(memory, kv_bytes=allowed, kv_needed_bytes=needed, capacity_tokens=tokens)
+    return replace(memory.with_cache(allowed), kv_needed_bytes=needed, capacity_tokens=tokens)
 
 
 def _layer_shares(runtime: Runtime) -> list[list[float]]:

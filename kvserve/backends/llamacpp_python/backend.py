@@ -6,14 +6,14 @@ from typing import ClassVar
 
 from kvserve.backends.contract.arguments import Passed
 from kvserve.backends.contract.backend import device_environment
-from kvserve.backends.contract.records import Decision, Engine, Request
+from kvserve.backends.contract.records import Decision, Engine, Request, Resolved
 from kvserve.backends.llamacpp import cache, rules, runtime
 from kvserve.backends.llamacpp.engine import LlamaEngine
 from kvserve.backends.llamacpp.review import review_engine, withheld
 from kvserve.backends.llamacpp_python import flags, package
 from kvserve.core.findings import Finding, Severity
 from kvserve.core.launch import Launch
-from kvserve.core.memory import Memory, Span
+from kvserve.core.memory import Memory, Role, Span
 from kvserve.core.releases import release
 from kvserve.core.settings import Settings
 from kvserve.profile.schema import Options
@@ -69,18 +69,18 @@ class LlamaCppPython(LlamaEngine):
             loads_more=runtime.first_passed(request, "--clip_model_path", "--lora_path"),
         )
 
-    def settle(self, request: Request, k: str, v: str, context: int) -> Settings:
-        return replace(super().settle(request, k, v, context), concurrency=1, prefix_caching=True)
+    def settle(self, resolved: Resolved, context: int) -> Settings:
+        return replace(super().settle(resolved, context), concurrency=1, prefix_caching=True)
 
-    def memory(self, request: Request, settings: Settings) -> Memory:
-        memory = super().memory(request, settings)
+    def memory(self, resolved: Resolved, settings: Settings) -> Memory:
+        request, memory = resolved.request, super().memory(resolved, settings)
         if not (flags.is_true(request.passed, "--logits_all", False) or request.passed.last("--draft_model")):
             return memory
         # They are touched only as the context fills.
         logits = 4 * settings.context * (request.model.vocab_size or 0)
         if self.runtime(request).gpus:
-            return replace(memory, host_bytes=memory.host_bytes + logits)
-        return replace(memory, overhead=memory.overhead and memory.overhead + Span(0, 0, logits))
+            return memory.with_host_part("logits", Role.OVERHEAD, logits)
+        return memory.with_part("logits", Role.OVERHEAD, Span(0, 0, logits))
 
     def review(self, decision: Decision) -> Iterable[Finding]:
         request, options = decision.request, decision.options

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from kvserve.backends.contract.arguments import Passed
 from kvserve.backends.contract.backend import Backend
-from kvserve.backends.contract.records import Decision, Engine, Request
+from kvserve.backends.contract.records import Decision, Engine, Request, Resolved
 from kvserve.backends.sglang import cache_types, environment, limits, rules
 from kvserve.backends.sglang.attention import PLAIN, choose_kernels
 from kvserve.backends.sglang.flags import KEY_FILE, TABLE
@@ -20,14 +20,15 @@ from kvserve.core.settings import Settings
 from kvserve.profile.schema import Options
 
 
-class Sglang(Backend):
+class Sglang(Backend[Resolved]):
     name = "sglang"
     title = "SGLang"
     oldest = release("0.5.9")
     newest = release("1.0.1")
     command = ("sglang", "serve")
     install_advice = "Install kvserve's sglang extra"
-    reads_gguf = False
+    splits_by_layer = False
+    fills_share = True
     table = TABLE
     rules = rules_in(rules)
     classes = cache_types.CLASSES
@@ -66,7 +67,11 @@ class Sglang(Backend):
     def remark(self, request: Request, kind: str) -> str:
         return limits.remark(request, kind)
 
-    def settle(self, request: Request, k: str, v: str, context: int) -> Settings:
+    def resolve(self, request: Request, k: str, v: str) -> Resolved:
+        return Resolved(request, k, v)
+
+    def settle(self, resolved: Resolved, context: int) -> Settings:
+        request, k, v = resolved.request, resolved.k, resolved.v
         kernels = choose_kernels(request, k)
         is_fused = kernels.main != PLAIN if kernels.main or request.gpus else None
         concurrency, offload = request.options.concurrency, offload_bytes(request)
@@ -74,8 +79,8 @@ class Sglang(Backend):
             context, concurrency, k, v, is_fused, kernels.prefix_caching, kernels.main, kernels.page, offload
         )
 
-    def memory(self, request: Request, settings: Settings) -> Memory:
-        return size_up(request, settings).memory
+    def memory(self, resolved: Resolved, settings: Settings) -> Memory:
+        return size_up(resolved.request, settings).memory
 
     def review(self, decision: Decision) -> Iterable[Finding]:
         return review(decision)

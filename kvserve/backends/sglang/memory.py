@@ -12,7 +12,7 @@ from kvserve.backends.sglang.attention import Kernels, choose_kernels, major
 from kvserve.backends.sglang.cache_types import model_type
 from kvserve.backends.sglang.pools import Layout, Pool
 from kvserve.backends.sglang.scheduler import automatic_fraction, final_schedule, running_cap, runs_encoder
-from kvserve.core.memory import Memory, Span
+from kvserve.core.memory import Memory, Place, Role, Span
 from kvserve.core.settings import Settings
 from kvserve.core.units import GIB, MIB, ceil_div, round_up
 
@@ -48,9 +48,10 @@ def size_up(request: Request, settings: Settings) -> Sizing:
     layout = pools.layout_of(request, settings, kernels)
     weights, cap = _weights(request), _cap(request, settings, layout)
     total, free = _totals(request)
+    start = Memory(place=Place.GPU if request.gpus else Place.HOST).with_weights(weights).with_cache(None)
     fraction = passed.ratio(request, "--mem-fraction-static")
     if not total or free is None:
-        memory = _with_cache(Memory(weights), request, layout, cap, None)
+        memory = _with_cache(start.with_overhead(None), request, layout, cap, None)
         return Sizing(memory, fraction or request.options.memory_fraction, cap)
 
     before = _before_loading(request)
@@ -74,16 +75,16 @@ def size_up(request: Request, settings: Settings) -> Sizing:
     drift = (before + -before.likely) * min(1.0, effective)
     overhead = drift + reserved + round(max(0, budget - static))
     room_left = max(0, static - loaded) if weights else None
-    memory = _with_cache(Memory(weights, overhead, round(budget)), request, layout, cap, room_left)
+    memory = _with_cache(
+        replace(start.with_overhead(overhead), budget_bytes=round(budget)), request, layout, cap, room_left
+    )
     if weights is None or memory.kv_bytes is None:
         return Sizing(memory, fraction, cap)
-    on_card = replace(
-        memory,
-        weights=weights if memory.kv_is_fixed else Span.exactly(weights.likely),
-        overhead=runtime + reserved.likely + (before if memory.kv_is_fixed else before.likely),
-        budget_bytes=free,
-        kv_bytes=max(memory.kv_bytes, memory.kv_needed_bytes or 0),
-        kv_is_fixed=True,
+    on_card = (
+        replace(memory, budget_bytes=free, kv_is_fixed=True)
+        .with_weights(weights if memory.kv_is_fixed else Span.exactly(weights.likely))
+        .with_overhead(runtime + reserved.likely + (before if memory.kv_is_fixed else before.likely))
+        .with_cache(max(memory.kv_bytes, memory.kv_needed_bytes or 0))
     )
     is_worse = (memory.fits and not on_card.fits) or (memory.fits is None and on_card.fits is False)
     return Sizing(on_card if is_worse else memory, fraction, cap, bool(is_worse))
@@ -94,7 +95,7 @@ def _with_cache(
 ) -> Memory:
     size = request.options.kv_cache.size
     if layout is None:
-        return replace(memory, capacity_tokens=cap.tokens if cap else None, host_bytes=_host(request, None))
+        return replace(_with_host_parts(memory, request), capacity_tokens=cap.tokens if cap else None)
     pool = None if room is None else layout.fill(room)
     needed, is_fixed = layout.least_room(), False
     if cap and size:
@@ -110,13 +111,11 @@ def _with_cache(
     elif isinstance(size, int) and allocated is not None:
         allocated = min(allocated, size)
     return replace(
-        memory,
-        kv_bytes=allocated,
+        _with_host_parts(memory.with_cache(allocated), request),
         kv_needed_bytes=needed,
         kv_is_fixed=is_fixed,
         capacity_tokens=pool.tokens if pool else None,
         bytes_per_token=layout.cell,
-        host_bytes=_host(request, allocated),
     )
 
 
@@ -244,12 +243,11 @@ def offload_bytes(request: Request) -> int | None:
     return None if not size and request.passed.is_on("--enable-hierarchical-cache") else size
 
 
-def _host(request: Request, allocated: int | None) -> int:
-    if not request.gpus:
-        return 0
+def _with_host_parts(memory: Memory, request: Request) -> Memory:
     tier: float = offload_gb(request) * 10**9
     if not tier and request.passed.is_on("--enable-hierarchical-cache"):
-        tier = (passed.ratio(request, "--hicache-ratio") or 2) * (allocated or 0)
+        tier = (passed.ratio(request, "--hicache-ratio") or 2) * (memory.kv_bytes or 0)
     weights = request.model.weights.total_bytes if request.model.weights else 0
     offloaded = (passed.count(request, "--cpu-offload-gb") or 0) * GIB * local_workers(request)
-    return round(tier * local_workers(request)) + min(weights, offloaded)
+    memory = memory.with_host_part("prefixes", Role.CACHE, round(tier * local_workers(request)))
+    return memory.with_host_part("weights", Role.WEIGHTS, min(weights, offloaded))

@@ -11,7 +11,7 @@ from typing import ClassVar
 
 from kvserve.backends.contract.arguments import Grammar, KnownFlag, Passed
 from kvserve.backends.contract.backend import Backend, device_environment
-from kvserve.backends.contract.records import Decision, Engine, Request
+from kvserve.backends.contract.records import Decision, Engine, Request, Resolved
 from kvserve.backends.shared import hf_engine
 from kvserve.backends.vllm import choices, kernels, memory, refusals, rules
 from kvserve.backends.vllm.flags import TABLE
@@ -39,14 +39,15 @@ _DISTRIBUTED_FLAGS = (
 )
 
 
-class Vllm(Backend):
+class Vllm(Backend[Resolved]):
     name = "vllm"
     title = "vLLM"
     oldest = release("0.13.0")
     newest = release("0.35.0")
     command = ("vllm", "serve")
     install_advice = "Install kvserve's vllm extra"
-    reads_gguf = False
+    splits_by_layer = False
+    fills_share = True
     table = TABLE
     rules = rules_in(rules)
     classes: ClassVar = {
@@ -95,7 +96,11 @@ class Vllm(Backend):
         )
         return f"{'native' if is_native and computes_in_fp8(request, backend) else 'storage only'}, {backend}"
 
-    def settle(self, request: Request, k: str, v: str, context: int) -> Settings:
+    def resolve(self, request: Request, k: str, v: str) -> Resolved:
+        return Resolved(request, k, v)
+
+    def settle(self, resolved: Resolved, context: int) -> Settings:
+        request, k, v = resolved.request, resolved.k, resolved.v
         backend = choices.attention_backend(request, k)
         layout = layout_of(request, k, backend)
         return Settings(
@@ -110,8 +115,8 @@ class Vllm(Backend):
             offload_bytes=choices.offload_bytes(request),
         )
 
-    def memory(self, request: Request, settings: Settings) -> Memory:
-        return memory.forecast(request, settings).memory
+    def memory(self, resolved: Resolved, settings: Settings) -> Memory:
+        return memory.forecast(resolved.request, settings).memory
 
     def review(self, decision: Decision) -> Iterable[Finding]:
         return chain(review_settings(decision), review_memory(decision), review_passed(decision.request))

@@ -8,7 +8,7 @@ from kvserve.backends.vllm import choices, overheads
 from kvserve.backends.vllm.choices import Batch
 from kvserve.backends.vllm.overheads import Overheads
 from kvserve.backends.vllm.pages import Layout, layout_of
-from kvserve.core.memory import Memory, Span
+from kvserve.core.memory import Memory, Place, Role, Span
 from kvserve.core.settings import Settings
 from kvserve.core.units import GIB, round_up
 
@@ -94,12 +94,15 @@ def _forecast(request: Request, settings: Settings, layout: Layout | None, batch
         needed = blocks * layout.block_bytes
     size = _fixed_size(request, layout, needed)
     memory = Memory(
-        weights=overheads.weights(request),
-        kv_bytes=size,
+        place=Place.GPU if request.gpus else Place.HOST,
         kv_needed_bytes=needed,
         kv_is_fixed=size is not None,
         bytes_per_token=layout.bytes_per_token if layout else None,
-        host_bytes=choices.offload_bytes(request) + overheads.offloaded_weights(request) * len(request.gpus),
+    )
+    memory = memory.with_weights(overheads.weights(request)).with_cache(size)
+    memory = memory.with_host_part("prefixes", Role.CACHE, choices.offload_bytes(request))
+    memory = memory.with_host_part(
+        "weights", Role.WEIGHTS, overheads.offloaded_weights(request) * len(request.gpus)
     )
     if request.gpus:
         result = _on_gpu(request, settings, Forecast(memory, batch, layout))
@@ -116,23 +119,23 @@ def _forecast(request: Request, settings: Settings, layout: Layout | None, batch
         doubt = others.high - others.likely
     return replace(
         result,
-        memory=replace(memory, kv_bytes=blocks * layout.block_bytes, capacity_tokens=tokens),
+        memory=replace(memory.with_cache(blocks * layout.block_bytes), capacity_tokens=tokens),
         fewest_blocks=max(needed or 0, memory.kv_bytes - doubt) // layout.block_bytes,
     )
 
 
 def _filled(memory: Memory, overhead: Span, budget: int | None) -> Memory:
-    memory = replace(memory, overhead=overhead, budget_bytes=budget)
+    memory = replace(memory.with_overhead(overhead), budget_bytes=budget)
     if memory.kv_is_fixed or budget is None or memory.weights is None:
         return memory
-    return replace(memory, kv_bytes=max(0, budget - memory.weights.likely - overhead.likely))
+    return memory.with_cache(max(0, budget - memory.weights.likely - overhead.likely))
 
 
 def _on_cpu(request: Request, settings: Settings, memory: Memory, batch: Batch) -> Memory:
     total, budget = request.machine.ram_bytes, request.machine.free_ram_bytes
     if total and budget and not memory.kv_is_fixed:
         budget = min(budget, ceil(total * fraction(request)))
-    return replace(_filled(memory, overheads.on_cpu(request, batch, settings.context), budget), host_bytes=0)
+    return _filled(memory, overheads.on_cpu(request, batch, settings.context), budget)
 
 
 def _on_gpu(request: Request, settings: Settings, start: Forecast) -> Forecast:
@@ -161,6 +164,8 @@ def _on_gpu(request: Request, settings: Settings, start: Forecast) -> Forecast:
     if is_overrun and memory.fits and memory.weights:
         # However the other terms turn out, the cache takes the rest of the share.
         weights, overhead = Span.exactly(memory.weights.likely), beside + taken.profiled.likely
-        memory = replace(memory, weights=weights, overhead=overhead, budget_bytes=free, kv_is_fixed=True)
+        memory = replace(
+            memory.with_weights(weights).with_overhead(overhead), budget_bytes=free, kv_is_fixed=True
+        )
         return replace(result, memory=memory, is_overrun=True)
     return replace(result, memory=memory)
