@@ -29,7 +29,8 @@ _LONGEST_SEARCHED = 2**24
 Decide = Callable[[int], Decision]
 
 
-def choose_context(request: Request, decide: Decide) -> tuple[int, list[Finding]]:
+def choose_context(request: Request, decide: Decide, sized: Decide) -> tuple[int, list[Finding]]:
+    """`sized` leaves out the passed flags of unknown size, and is the best guide where there are any."""
     wanted, limit = request.options.context, request.context_limit
     if isinstance(wanted, int):
         return wanted, []
@@ -41,18 +42,22 @@ def choose_context(request: Request, decide: Decide) -> tuple[int, list[Finding]
     usual = min(
         AUTO_CONTEXT, limit or (AUTO_CONTEXT if request.model.layers else _CONTEXT_OF_AN_UNKNOWN_MODEL)
     )
-    context = largest(lambda tokens: _is_possible(decide(tokens), surely=True), usual)
+    context = largest(lambda tokens: _is_possible(sized(tokens), surely=True), usual)
     context = (
         context
-        or largest(lambda tokens: _is_possible(decide(tokens), surely=False), min(usual, 4096))
+        or largest(lambda tokens: _is_possible(sized(tokens), surely=False), min(usual, 4096))
         or usual
     )
+    if context < min(usual, _CONTEXT_OF_AN_UNKNOWN_MODEL) and decide(context).memory.may_be_less:
+        context = usual
     if wanted != "auto" and decide(context).memory.fits is not False:
         message = f"context: {wanted} cannot be worked out, so it is {context:,}."
         return context, [
             UNDECIDED.found(message, field="context", fix="Give a number.", set={"context": context})
         ]
-    why = ", the longest that fits" if context < usual else ", the model's limit" if context == limit else ""
+    why = ", the model's limit" if context == limit else ""
+    if context < usual:
+        why = ", as memory is short" if request.unsized else ", the longest that fits"
     return context, [CHOSEN.found(f"The context is {context:,} tokens{why}.", field="context")]
 
 

@@ -48,6 +48,8 @@ class Absorbed:
     findings: list[Finding] = field(default_factory=list)
     carriers: dict[PassedFlag, str] = field(default_factory=dict)
     """The flags that stand for a profile key, with that key."""
+    others: list[PassedFlag] = field(default_factory=list)
+    """The flags that the engine may take, and whose values no key has got."""
 
     def completed(self, changes: Changes, backend: Backend) -> Changes:
         """A change to a key must also drop the flag that carries it, or the two would clash."""
@@ -80,9 +82,10 @@ def absorb(backend: Backend, engine: Engine, profile: Profile) -> Absorbed:
     read: dict[str, object] = {}
     problems: list[tuple[PassedFlag, Finding]] = []
     for flag in result.passed:
+        values: dict[str, object] = {}
         try:
             problem = next(_misuse(backend, engine, grammar, flag), None) or _read(
-                backend, engine, flag, result, read
+                backend, engine, flag, result, values
             )
         except ValueError as error:
             problem = BAD_VALUE.found(
@@ -90,6 +93,9 @@ def absorb(backend: Backend, engine: Engine, profile: Profile) -> Absorbed:
             )
         if problem:
             problems.append((flag, problem))
+        if not values and not (problem and problem.severity is Severity.ERROR):
+            result.others.append(flag)
+        read |= values
     for flags, problem in _bundled(problems):
         dropped = _dropping(backend, result.passed, *flags)
         result.findings.append(replace(problem, field=args_key(backend), set=dropped))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Decision, Request
 from kvserve.core.findings import Changes, Finding, Severity
-from kvserve.planning import devices, fit, general
+from kvserve.planning import devices, fit, general, unsized
 from kvserve.planning.cache_types import choose_types
 from kvserve.planning.context import choose_context, longest_context
 from kvserve.planning.facts import Facts
@@ -33,10 +33,12 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
         machine=machine,
         gpus=gpus,
         environment=facts.environment,
+        unsized=unsized.find_unsized(backend, absorbed.others),
     )
     (k, v), type_findings = choose_types(backend, request)
     decide = decider(backend, request, k, v)
-    context, context_findings = choose_context(request, decide)
+    sized = decider(backend, replace(request, unsized={}), k, v) if request.unsized else decide
+    context, context_findings = choose_context(request, decide, sized)
     decision, offload_findings = choose_offload(decide(context))
     longest = longest_context(request, decide) if thorough else None
 
@@ -57,6 +59,7 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
         *general.review_options(backend, request),
         *general.review_move(backend, profile),
         *by_release,
+        *unsized.review_unsized(backend, request),
         *context_findings,
         *offload_findings,
         *fit.review_fit(backend, decision, longest, replan if thorough else None),
@@ -64,6 +67,8 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
         *general.review_command(backend, facts.engine, absorbed.options),
         *general.review_engine(backend, facts),
     ]
+    doubted = unsized.doubted_codes(backend, request)
+    findings = [_softened(finding) if finding.code in doubted else finding for finding in findings]
     if thorough:
         findings = [with_reset(finding, profile, backend, replan) for finding in findings]
     plan = Plan(profile, backend, facts, decision, (), longest).with_findings(map(repaired, findings))
@@ -75,12 +80,13 @@ def decider(backend: Backend, request: Request, k: str, v: str) -> Callable[[int
 
     def decide(context: int) -> Decision:
         settings = backend.settle(resolved, context)
-        return Decision(resolved, settings, backend.memory(resolved, settings))
+        memory = backend.memory(resolved, settings)
+        return Decision(resolved, settings, unsized.with_unsized(backend, request, memory))
 
     return decide
 
 
 def _softened(finding: Finding) -> Finding:
-    """A rule of another release is no proof that this one fails."""
+    """A rule of another release, or on sizes that a flag changes, is no proof that it fails."""
     is_error = finding.severity is Severity.ERROR and finding.code != CLASH.code
     return replace(finding, severity=Severity.WARNING, unknown=True) if is_error else finding

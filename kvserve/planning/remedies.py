@@ -43,7 +43,8 @@ def find_remedies(
             plan = replan(step.changes)
             if passes(plan) and plan.memory.fits:
                 return step
-            if passes(plan) and plan.memory.is_tight and not decision.memory.is_tight:
+            may_fit = plan.memory.is_tight or (plan.memory.is_partly_unsized and plan.memory.fits is None)
+            if passes(plan) and may_fit and not decision.memory.is_tight:
                 possible = possible or step._replace(is_sure=False)
         return possible
 

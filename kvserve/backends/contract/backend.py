@@ -1,13 +1,13 @@
 """The contract between planning and an engine's package."""
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import ClassVar, Generic
 
-from kvserve.backends.contract.arguments import Catalogue, Grammar, Passed, load_catalogue
+from kvserve.backends.contract.arguments import Catalogue, Grammar, Passed, PassedFlag, load_catalogue
+from kvserve.backends.contract.effects import Effect, Kind, load_effects
 from kvserve.backends.contract.records import Decision, Engine, R, Request
 from kvserve.backends.contract.table import Flag, write_flags
 from kvserve.core.engines import ENGINES
@@ -38,6 +38,10 @@ class Backend(ABC, Generic[R]):
     """The cache fills a share of the memory, rather than being sized by the context."""
     table: ClassVar[Sequence[Flag]]
     rules: ClassVar[Sequence[Rule]]
+    unsized_rule: ClassVar[Rule]
+    """Its code for a passed flag that changes memory by an unknown amount."""
+    memory_rules: ClassVar[Sequence[Rule]] = ()
+    """Its own errors that rest on predicted sizes, and so are in doubt beside such a flag."""
     classes: ClassVar[Mapping[str, Sequence[str]]]
     """For 16bit, 8bit and 4bit: the exact types to try, best first."""
     unsupported: ClassVar[Mapping[str, str]]
@@ -68,8 +72,17 @@ class Backend(ABC, Generic[R]):
         )
 
     @property
+    def folder(self) -> Path:
+        return Path(__file__).parents[1] / ENGINES[self.name].package
+
+    @property
     def catalogue(self) -> Catalogue:
-        return load_catalogue(Path(sys.modules[type(self).__module__].__file__ or "").with_name("flags.json"))
+        return load_catalogue(self.folder / "flags.json")
+
+    def effect(self, flag: PassedFlag) -> Effect | None:
+        """What the flag does to memory. None where nobody has classified it."""
+        is_key = any(row.key and flag.is_called(row.name) for row in self.table)
+        return load_effects(self.folder / "effects.toml").of(flag) or (Effect(Kind.KEY) if is_key else None)
 
     def grammar(self, engine: Engine) -> Grammar:
         return engine.grammar or self.catalogue.grammar(engine.release)

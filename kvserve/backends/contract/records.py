@@ -7,6 +7,7 @@ from typing import Any, Generic
 from typing_extensions import TypeVar
 
 from kvserve.backends.contract.arguments import Grammar, Passed
+from kvserve.backends.contract.effects import Effect
 from kvserve.core.memory import Memory
 from kvserve.core.releases import Release
 from kvserve.core.settings import Settings
@@ -50,6 +51,8 @@ class Request:
     """The ones that this server uses on this machine; none is the CPU."""
     environment: frozenset[str] = frozenset()
     """Names of the variables that the engine would inherit."""
+    unsized: Mapping[Effect, str] = field(default_factory=dict)
+    """What passed flags do to memory beyond what is sized, each with its flag."""
 
     @property
     def release(self) -> Release:

@@ -77,9 +77,6 @@ def _review_placement(runtime: Runtime) -> Iterator[Finding]:
             fix="Remove parallel; gpus chooses the GPUs.",
             set={"parallel": None},
         )
-    for flag, effect in ((runtime.moves_weights, "moves weights"), (runtime.loads_more, "takes memory")):
-        if flag:
-            yield rules.MEMORY_UNCOUNTED.found(f"{flag} {effect} that kvserve cannot size.")
 
 
 def _review_sizes(runtime: Runtime, decision: Decision) -> Iterator[Finding]:

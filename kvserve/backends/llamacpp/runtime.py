@@ -38,8 +38,6 @@ class Runtime:
     maps_weights: bool = True
     moves_weights: str | None = None
     """A passed flag that takes an unknown part of the weights off the GPU."""
-    loads_more: str | None = None
-    """A passed flag that loads something of unknown size."""
 
     def since(self, text: str) -> bool:
         return self.release.at_least(text)

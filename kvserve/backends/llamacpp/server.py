@@ -23,10 +23,6 @@ FIRST_BUILDS = {
     "--kv-unified-per-slot": "1.0.0",
 }
 _MOVE_WEIGHTS = ("--override-tensor", "--cpu-moe", "--n-cpu-moe", "--n-cpu-ffn", "--rpc")
-_LOAD_MORE = (
-    *("--model-draft", "--hf-repo-draft", "--spec-type", "--mmproj", "--mmproj-url"),
-    *("--lora", "--lora-scaled", "--moe-cache-mib"),
-)
 
 
 def has_flag(request: Request, name: str) -> bool:
@@ -95,5 +91,4 @@ def server_runtime(request: Request) -> Runtime:
         reserves_logits=not inside.at_least("0.1.0"),
         maps_weights=not first_passed(request, "--no-mmap", "--mlock", "--load-mode"),
         moves_weights=first_passed(request, *_MOVE_WEIGHTS),
-        loads_more=first_passed(request, *_LOAD_MORE),
     )

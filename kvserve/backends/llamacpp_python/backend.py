@@ -66,7 +66,6 @@ class LlamaCppPython(LlamaEngine):
             maps_weights=flags.is_true(passed, "--use_mmap", True)
             and not flags.is_true(passed, "--use_mlock", False),
             moves_weights=runtime.first_passed(request, "--rpc_servers"),
-            loads_more=runtime.first_passed(request, "--clip_model_path", "--lora_path"),
         )
 
     def settle(self, resolved: Resolved, context: int) -> Settings:

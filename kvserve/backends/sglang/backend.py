@@ -30,6 +30,8 @@ class Sglang(Backend[Resolved]):
     splits_by_layer = False
     fills_share = True
     table = TABLE
+    unsized_rule = rules.NOT_MODELLED
+    memory_rules = (rules.OFFLOAD_SMALL, rules.NO_HEADROOM)
     rules = rules_in(rules)
     classes = cache_types.CLASSES
     unsupported: ClassVar = {

@@ -26,16 +26,6 @@ _BLOCK_SIZE, _OFFLOAD, _SCALES = "kv_cache.block_size", "kv_cache.offload", "kv_
 _STATE_INTERVAL = 256
 _LOAD_SCALES = "llama llama4 mistral ministral ministral3 phi3 internlm3 qwen2 qwen3 mimo glm4 opt apertus"
 _BALANCE_CHECK = "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"
-_NOT_MODELLED = {
-    "--config": "may hold settings that the check does not see",
-    "--speculative-algorithm": "takes memory for a draft model and its cache",
-    "--enable-unified-memory": "divides the cache in another way",
-    "--enable-hisparse": "keeps part of the cache on the host",
-    "--enable-lora": "takes memory for adapters",
-    "--lora-paths": "takes memory for adapters",
-    "--dcp-size": "splits the cache over GPUs",
-    "--disaggregation-mode": "changes the pools and the reserve",
-}
 _COUNTS = ("--context-length", "--max-total-tokens", "--chunked-prefill-size")
 _SUCCESSORS = {
     "--disable-cuda-graph": ("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"),
@@ -294,12 +284,9 @@ def _passed_flags(request: Request, kernels: Kernels) -> Iterator[Finding]:
                 fix=f"Write {number}.",
                 set={passed.ARGS_KEY: [*request.passed.words_without(given), name, str(number)]},
             )
-    for name, effect in _NOT_MODELLED.items():
-        if flag := request.passed.last(name):
-            is_unread = name == "--config" and flag.words[0] != name
-            message = f"SGLang ignores {flag.words[0]}." if is_unread else f"{name} {effect}."
-            fix = "Move its settings into the profile." if name == "--config" else "Leave room, and try it."
-            yield rules.NOT_MODELLED.found(message, field=passed.ARGS_KEY, fix=fix)
+    if (flag := request.passed.last("--config")) and flag.words[0] != flag.name:
+        fix = "Move its settings into the profile."
+        yield rules.NOT_MODELLED.found(f"SGLang ignores {flag.words[0]}.", field=passed.ARGS_KEY, fix=fix)
 
 
 def _variables(request: Request) -> Iterator[Finding]:

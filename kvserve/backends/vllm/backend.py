@@ -49,6 +49,8 @@ class Vllm(Backend[Resolved]):
     splits_by_layer = False
     fills_share = True
     table = TABLE
+    unsized_rule = rules.NOT_COUNTED
+    memory_rules = (rules.OVERRUN, rules.STATE_BLOCKS)
     rules = rules_in(rules)
     classes: ClassVar = {
         "16bit": ("bf16", "f16"),

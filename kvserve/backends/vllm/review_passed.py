@@ -32,14 +32,6 @@ _FLAG_RELEASES = {
     "--enable-extensible-kv-cache": Releases("0.34"),
 }
 """flags.json has six releases. Between two of them, it lets the flags of both pass."""
-_NOT_COUNTED = {
-    "--config": "can set what the check does not see",
-    "--speculative-config": "takes memory that the check does not count",
-    "--enable-lora": "takes memory that the check does not count",
-    "--decode-context-parallel-size": "splits the cache, which the check does not count",
-    "--disable-sliding-window": "lowers the model's limit to its window",
-    "--hf-config-path": "replaces the config that was checked",
-}
 _OTHER_BACKENDS = (
     *("ROCM_", "XPU_", "CPU_", "AMX_", "IPEX", "PALLAS", "TORCH_SDPA", "TREE_ATTN", "NO_ATTENTION", "CUSTOM"),
     *(
@@ -79,11 +71,6 @@ def review_passed(request: Request) -> Iterator[Finding]:
     yield from _review_copies(request)
     yield from _review_flag_releases(request)
     passed = request.passed
-    for name, effect in _NOT_COUNTED.items():
-        if passed.is_on(name) or any(flag.name.startswith(f"{name}.") for flag in passed):
-            yield rules.NOT_COUNTED.found(f"{name} {effect}.", field=ARGS)
-    if passed.last("--hf-overrides") and not request.options.model.rope_scaling:
-        yield rules.NOT_COUNTED.found("--hf-overrides changes the config that was checked.", field=ARGS)
     if passed.last("--api-key"):
         fix = "Put the key in a variable, and name that in server.api_key_env."
         yield rules.KEY_IN_ARGS.found(
