@@ -5,14 +5,24 @@ from kvserve.backends.shared import cuda_tools
 from kvserve.core.engines import BACKENDS
 from kvserve.core.findings import Rule, rules_in
 from kvserve.export import findings as export_findings
-from kvserve.planning import cache_types, context, devices, fit, general, offload, passed_args
+from kvserve.planning import (
+    builds,
+    cache_types,
+    context,
+    devices,
+    fit,
+    general,
+    offload,
+    passed_args,
+    workers,
+)
 
 
 def rules_by_owner() -> dict[str, tuple[Rule, ...]]:
     """A rule that two engines share stands under the first."""
     owners = {
         "Every engine": rules_in(
-            general, cache_types, context, fit, offload, devices, cuda_tools, passed_args
+            general, cache_types, context, fit, offload, workers, builds, devices, cuda_tools, passed_args
         )
     }
     for backend in map(get_backend, BACKENDS):

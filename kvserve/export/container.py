@@ -143,11 +143,15 @@ def _entry(launch: Launch, preset: frozenset[str], length: int) -> tuple[tuple[s
 
 
 def _gpu_count(plan: Plan) -> int:
-    request, split = plan.decision.request, plan.decision.options.parallel
-    copies = images_of(plan.backend).copies(request)
-    if copies > 1 and request.gpus:
-        return max(len(request.gpus), split.tensor * split.pipeline * copies // split.nodes)
-    return len(request.gpus)
+    request, split, workers = (
+        plan.decision.request,
+        plan.decision.options.parallel,
+        plan.decision.request.workers,
+    )
+    if not request.gpus or not request.passed.last(*workers.flags):
+        return len(request.gpus)
+    count = max(len(request.gpus), split.tensor * split.pipeline * workers.copies // split.nodes)
+    return workers.first + (count - 1) * workers.step + 1
 
 
 def _gpu_ids(request: Request, count: int) -> tuple[str, ...]:

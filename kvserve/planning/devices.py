@@ -1,8 +1,8 @@
-"""Which GPUs a server uses, and what is wrong with them whatever the engine."""
+"""What is wrong with a server's GPUs or their driver, whatever the engine."""
 
 from collections.abc import Iterator
 
-from kvserve.backends.contract.backend import Backend, gpu_named, listed_gpus
+from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Request
 from kvserve.backends.shared.cuda_tools import COMPATIBILITY_SWITCH, tools_of
 from kvserve.core.findings import Finding, Rule, Severity
@@ -11,51 +11,6 @@ from kvserve.hardware.machine import Gpu, Machine
 from kvserve.hardware.visibility import BUS_ORDER, ORDER, chooser_of, seen_under
 from kvserve.profile.schema import Options
 
-GPU_NOT_FOUND = Rule(
-    "gpu-not-found",
-    Severity.ERROR,
-    "The profile names a GPU that is not there",
-    "`gpus` counts from 0 among the GPUs that CUDA_VISIBLE_DEVICES leaves visible, or names them by UUID. "
-    "The variable in the profile's `env` replaces that of the shell.",
-)
-TOO_FEW_GPUS = Rule(
-    "too-few-gpus",
-    Severity.ERROR,
-    "The split needs more GPUs",
-    "Each machine runs tensor x pipeline / nodes workers, and each worker needs a GPU of its own.",
-)
-UNEVEN_NODES = Rule(
-    "nodes-uneven",
-    Severity.ERROR,
-    "The workers do not divide over the nodes",
-    "tensor x pipeline must be a multiple of `parallel.nodes`, since every machine runs as many workers.",
-)
-UNUSED_GPUS = Rule(
-    "gpus-unused",
-    Severity.WARNING,
-    "Some listed GPUs stay idle",
-    "vLLM and SGLang use tensor x pipeline GPUs, however many are listed.",
-)
-HEADS_DO_NOT_DIVIDE = Rule(
-    "tensor-parallel-heads",
-    Severity.ERROR,
-    "The heads do not divide over the GPUs",
-    "Tensor parallelism gives each GPU an equal share of the query heads. The K/V heads must divide by the "
-    "size too, or the size by them, in which case they are copied. Pipeline parallelism has no such limit.",
-    "vLLM 0.35 config/model.py and layers/linear.py; SGLang 1.0.1 models/llama.py",
-)
-MORE_STAGES_THAN_LAYERS = Rule(
-    "pipeline-stages",
-    Severity.ERROR,
-    "More stages than layers",
-    "Each pipeline stage needs a layer.",
-)
-MIXED_GPUS = Rule(
-    "mixed-gpus",
-    Severity.WARNING,
-    "The GPUs differ",
-    "Workers get equal shares, so the smallest GPU sets the cache of all, and the oldest one the kernels.",
-)
 MIG_SPLIT = Rule(
     "mig-split",
     Severity.ERROR,
@@ -138,68 +93,14 @@ def apply_variables(options: Options, machine: Machine) -> tuple[Options, Machin
     return options.model_copy(update={"env": kept}), seen_under(machine, options.env)
 
 
-def select_gpus(
-    backend: Backend, options: Options, machine: Machine
-) -> tuple[tuple[Gpu, ...], list[Finding]]:
-    findings = []
-    listed = listed_gpus(options, machine)
-    if absent := [str(entry) for entry in options.gpus or () if gpu_named(entry, machine) is None]:
-        message = f"GPU {', '.join(absent)} is not among the {len(listed)} visible here."
-        fix = "Leave gpus out to take the visible ones."
-        findings.append(GPU_NOT_FOUND.found(message, field="gpus", fix=fix, set={"gpus": None}))
-    if backend.splits_by_layer:
-        return listed, findings
-    return listed[: _workers_here(options)], findings + list(_count_findings(options, listed, machine))
-
-
-def _workers_here(options: Options) -> int:
-    return max(1, options.parallel.tensor * options.parallel.pipeline // options.parallel.nodes)
-
-
-def _count_findings(options: Options, listed: tuple[Gpu, ...], machine: Machine) -> Iterator[Finding]:
-    split, needed = options.parallel, _workers_here(options)
-    if split.tensor * split.pipeline % split.nodes:
-        yield UNEVEN_NODES.found(
-            f"{split.tensor} x {split.pipeline} workers do not divide over {split.nodes} nodes.",
-            field="parallel.nodes",
-            fix="Give each node one pipeline stage.",
-            set={"parallel.pipeline": split.nodes},
-        )
-    elif listed and len(listed) < needed:
-        smaller = {"parallel.tensor": len(listed), "parallel.pipeline": split.nodes}
-        has_more = len(machine.gpus) >= needed
-        yield TOO_FEW_GPUS.found(
-            f"The split needs {needed} GPUs on this machine, and has {len(listed)}.",
-            field="parallel",
-            fix="Leave gpus out." if has_more else "Split it over the GPUs that are there.",
-            set={"gpus": None} if has_more else smaller,
-        )
-    elif options.gpus and len(listed) > needed:
-        yield UNUSED_GPUS.found(
-            f"{len(listed)} GPUs are listed, and the split uses {needed}.",
-            field="gpus",
-            fix="Raise parallel.tensor, or list fewer.",
-            set={"gpus": list(options.gpus[:needed])},
-        )
-
-
-def divides_heads(request: Request, size: int) -> bool:
-    return all(
-        attention.heads % size == 0 and max(attention.kv_heads, size) % min(attention.kv_heads, size) == 0
-        for attention in request.model.attentions
-    )
-
-
 def review_devices(backend: Backend, request: Request) -> Iterator[Finding]:
     machine, gpus = request.machine, request.gpus
-    if not backend.splits_by_layer:
-        yield from _review_split(request)
     if machine.gpu_fault and request.options.gpus != ():
         yield DRIVER_FAULT.found(f"{machine.gpu_fault}.", fix="See what nvidia-smi says.")
     if not gpus:
         return
-    if gpus[0].vendor != "nvidia":
-        yield OTHER_VENDOR.found(f"kvserve has no kernel or overhead rules for {gpus[0].name}.")
+    if other := next((gpu for gpu in gpus if gpu.vendor != "nvidia"), None):
+        yield OTHER_VENDOR.found(f"kvserve has no kernel or overhead rules for {other.name}.")
     else:
         yield from _review_driver(backend, request)
         yield from _review_generations(backend, request)
@@ -279,31 +180,3 @@ def describe_holders(gpu: Gpu) -> str:
         + (format_size(holder.used_bytes) if holder.used_bytes else "an unknown amount")
         for holder in largest
     )
-
-
-def _review_split(request: Request) -> Iterator[Finding]:
-    split, model = request.options.parallel, request.model
-    if not divides_heads(request, split.tensor):
-        size = next(size for size in range(split.tensor, 0, -1) if divides_heads(request, size))
-        whole = next(n for n in range(size, 0, -1) if split.tensor % n == 0 and divides_heads(request, n))
-        attention = model.attentions[0]
-        yield HEADS_DO_NOT_DIVIDE.found(
-            f"{attention.heads} query heads and {attention.kv_heads} K/V heads do not divide over "
-            f"{split.tensor} GPUs.",
-            field="parallel.tensor",
-            fix=f"Use tensor {size}; or, to keep every GPU in use, tensor {whole} with pipeline "
-            f"{split.pipeline * split.tensor // whole}.",
-            set={"parallel.tensor": size},
-        )
-    if 0 < len(model.layers) < split.pipeline:
-        yield MORE_STAGES_THAN_LAYERS.found(
-            f"{len(model.layers)} layers cannot fill {split.pipeline} stages.",
-            field="parallel.pipeline",
-            fix="Use one stage.",
-            set={"parallel.pipeline": 1, "parallel.nodes": 1},
-        )
-    if len({(gpu.name, gpu.capability) for gpu in request.gpus}) > 1:
-        names = " and ".join(dict.fromkeys(gpu.name for gpu in request.gpus))
-        yield MIXED_GPUS.found(
-            f"The model is split over {names}.", field="gpus", fix="List equal GPUs in gpus."
-        )

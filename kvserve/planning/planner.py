@@ -6,7 +6,7 @@ from dataclasses import replace
 from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Decision, Request
 from kvserve.core.findings import Changes, Finding, Severity
-from kvserve.planning import devices, fit, general, unsized
+from kvserve.planning import builds, devices, fit, general, unsized
 from kvserve.planning.cache_types import choose_types
 from kvserve.planning.context import choose_context, longest_context
 from kvserve.planning.facts import Facts
@@ -14,6 +14,7 @@ from kvserve.planning.offload import choose_offload
 from kvserve.planning.passed_args import CLASH, absorb
 from kvserve.planning.plan import Plan
 from kvserve.planning.resets import with_reset
+from kvserve.planning.workers import review_workers, select_gpus
 from kvserve.profile.loading import Profile
 
 
@@ -21,9 +22,8 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
     """`thorough` also searches for the longest context, and for changes that would make it fit."""
     absorbed = absorb(backend, facts.engine, profile)
     absorbed.options, machine = devices.apply_variables(absorbed.options, facts.machine)
-    gpus, gpu_findings = devices.select_gpus(backend, absorbed.options, machine)
-    if backend.splits_by_layer and facts.engine.accelerator == "cpu":
-        gpus = ()
+    workers = backend.workers(absorbed.options, absorbed.passed)
+    gpus = select_gpus(backend, absorbed.options, workers, machine)
     request = Request(
         options=absorbed.options,
         passed=absorbed.passed,
@@ -31,9 +31,10 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
         model=facts.conversion.model if facts.conversion else facts.model.model,
         source=facts.model.source,
         machine=machine,
-        gpus=gpus,
+        gpus=builds.usable_gpus(backend, facts.engine, gpus),
         environment=facts.environment,
         unsized=unsized.find_unsized(backend, absorbed.others),
+        workers=workers,
     )
     (k, v), type_findings = choose_types(backend, request)
     decide = decider(backend, request, k, v)
@@ -49,12 +50,17 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
         changed = profile.with_changes(absorbed.completed(changes, backend))
         return make_plan(changed, backend, facts, thorough=False)
 
-    by_release = [*absorbed.findings, *type_findings, *backend.review(decision)]
+    by_release = [
+        *absorbed.findings,
+        *type_findings,
+        *builds.review_build(backend, request),
+        *backend.review(decision),
+    ]
     if not facts.engine.release_is_known or facts.engine.release < backend.oldest:
         by_release = [_softened(finding) for finding in by_release]
     findings = [
         *general.review_model(backend, facts),
-        *gpu_findings,
+        *review_workers(backend, request),
         *devices.review_devices(backend, request),
         *general.review_options(backend, request),
         *general.review_move(backend, profile),

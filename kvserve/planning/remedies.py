@@ -8,8 +8,8 @@ from kvserve.backends.contract.records import Decision
 from kvserve.core.findings import Changes
 from kvserve.core.names import NOMINAL_BITS
 from kvserve.planning.cache_types import changes_for, describe_pair, pair_bits, precision_ladder
-from kvserve.planning.devices import divides_heads
 from kvserve.planning.plan import Plan
+from kvserve.planning.workers import divides_heads
 
 Replan = Callable[[Changes], Plan]
 

@@ -13,10 +13,10 @@ from kvserve.model.shape import shape_of
 from kvserve.planning.api import candidate_backends
 from kvserve.planning.cache_types import Pair, describe_pair, precision_ladder
 from kvserve.planning.context import AUTO_CONTEXT
-from kvserve.planning.devices import divides_heads
 from kvserve.planning.facts import Gatherer
 from kvserve.planning.plan import Plan
 from kvserve.planning.planner import make_plan
+from kvserve.planning.workers import divides_heads
 from kvserve.profile.loading import Profile
 from kvserve.profile.schema import ENGINE_KEYS, FORMAT_VERSION
 

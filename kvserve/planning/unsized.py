@@ -9,14 +9,14 @@ from kvserve.backends.contract.effects import Effect, Kind
 from kvserve.backends.contract.records import Request
 from kvserve.core.findings import Finding
 from kvserve.core.memory import Memory, Place, Role
-from kvserve.planning import devices, fit, general
+from kvserve.planning import fit, general, workers
 
 _NOT_CLASSIFIED = Effect(Kind.CHANGES, "is new to kvserve, and may change the memory")
 _MAY_FREE = {Kind.FREES, Kind.CHANGES, Kind.REDEFINES}
 _REST_ON_THE_MODEL = (
     general.CONTEXT_ABOVE_LIMIT,
-    devices.HEADS_DO_NOT_DIVIDE,
-    devices.MORE_STAGES_THAN_LAYERS,
+    workers.HEADS_DO_NOT_DIVIDE,
+    workers.MORE_STAGES_THAN_LAYERS,
 )
 
 

@@ -8,7 +8,7 @@ from typing import ClassVar, Generic
 
 from kvserve.backends.contract.arguments import Catalogue, Grammar, Passed, PassedFlag, load_catalogue
 from kvserve.backends.contract.effects import Effect, Kind, load_effects
-from kvserve.backends.contract.records import Decision, Engine, R, Request
+from kvserve.backends.contract.records import Decision, Engine, R, Request, Workers
 from kvserve.backends.contract.table import Flag, write_flags
 from kvserve.core.engines import ENGINES
 from kvserve.core.findings import Finding, Rule
@@ -32,6 +32,7 @@ class Backend(ABC, Generic[R]):
     command: ClassVar[tuple[str, ...]]
     """What starts the server where the engine is on PATH."""
     install_advice: ClassVar[str]
+    gpu_build_advice: ClassVar[str] = "Install a build for this GPU"
     splits_by_layer: ClassVar[bool]
     """One process spreads the layers over all GPUs that it sees, rather than one worker on each GPU."""
     fills_share: ClassVar[bool]
@@ -40,6 +41,9 @@ class Backend(ABC, Generic[R]):
     rules: ClassVar[Sequence[Rule]]
     unsized_rule: ClassVar[Rule]
     """Its code for a passed flag that changes memory by an unknown amount."""
+    wrong_build_rule: ClassVar[Rule | None] = None
+    copies_rule: ClassVar[Rule | None] = None
+    """Its own codes for two of planning's checks, where it has any."""
     memory_rules: ClassVar[Sequence[Rule]] = ()
     """Its own errors that rest on predicted sizes, and so are in doubt beside such a flag."""
     classes: ClassVar[Mapping[str, Sequence[str]]]
@@ -90,6 +94,9 @@ class Backend(ABC, Generic[R]):
     def combine(self, read: dict[str, object], passed: Passed, concurrency: int) -> dict[str, object]:
         """Correct the values that the table read flag by flag, where flags depend on each other."""
         return read
+
+    def workers(self, options: Options, passed: Passed) -> Workers:
+        return Workers()
 
     @abstractmethod
     def cache_types(self, request: Request) -> Sequence[str]:
@@ -146,20 +153,22 @@ def gpu_named(entry: int | str, machine: Machine) -> Gpu | None:
 
 
 def listed_gpus(options: Options, machine: Machine) -> tuple[Gpu, ...]:
-    """Those that the profile allows. Data parallelism reaches beyond the ones that a plan is made for."""
+    """Those that the profile allows."""
     named = [gpu_named(entry, machine) for entry in options.gpus or ()]
     is_valid = options.gpus is not None and None not in named
     return tuple(dict.fromkeys(filter(None, named))) if is_valid else machine.gpus
 
 
-def device_environment(request: Request, *, all_listed: bool = False) -> dict[str, str]:
-    """Pin the engine to the GPUs that were planned for, or to all that the profile allows."""
+def device_environment(request: Request) -> dict[str, str]:
+    """Pin the engine to the GPUs that were planned for, or to all that its own flags choose among."""
     machine, chooser = request.machine, chooser_of(request.machine)
     if not request.gpus:
         return {"CUDA_VISIBLE_DEVICES": ""} if machine.gpus or machine.cards or not machine.is_local else {}
     is_alone = request.options.gpus is None and machine.choice is None and len(machine.gpus) == 1
     if chooser is None or is_alone:
         return {}
-    gpus = listed_gpus(request.options, machine) if all_listed else request.gpus
+    workers = request.workers
+    chooses = workers.may_be_elsewhere or workers.first or workers.step > 1
+    gpus = listed_gpus(request.options, machine) if chooses else request.gpus
     pin = {chooser: ",".join(gpu.selector for gpu in gpus)}
     return pin | {ORDER: BUS_ORDER} if gpus[0].vendor == "nvidia" else pin

@@ -38,8 +38,6 @@ class Images:
     cache_folder: str = "/root/.cache/huggingface"
     can_download: bool = True
     shared_memory: Callable[[Request], int] = lambda _: GIB
-    copies: Callable[[Request], int] = lambda _: 1
-    """How many times the engine repeats the tensor x pipeline split, each on GPUs of its own."""
     variables: frozenset[str] = frozenset()
     """Variables that the images set, and that would beat the flags."""
     tags: Mapping[str, str] = field(default_factory=dict)

@@ -39,6 +39,23 @@ class Engine:
 
 
 @dataclass(frozen=True)
+class Workers:
+    """How passed flags spread an engine's workers over the GPUs, beyond tensor x pipeline."""
+
+    copies: int = 1
+    """Of the whole split, over all machines."""
+    may_be_elsewhere: bool = False
+    """Flags place the copies in a way of their own, so not all need be on this machine."""
+    first: int = 0
+    step: int = 1
+    """Among the visible GPUs."""
+    flags: tuple[str, ...] = ()
+    """Those that can ask for more GPUs."""
+    groups: Mapping[str, int] = field(default_factory=dict)
+    """Flags that divide the tensor-parallel GPUs into so many groups."""
+
+
+@dataclass(frozen=True)
 class Request:
     options: Options
     """With the values of passed-through args applied, as if the profile had set them."""
@@ -53,6 +70,7 @@ class Request:
     """Names of the variables that the engine would inherit."""
     unsized: Mapping[Effect, str] = field(default_factory=dict)
     """What passed flags do to memory beyond what is sized, each with its flag."""
+    workers: Workers = field(default_factory=Workers)
 
     @property
     def release(self) -> Release:

@@ -19,8 +19,6 @@ from kvserve.core.launch import Launch
 from kvserve.core.releases import ALL_RELEASES, release
 from kvserve.profile.schema import Options
 
-_GPU_BUILD_ADVICE = "Install a GPU build of llama.cpp, such as conda-forge's CUDA build"
-
 
 class LlamaCpp(LlamaEngine):
     name = "llamacpp"
@@ -29,6 +27,7 @@ class LlamaCpp(LlamaEngine):
     newest = release("1.0.0")
     command: ClassVar[tuple[str, ...]] = ("llama-server",)
     install_advice = "Install llama.cpp from conda-forge or Homebrew"
+    gpu_build_advice = "Install a GPU build of llama.cpp, such as conda-forge's CUDA build"
     table = flags.TABLE
 
     def find(self, options: Options) -> Engine | None:
@@ -45,7 +44,7 @@ class LlamaCpp(LlamaEngine):
 
     def review(self, decision: Decision) -> Iterable[Finding]:
         runtime = self.runtime(decision.request)
-        yield from review_engine(runtime, decision, self.name, _GPU_BUILD_ADVICE)
+        yield from review_engine(runtime, decision, self.name)
         yield from server_review.review_server(runtime, decision)
 
     def launch(self, decision: Decision) -> Launch:

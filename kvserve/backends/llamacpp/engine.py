@@ -17,6 +17,7 @@ from kvserve.core.settings import Settings
 class LlamaEngine(Backend[Resolved]):
     splits_by_layer = True
     fills_share = False
+    wrong_build_rule = rules.CPU_BUILD
     unsized_rule = rules.MEMORY_UNCOUNTED
     rules = rules_in(rules)
     classes: ClassVar = {"16bit": ("f16",), "8bit": ("q8_0", "fp8_e4m3"), "4bit": ("q4_0",)}

@@ -10,9 +10,7 @@ from kvserve.core.findings import Finding, Severity
 from kvserve.core.units import format_size
 
 
-def review_engine(
-    runtime: Runtime, decision: Decision, name: str, gpu_build_advice: str
-) -> Iterator[Finding]:
+def review_engine(runtime: Runtime, decision: Decision, name: str) -> Iterator[Finding]:
     """`name` is the backend's."""
     if runtime.split_mode == "tensor" and decision.settings.flash_attention is False:
         passed = runtime.request.passed
@@ -24,23 +22,15 @@ def review_engine(
             set={f"backends.{name}.args": passed.words_without(*modes)},
         )
     yield from attention.review(runtime, decision.settings)
-    yield from _review_build(runtime, gpu_build_advice)
+    yield from _review_build(runtime)
     yield from _review_placement(runtime)
     yield from _review_sizes(runtime, decision)
     yield from _review_source(runtime)
 
 
-def _review_build(runtime: Runtime, advice: str) -> Iterator[Finding]:
+def _review_build(runtime: Runtime) -> Iterator[Finding]:
     request = runtime.request
-    engine, options, present = request.engine, request.options, request.machine.gpus
-    if engine.accelerator == "cpu" and present and options.gpus != () and options.gpu_layers != 0:
-        cause = "finds no CUDA device" if "cuda_pairs" in engine.traits else "has no support for the GPU"
-        yield rules.CPU_BUILD.found(
-            f"This build {cause}, so the model runs on the CPU and not on the {present[0].name}.",
-            field="gpus",
-            fix=f"{advice}, or ask for the CPU.",
-            set={"gpus": "none"},
-        )
+    engine, present = request.engine, request.machine.gpus
     if (
         runtime.accelerator == "vulkan"
         and len(request.gpus) < len(present)

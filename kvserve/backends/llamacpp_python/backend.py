@@ -20,7 +20,6 @@ from kvserve.profile.schema import Options
 
 _BEAT_THE_FLAGS = {"CONFIG_FILE", "HOST", "PORT"}
 _SPLIT_MODES = {0: "none", 2: "row", 3: "tensor"}
-_GPU_BUILD_ADVICE = "Reinstall llama-cpp-python with CMAKE_ARGS=-DGGML_CUDA=on"
 
 
 class LlamaCppPython(LlamaEngine):
@@ -30,6 +29,7 @@ class LlamaCppPython(LlamaEngine):
     newest = release("0.3.38")
     command = ("python3", *package.MODULE)
     install_advice = "Install kvserve's llamacpp extra"
+    gpu_build_advice = "Reinstall llama-cpp-python with CMAKE_ARGS=-DGGML_CUDA=on"
     table = flags.TABLE
     unsupported: ClassVar = {
         **LlamaEngine.unsupported,
@@ -83,7 +83,7 @@ class LlamaCppPython(LlamaEngine):
 
     def review(self, decision: Decision) -> Iterable[Finding]:
         request, options = decision.request, decision.options
-        yield from review_engine(self.runtime(request), decision, self.name, _GPU_BUILD_ADVICE)
+        yield from review_engine(self.runtime(request), decision, self.name)
         if cache.window_of(request.model) and not options.kv_cache.full_window:
             yield rules.WINDOW_ALWAYS_FULL.found(
                 "Sliding-window layers take as much memory as full ones here.",

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from kvserve.backends.contract.arguments import Passed
 from kvserve.backends.contract.backend import Backend
-from kvserve.backends.contract.records import Decision, Engine, Request, Resolved
+from kvserve.backends.contract.records import Decision, Engine, Request, Resolved, Workers
 from kvserve.backends.sglang import cache_types, environment, limits, rules
 from kvserve.backends.sglang.attention import PLAIN, choose_kernels
 from kvserve.backends.sglang.flags import KEY_FILE, TABLE
@@ -56,6 +56,14 @@ class Sglang(Backend[Resolved]):
             workers = max(1, (tensor or 1) * (pipeline or 1) // (nodes or 1))
             combined |= {"kv_cache.offload": f"{each * workers}GB"} if each else {}
         return combined
+
+    def workers(self, options: Options, passed: Passed) -> Workers:
+        flags, grouping = ("--dp-size", "--base-gpu-id", "--gpu-id-step"), ["--attn-dp-size", "--ep-size"]
+        copies, first, step = (max(0, passed.number(name) or 0) for name in flags)
+        if passed.is_on("--enable-dp-attention"):
+            copies, grouping = 1, ["--dp-size", *grouping]
+        groups = {name: size for name in grouping if (size := passed.number(name) or 0) > 1}
+        return Workers(copies or 1, first=first, step=step or 1, flags=flags, groups=groups)
 
     def cache_types(self, request: Request) -> Sequence[str]:
         return (cache_types.plain_type(request), *cache_types.quantized_types(request))

@@ -28,7 +28,6 @@ REMOVED = (
 )
 """Those of general use, among the many that 1.0 stops on."""
 
-_OWN_GPU_CHOICE = ("--dp-size", "--base-gpu-id", "--gpu-id-step")
 _REACHED_FROM_OUTSIDE = ("--dist-init-addr", "--disaggregation-mode", "--hicache-storage-backend")
 
 
@@ -43,7 +42,7 @@ def cleared(request: Request) -> tuple[str, ...]:
 
 def variables(decision: Decision) -> dict[str, str]:
     request = decision.request
-    found = device_environment(request, all_listed=bool(request.passed.last(*_OWN_GPU_CHOICE)))
+    found = device_environment(request)
     if _is_beyond_config(decision):
         found["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"
     is_amd = bool(request.gpus) and request.gpus[0].vendor == "amd"

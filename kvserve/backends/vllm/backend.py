@@ -11,7 +11,7 @@ from typing import ClassVar
 
 from kvserve.backends.contract.arguments import Grammar, KnownFlag, Passed
 from kvserve.backends.contract.backend import Backend, device_environment
-from kvserve.backends.contract.records import Decision, Engine, Request, Resolved
+from kvserve.backends.contract.records import Decision, Engine, Request, Resolved, Workers
 from kvserve.backends.shared import hf_engine
 from kvserve.backends.vllm import choices, kernels, memory, refusals, rules
 from kvserve.backends.vllm.flags import TABLE
@@ -50,6 +50,8 @@ class Vllm(Backend[Resolved]):
     fills_share = True
     table = TABLE
     unsized_rule = rules.NOT_COUNTED
+    wrong_build_rule = rules.WRONG_BUILD
+    copies_rule = rules.DATA_PARALLEL
     memory_rules = (rules.OVERRUN, rules.STATE_BLOCKS)
     rules = rules_in(rules)
     classes: ClassVar = {
@@ -79,6 +81,13 @@ class Vllm(Backend[Resolved]):
             if switch and switch.is_negated and "chunked_prefill" in read
             else read
         )
+
+    def workers(self, options: Options, passed: Passed) -> Workers:
+        name = "--data-parallel-size"
+        is_placed = any(
+            flag.name.startswith("--data-parallel-") and not flag.is_called(name) for flag in passed
+        )
+        return Workers(max(1, passed.number(name) or 1), is_placed, flags=(name,))
 
     def cache_types(self, request: Request) -> Sequence[str]:
         return (choices.model_dtype(request), *choices.quantized_types(request))
@@ -125,7 +134,7 @@ class Vllm(Backend[Resolved]):
 
     def launch(self, decision: Decision) -> Launch:
         request, key = decision.request, decision.options.server.api_key_env
-        env = device_environment(request, all_listed=choices.data_parallel(request) > 1)
+        env = device_environment(request)
         if memory.sizes_cpu_cache_by_variable(request) and decision.cache_size:
             env[CPU_CACHE_VARIABLE] = str(ceil_div(decision.cache_size, GIB))
         return Launch(

@@ -286,10 +286,6 @@ def batch_limits(request: Request, context: int) -> Batch:
     return Batch(chunk or max(min(max(default.tokens, whole), requests * context), requests), requests)
 
 
-def data_parallel(request: Request) -> int:
-    return max(1, request.passed.number("--data-parallel-size") or 1)
-
-
 def is_eager(request: Request) -> bool:
     level = request.passed.last("--optimization-level", "-O", "-O0")
     return request.passed.is_on("--enforce-eager") or bool(level and (level.value or level.name[2:]) == "0")

@@ -1,7 +1,7 @@
 """vLLM's images (its docker/Dockerfile and docs/deployment/docker.md)."""
 
 from kvserve.backends.contract.container import Images, Variant
-from kvserve.backends.vllm.choices import data_parallel, offload_bytes
+from kvserve.backends.vllm.choices import offload_bytes
 from kvserve.core.releases import Releases
 from kvserve.core.units import GIB
 
@@ -14,5 +14,4 @@ IMAGES = Images(
     command=("vllm", "serve"),
     # The workers talk through /dev/shm, and newer releases keep the offloaded cache there too.
     shared_memory=lambda request: 16 * GIB + offload_bytes(request),
-    copies=data_parallel,
 )

@@ -63,7 +63,7 @@ def weights(request: Request) -> Span | None:
         size = _scaled(size, 0.95, 0.98, 1)
     if not request.gpus:
         return size
-    if model.experts and (copies := choices.data_parallel(request)) > 1:
+    if model.experts and (copies := request.workers.copies) > 1:
         size = _scaled(size, 1 / copies, 0.97 / copies + 0.03, 0.85 / copies + 0.15)
     if split.pipeline > 1:
         layers = max(len(model.layers), split.pipeline)

@@ -57,12 +57,8 @@ def _review_compiler(decision: Decision) -> Iterator[Finding]:
 def _review_accelerator(request: Request) -> Iterator[Finding]:
     built_for, on_cpu = request.engine.accelerator, {"gpus": "none"}
     if request.gpus:
-        if built_for == "cpu":
-            message = "This is vLLM's CPU build, which uses no GPU."
-            yield rules.WRONG_BUILD.found(
-                message, field="gpus", fix="Install a GPU build, or use the CPU.", set=on_cpu
-            )
-    elif built_for not in (None, "cpu"):
+        return
+    if built_for not in (None, "cpu"):
         has_gpu = bool(request.machine.gpus)
         yield rules.WRONG_BUILD.found(
             f"This vLLM is built for {built_for.upper()}, and cannot run on the CPU.",

@@ -68,7 +68,6 @@ def neutralised(request: Request) -> dict[str, str]:
 def review_passed(request: Request) -> Iterator[Finding]:
     yield from _review_variables(request)
     yield from _review_backend_name(request)
-    yield from _review_copies(request)
     yield from _review_flag_releases(request)
     passed = request.passed
     if passed.last("--api-key"):
@@ -143,19 +142,3 @@ def _review_backend_name(request: Request) -> Iterator[Finding]:
         yield rules.IGNORED.found(message, field=field, fix=fix, set=unforcing(request))
     elif name not in kernels.KERNELS and choices.capabilities(request):
         yield rules.BACKEND_UNKNOWN.found(f"kvserve has no rules for {name}.", field=field)
-
-
-def _review_copies(request: Request) -> Iterator[Finding]:
-    options, passed, flag = request.options, request.passed, request.passed.last("--data-parallel-size")
-    is_spread = options.parallel.nodes > 1 or any(
-        each.name.startswith("--data-parallel-") and each != flag for each in passed
-    )
-    needed = choices.data_parallel(request) * options.parallel.tensor * options.parallel.pipeline
-    present = len(options.gpus or request.machine.gpus)
-    if flag and request.gpus and not is_spread and choices.data_parallel(request) > 1 and present < needed:
-        yield rules.DATA_PARALLEL.found(
-            f"{choices.data_parallel(request)} copies need {needed} GPUs, and there are {present}.",
-            field=ARGS,
-            fix="Run fewer copies.",
-            set=dropping(request, flag),
-        )
