@@ -3,6 +3,7 @@
 import pytest
 
 from tests import golden
+from tests.golden import witnesses
 from tests.golden.answers import answer
 
 _SAMPLED = 25
@@ -19,3 +20,9 @@ def moved(group, step):
 @pytest.mark.parametrize("group", golden.GROUPS)
 def test_the_answers_are_as_recorded(group, step):
     assert not moved(group, step), "see `python -m tests.golden diff`, and `record` if that is meant"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", golden.ENGINES)
+def test_moving_any_release_boundary_by_one_changes_an_answer(engine):
+    assert [str(move) for move in witnesses.unwitnessed(engine)] == []
