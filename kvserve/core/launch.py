@@ -21,6 +21,10 @@ class Launch:
     local_env: Mapping[str, str] = field(default_factory=dict)
     """Variables that only `up` sets. `{scratch}` is a private folder that is empty at each start."""
 
+    def __repr__(self) -> str:
+        """`argv` and `env` hold whatever secrets the profile spells out."""
+        return f"<Launch {self.argv[0]}>"
+
     @property
     def engine_bin(self) -> str | None:
         """Goes first on PATH: engines build kernels with a bare `ninja`, which pip installs beside them."""

@@ -33,6 +33,10 @@ class Plan:
     max_context: int | None = None
     """The longest context that is sure to fit."""
 
+    def __repr__(self) -> str:
+        engine = f"{self.backend.title} {self.facts.engine.release}"
+        return f"<Plan {self.profile.name} on {engine}: {self.verdict}>"
+
     @property
     def settings(self) -> Settings:
         return self.decision.settings

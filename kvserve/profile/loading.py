@@ -38,6 +38,9 @@ class Profile:
     _layers: tuple[Layer, ...]
     path: Path | None = None
 
+    def __repr__(self) -> str:
+        return f"<Profile {self.name}>"
+
     @property
     def name(self) -> str:
         return self.options().name or self._default_name
