@@ -57,7 +57,8 @@ def test_a_paused_engine_is_left_alone(backend, args, pause, resume, smollm2, tm
 
 def test_a_reranker_gets_ready(tmp_path):
     folder = Loading().snapshot(RERANKER, "main") or unavailable(f"{RERANKER} is not downloaded")
-    profile = write_profile(tmp_path, {"model": str(folder), "context": 512, "gpus": "none"})
+    keys = {"model": str(folder), "context": 512, "gpus": "none"}
+    profile = write_profile(tmp_path, keys, kv_cache={"size": "1GiB"})
     with serving("vllm", tmp_path, profile=profile) as up:
         record = up.ready(seconds=START_SECONDS)
         documents = ["Cats sleep a lot.", "Paris is the capital of France."]
