@@ -1,4 +1,4 @@
-"""Print the accuracy table of docs/memory.md.
+"""Print the accuracy table of docs/memory.md, and then the notes on each row.
 
 usage: python -m tests.accuracy
 """

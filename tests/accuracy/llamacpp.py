@@ -18,7 +18,7 @@ from kvserve.model.local import read_gguf
 from kvserve.model.shape import describe_shape
 from kvserve.profile.schema import Shape
 from tests import corpus, support
-from tests.accuracy.report import Row
+from tests.accuracy.report import Log, Row, bounded_row
 from tests.llamacpp import serving
 from tests.tiny_models import sparse_32b, tiny_model
 
@@ -192,12 +192,12 @@ _FIELD_SIZES = {
     "llama-m4-gemma4-e4b": (2560, 10240, 262144),
     "llama-m3pro-mistral24b": (5120, 32768, 131072),
 }
-_BUFFER_EXPLANATIONS = {
+_BUFFER_REMARKS = {
     "llama-3090ti-glm32b": "a patched build older than the rules took 45 MiB beyond its logits",
     "llama-2x3090-235b-q8": "experts on the CPU are copied to the first GPU for each prompt, which this term "
     "leaves out; the other GPU's buffer is within 1%",
 }
-_FIELD_EXPLANATIONS = {
+_ABORTED = {
     "llama-cpu-scout-q8": "the engine's size overflowed: it logged a fifth of cells x bytes, then aborted",
 }
 
@@ -231,7 +231,7 @@ def field_plans():
 
 def field_buffer_row():
     """Only the term for the mask of older builds was shaped by one of these logs."""
-    notes, errors, inside = [], [], 0
+    logs = []
     for row, plan in field_plans():
         if "compute_gpu_mib" not in row["reported"]:
             continue
@@ -239,37 +239,22 @@ def field_buffer_row():
         logged = max(logged) if isinstance(logged, list) else logged
         runtime = plan.backend.runtime(plan.decision.request)
         span = compute_buffer(runtime, plan.settings, count_cells(runtime, plan.settings))
-        errors.append(span.likely / MIB / logged - 1)
-        inside += span.low <= logged * MIB <= span.high
-        why = _BUFFER_EXPLANATIONS.get(row["id"]) if abs(errors[-1]) > 0.1 else ""
-        notes.append((f"{row['model']}: {errors[-1]:+.1%}", why))
-    return Row(
-        "llama.cpp, public logs: compute buffer",
-        "errors above 10% explained",
-        len(errors),
-        f"{sum(abs(error) <= 0.1 for error in errors)} within 10%, {inside} inside the predicted range",
-        all(why is not None for _, why in notes),
-        tuple(f"{figure}: {why}" if why else figure for figure, why in notes),
-    )
+        place = "inside" if span.low <= logged * MIB <= span.high else "outside"
+        remark = "; ".join(filter(None, (f"{place} the predicted range", _BUFFER_REMARKS.get(row["id"]))))
+        is_covered = plan.facts.engine.release >= plan.backend.oldest
+        logs.append(Log(row["model"], span.likely / MIB / logged - 1, remark, is_covered))
+    reference = "llama.cpp, public logs: compute buffer"
+    return bounded_row(reference, logs, typical=0.03, worst=0.1, unfair="from builds older than the rules")
 
 
 def field_row():
-    notes, errors = [], {}
+    logs = []
     for row, plan in field_plans():
         reported = row["reported"]["kv_mib"] + row["reported"].get("recurrent_state_mib", 0)
-        error = errors[row["id"]] = plan.memory.kv_bytes / MIB / reported - 1
-        why = f": {_FIELD_EXPLANATIONS[row['id']]}" if row["id"] in _FIELD_EXPLANATIONS else ""
-        notes.append(f"{row['model']} on {row['gpu'] or 'a CPU'}: {error:+.1%}{why}")
-    large = {name for name, error in errors.items() if abs(error) > 0.1}
-    exact = sum(abs(error) < 0.0005 for error in errors.values())
-    return Row(
-        "llama.cpp, public logs: cache and state",
-        "errors above 10% explained",
-        len(errors),
-        f"{exact} exact, {len(large)} above 10%",
-        large <= _FIELD_EXPLANATIONS.keys(),
-        tuple(notes),
-    )
+        name, error = f"{row['model']} on {row['gpu'] or 'a CPU'}", plan.memory.kv_bytes / MIB / reported - 1
+        logs.append(Log(name, error, _ABORTED.get(row["id"], ""), row["id"] not in _ABORTED))
+    reference = "llama.cpp, public logs: cache and state"
+    return bounded_row(reference, logs, typical=0.001, worst=0.005, unfair="whose size overflowed")
 
 
 def worked_row():

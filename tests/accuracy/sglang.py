@@ -5,7 +5,7 @@ from dataclasses import replace
 from kvserve.core.units import GIB
 from kvserve.hardware.catalogue import named_machine
 from kvserve.hardware.machine import Machine
-from tests.accuracy.report import Row
+from tests.accuracy.report import Log, Row, bounded_row
 from tests.corpus import recorded_rows
 from tests.sglang.retelling import ARGS, card, differences, plan_args, plan_run, refusals
 from tests.support import planned, recorded_model
@@ -153,16 +153,11 @@ def field_row():
         planned("sglang", {"context": "128k"}, shape=shape, gpu="rtx4090", version="0.5.9").memory.fits
         is False
     )
-    worst = max(map(abs, errors.values()))
-    return Row(
-        "SGLang, public logs",
-        "every error reported; those above 10% explained",
-        len(cases),
-        f"worst {worst:.1%} in tokens",
-        worst <= 0.1 and is_refused and len(cases) == len(errors) + 1,
-        (
-            *(f"{name}: {error:+.1%}" for name, error in errors.items()),
-            "sglang-tp2-qwen14b names no GPU: a 20 GiB card and the logged weights are assumed.",
-            f"sglang-4090-gemma27b failed to start, and is {'' if is_refused else 'not '}refused.",
-        ),
+    logs = [Log(name, error, "in tokens") for name, error in errors.items()]
+    row = bounded_row("SGLang, public logs: capacity", logs, typical=0.05, worst=0.1)
+    notes = (
+        "sglang-tp2-qwen14b names no GPU: a 20 GiB card and the logged weights are assumed.",
+        f"sglang-4090-gemma27b failed to start, and is {'' if is_refused else 'not '}refused.",
     )
+    holds = row.holds and is_refused and len(cases) == len(errors) + 1
+    return replace(row, holds=holds, notes=(*row.notes, *notes))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from kvserve.core.units import GIB
 from kvserve.model.description import Weights
 from tests import support
-from tests.accuracy.report import Row
+from tests.accuracy.report import Log, Row, bounded_row
 from tests.corpus import recorded_rows
 from tests.vllm import cases
 
@@ -135,10 +135,7 @@ _LOGS = {
     "vllm-24g-qwen14b-awq": ("a5000", "0.13", _dense(*_QWEN_14B, 9.29, quantization="awq"), None),
     "vllm-24g-llama8b": ("l4", "0.13", support.LLAMA_8B, None),
     "vllm-24g-qwen3-1.7b": ("4090", "0.13", "Qwen3-1.7B", None),
-    "vllm-2x4090-14b": (
-        *("2x4090", "0.13", _dense(*_QWEN_14B, 27.51)),
-        None,
-    ),
+    "vllm-2x4090-14b": ("2x4090", "0.13", _dense(*_QWEN_14B, 27.51), None),
     "vllm-3090-qwen7b-gptq": (
         *("3090", "0.13", _dense(32, 32, 32, 4096, 11008, 151936, 5.46, quantization="gptq")),
         _FIRST_ENGINE,
@@ -159,6 +156,14 @@ _LOGS = {
         "the log gives no fraction, and what LMCache takes on the GPU is not counted",
     ),
 }
+# The V0 engine was the default until 0.8, of March 2025. These are all the logs from before then.
+_FIRST_ENGINE_LOGS = {
+    "vllm-3090-llama8b-20k",
+    "vllm-3090-llama8b-29k",
+    "vllm-2x4090-14b",
+    "vllm-3090-qwen7b-gptq",
+    "vllm-80g-llama8b",
+}
 _KEYS = {
     "context": "context",
     "fraction": "memory_fraction",
@@ -171,7 +176,7 @@ _KEYS = {
 
 def public_logs():
     rows = [row for row in recorded_rows("field/capacity.jsonl") if row["engine"] == "vllm"]
-    errors, notes, is_explained = [], [], True
+    logs, notes = [], []
     for row in rows:
         if row["id"] not in _LOGS:
             notes.append(f"{row['id']}: not predicted, since the log does not give the model's layers")
@@ -184,18 +189,15 @@ def public_logs():
         error = (
             memory.capacity_tokens / tokens if tokens else memory.kv_bytes / GIB / reported["kv_gib"]
         ) - 1
-        errors.append(abs(error))
-        is_explained &= abs(error) <= 0.1 or cause is not None
-        why = f"; {cause or 'not explained'}" if abs(error) > 0.1 else ""
-        if why and tokens and "kv_gib" in reported:
+        remark = f"in {'tokens' if tokens else 'cache bytes'}{f'; {cause}' if cause else ''}"
+        if cause and tokens and "kv_gib" in reported:
             changes["kv_cache.size"] = f"{reported['kv_gib']}GiB"
             given = cases.plan(changes, gpu=gpu, version=version, **described).memory.capacity_tokens
-            why += f" ({given / tokens - 1:+.1%} given the log's cache bytes)"
-        notes.append(f"{row['id']}: {error:+.1%} in {'tokens' if tokens else 'cache bytes'}{why}")
-    median, large = sorted(errors)[len(errors) // 2], sum(error > 0.1 for error in errors)
-    result = f"median {median:.1%} of {len(errors)}; {large} above 10%"
-    bar = "every error reported; those above 10% explained"
-    return Row("vLLM's public logs", bar, len(rows), result, is_explained, tuple(notes))
+            remark += f"; {given / tokens - 1:+.1%} given the log's cache bytes"
+        logs.append(Log(row["id"], error, remark, row["id"] not in _FIRST_ENGINE_LOGS))
+    reference = "vLLM, public logs: capacity"
+    row = bounded_row(reference, logs, typical=0.05, worst=0.3, unfair="from before the V1 engine")
+    return replace(row, notes=(*row.notes, *notes))
 
 
 def rows() -> list[Row]:

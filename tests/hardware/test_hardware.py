@@ -6,7 +6,7 @@ from kvserve import KvserveError
 from kvserve.hardware.catalogue import named_machine
 from kvserve.hardware.detect import amd_gpus, local_machine
 from kvserve.hardware.host import host_memory
-from tests.support import reference
+from tests.corpus import recorded
 
 MIB, GIB = 2**20, 2**30
 
@@ -72,7 +72,7 @@ def test_a_bad_name_says_what_to_write(name):
 
 
 def test_the_catalogue_agrees_with_reported_cards():
-    for card in json.loads(reference("field/gpus.json").read_text())["gpus"]:
+    for card in json.loads(recorded("field/gpus.json").read_text())["gpus"]:
         (gpu,) = named_machine(card["name"]).gpus
         if gpu.vendor == "nvidia" and card["compute_capability"]:
             assert gpu.capability_text == card["compute_capability"], card["name"]
