@@ -1,0 +1,70 @@
+"""Runs in an engine's own Python, for releases.py: write down the actions of its real parser.
+
+usage: python dump_parser.py vllm|sglang FILE
+"""
+
+import argparse
+import json
+import sys
+from importlib import import_module, metadata
+from importlib.util import find_spec
+from pathlib import Path
+from unittest import mock
+
+_VLLM_MODULES = ("common.cli_args", "openai.cli_args")
+
+
+def vllm_parser():
+    from vllm import platforms
+
+    # The parser's defaults need a platform, and this one needs no driver.
+    platforms.resolve_current_platform_cls_qualname = lambda: "vllm.platforms.cpu.CpuPlatform"
+    platforms._current_platform = None
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    root = Path(import_module("vllm.entrypoints").__file__).parent
+    name = next(each for each in _VLLM_MODULES if (root / f"{each.replace('.', '/')}.py").exists())
+    return import_module(f"vllm.entrypoints.{name}").make_arg_parser(FlexibleArgumentParser())
+
+
+def sglang_parser():
+    if not find_spec("torchvision"):
+        import_module("transformers")  # It must see that torchvision is absent before the stand-in is there.
+        for part in ("", ".transforms", ".transforms.functional", ".transforms.v2", ".io"):
+            sys.modules[f"torchvision{part}"] = mock.MagicMock(__spec__=mock.Mock())
+    from sglang.srt.server_args import ServerArgs
+
+    parser = argparse.ArgumentParser(add_help=False)
+    ServerArgs.add_cli_args(parser)
+    return parser
+
+
+def status(action):
+    """SGLang keeps a flag that it has dropped, with an action that only raises an error."""
+    if getattr(action, "error_message", None):
+        return "removed"
+    return "deprecated" if "Deprecated" in type(action).__name__ else None
+
+
+def described(action, parser):
+    # vLLM accepts more spellings than it leaves in `option_strings`, which is what its help shows.
+    flag = action.option_strings[0]
+    spellings = [name for name, each in parser._option_string_actions.items() if each is action]
+    return {
+        "flag": flag,
+        "aliases": [name for name in spellings if name != flag],
+        "takes_value": action.nargs != 0,
+        "nargs": action.nargs,
+        "choices": action.choices and sorted(map(str, action.choices)),
+        "status": status(action),
+    }
+
+
+def main(engine, target):
+    parser = {"vllm": vllm_parser, "sglang": sglang_parser}[engine]()
+    flags = [described(action, parser) for action in parser._actions if action.option_strings]
+    Path(target).write_text(json.dumps({"version": metadata.version(engine), "flags": flags}, indent=0))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
