@@ -1,4 +1,5 @@
 import os
+from collections import defaultdict
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -7,6 +8,26 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# SmolLM2, and what starts a server.
+_SLOW_FIXTURES = {"smollm2", "start", "detached"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark a test slow for its fixtures, or as a case that its `sampled` mark leaves out."""
+    sampled = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("engines") or item.get_closest_marker("gpu"):
+            continue
+        if _SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker("slow")
+        elif mark := item.get_closest_marker("sampled"):
+            sampled[item.function, *mark.args].append(item)
+    for (_, count), cases in sampled.items():
+        quick = {len(cases) * at // count for at in range(count)}
+        for at in set(range(len(cases))) - quick:
+            cases[at].add_marker("slow")
 
 
 @pytest.fixture(scope="session")

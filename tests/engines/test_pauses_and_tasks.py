@@ -12,7 +12,7 @@ from tests.engines.cpu import cpu_changes
 from tests.supervise.harness import running, write_profile
 from tests.support import ROOT, unavailable
 
-pytestmark = [pytest.mark.engines, pytest.mark.slow, pytest.mark.timeout(3600)]
+pytestmark = [pytest.mark.engines, pytest.mark.timeout(3600)]
 START_SECONDS = 1200
 STALL_SECONDS = 8
 ADMIN_KEY = "k3y-of-this-test"

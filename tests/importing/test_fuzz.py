@@ -16,6 +16,7 @@ from kvserve.importing.records import MAX_INPUT_BYTES
 from tests.importing.support import imported, profile_of
 from tests.importing.test_manifests import COMPOSE, KUBERNETES
 from tests.importing.test_shell import SAME
+from tests.support import few_then_all
 
 SEEDS = [
     *SAME.values(),
@@ -80,9 +81,10 @@ def random_command(chance):
     return " ".join(words)
 
 
-@pytest.mark.parametrize(("make", "count"), [(mutated, 1500), (random_command, 300)])
-def test_damaged_texts(make, count):
-    chance, imports = random.Random(6), 0
+@pytest.mark.parametrize("percent", few_then_all(6, 100))
+@pytest.mark.parametrize(("make", "most"), [(mutated, 1500), (random_command, 300)])
+def test_damaged_texts(make, most, percent):
+    chance, imports, count = random.Random(6), 0, most * percent // 100
     for _ in range(count):
         text = make(chance)
         try:

@@ -11,9 +11,8 @@ from kvserve.export.target import Target
 from kvserve.planning.planner import make_plan
 from kvserve.profile.loading import load_profile
 from tests.importing.support import imported, messages, profile_of
-from tests.support import LLAMA_8B, facts_for
+from tests.support import LLAMA_8B, facts_for, few_then_all
 
-CASES = 40
 TEXTS = [
     "plain",
     "two words",
@@ -91,11 +90,12 @@ def random_profile(backend, form, chance):
     return load_profile({"name": "trip", "backend": backend, "model": model}, changes), changes
 
 
+@pytest.mark.parametrize("cases", few_then_all(1, 40))
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_an_import_renders_as_what_it_was_imported_from(backend, form):
+def test_an_import_renders_as_what_it_was_imported_from(backend, form, cases):
     chance = random.Random(f"{backend} {form}")
-    for _ in range(CASES):
+    for _ in range(cases):
         version = str(chance.choice(get_backend(backend).catalogue.releases))
         profile, changes = random_profile(backend, form, chance)
         first = FORMATS[form](planned_for(profile, backend, version)).write()

@@ -12,6 +12,7 @@ from kvserve.core.findings import set_arguments
 from kvserve.profile.json_schema import profile_json_schema
 from kvserve.profile.loading import parse_assignments, shipped_profiles
 from kvserve.profile.writing import profile_text
+from tests.support import few_then_all
 
 GIB = 2**30
 CLEAN = "model: org/model\ncontext: 32k\nkv_cache:\n  precision: fp8\n  size: 8GiB\n"
@@ -194,22 +195,25 @@ PIECES = [
 KEYS = [key for part in profile_json_schema()["$defs"].values() for key in part["properties"]]
 
 
-@settings(max_examples=1500)
-@given(st.sampled_from(sorted(shipped_profiles())), st.data())
-def test_a_mangled_profile_loads_or_gets_an_error(tmp_path_factory, name, data):
-    text = re.sub(r"#.*", "", shipped_profiles()[name].read_text())
-    for _ in range(data.draw(st.integers(1, 3))):
-        at, cut = data.draw(st.integers(0, len(text))), data.draw(st.integers(0, 12))
-        text = (
-            text[:at] + data.draw(st.sampled_from([*PIECES, *KEYS, "backends", "extends"])) + text[at + cut :]
-        )
-    path = tmp_path_factory.getbasetemp() / "mangled.yaml"
-    path.write_text(text)
-    try:
-        outcome = load_profile(path).name
-    except KvserveError as error:
-        outcome = str(error)
-    assert "mangled" in outcome or "name" in text
+@pytest.mark.parametrize("examples", few_then_all(60, 1500))
+def test_a_mangled_profile_loads_or_gets_an_error(tmp_path_factory, examples):
+    @settings(max_examples=examples)
+    @given(st.sampled_from(sorted(shipped_profiles())), st.data())
+    def mangle(name, data):
+        text = re.sub(r"#.*", "", shipped_profiles()[name].read_text())
+        for _ in range(data.draw(st.integers(1, 3))):
+            at, cut = data.draw(st.integers(0, len(text))), data.draw(st.integers(0, 12))
+            piece = data.draw(st.sampled_from([*PIECES, *KEYS, "backends", "extends"]))
+            text = text[:at] + piece + text[at + cut :]
+        path = tmp_path_factory.getbasetemp() / "mangled.yaml"
+        path.write_text(text)
+        try:
+            outcome = load_profile(path).name
+        except KvserveError as error:
+            outcome = str(error)
+        assert "mangled" in outcome or "name" in text
+
+    mangle()
 
 
 @pytest.mark.parametrize("name", shipped_profiles())
