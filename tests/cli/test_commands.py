@@ -60,6 +60,7 @@ def test_the_printed_fix_leads_to_a_pass():
     assert kvserve(*question, *fix).stdout.startswith("YES")
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("arguments", "code"),
     [
@@ -83,6 +84,7 @@ def test_exit_codes(arguments, code):
     assert document("check", *arguments.split(), code=code)["schema_version"] == 1
 
 
+@pytest.mark.slow
 def test_the_machine_table_fits_80_columns_and_gives_reasons():
     result = kvserve("check", "--gpu", "t4")
     assert max(map(len, result.stdout.splitlines())) <= 80
@@ -92,6 +94,7 @@ def test_the_machine_table_fits_80_columns_and_gives_reasons():
     assert all(cell["reason"] for cell in cells)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_one_profile_renders_for_every_engine(backend):
     result = kvserve("render", "qwen32b-24gb", "--backend", backend, "--gpu", "h100", "--json")
@@ -100,6 +103,7 @@ def test_one_profile_renders_for_every_engine(backend):
     assert ("cache-type-substituted" in result.stderr) != ("q4_0" in argv or "2" in argv)
 
 
+@pytest.mark.slow
 def test_render_prints_nothing_for_a_refused_profile_unless_forced():
     question = ["render", "llama8b-fp8", "--gpu", "h100", "--set", "context=1m"]
     refused = kvserve(*question)
@@ -107,6 +111,7 @@ def test_render_prints_nothing_for_a_refused_profile_unless_forced():
     assert "--max-model-len 1048576" in kvserve(*question, "--force").stdout
 
 
+@pytest.mark.slow
 def test_plan_compares_precisions_and_draws_them(model_folder, tmp_path):
     question = ["plan", model_folder, "--gpu", "rtx4090", "--set", "model.served_name=<b>&"]
     wide, narrow = document(*question, "--chart", tmp_path / "chart.svg")["precisions"][:2]
@@ -118,6 +123,7 @@ def test_plan_compares_precisions_and_draws_them(model_folder, tmp_path):
     assert re.search(r"█+▓+▒+", kvserve(*question).stdout)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("options", "bits"),
     [
@@ -135,6 +141,7 @@ def test_init_writes_the_widest_precision_that_passes(model_folder, tmp_path, op
     assert (answer["settings"]["k"], answer["memory"]["fits"]) == (bits, True)
 
 
+@pytest.mark.slow
 def test_init_keeps_an_existing_file_and_refuses_what_cannot_fit(model_folder, tmp_path):
     (tmp_path / "mine.yaml").write_text("precious")
     assert kvserve("init", model_folder, "--gpu", "h100", "-o", tmp_path / "mine.yaml").returncode == 2
@@ -143,6 +150,7 @@ def test_init_keeps_an_existing_file_and_refuses_what_cannot_fit(model_folder, t
     assert (refused.returncode, refused.stdout, "does-not-fit" in refused.stderr) == (1, "", True)
 
 
+@pytest.mark.slow
 def test_explain():
     assert "least harmful" in " ".join(kvserve("explain", "does-not-fit").stdout.split())
     assert "did you mean does-not-fit?" in kvserve("explain", "doesnt-fit").stderr
@@ -156,6 +164,7 @@ def test_instant_commands_load_nothing_heavy(arguments):
     assert not loaded & {"pydantic", "huggingface_hub", "httpx", "pynvml", "yaml", "rich"}
 
 
+@pytest.mark.slow
 def test_shell_completion():
     def offered(line):
         words = {
@@ -178,6 +187,7 @@ def test_the_public_names_are_these():
     assert all(getattr(package, name) for name in package.__all__)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("option", ["--backend", "--context", "--concurrency"])
 def test_a_bad_value_is_reported_under_its_own_option(option):
     result = kvserve("plan", "llama8b-fp8", option, "lots")

@@ -7,6 +7,7 @@ import pytest
 from tests.support import ROOT, program
 
 
+@pytest.mark.slow
 def test_a_git_url_installs_a_command_that_runs_anywhere(tmp_path):
     """pip builds a wheel from the URL and installs that, so this covers both ways."""
     program("git")

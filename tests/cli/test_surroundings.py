@@ -34,6 +34,7 @@ def in_shell(line, *arguments, **options):
     return result
 
 
+@pytest.mark.sampled(1)
 @needs_linux
 @pytest.mark.parametrize("arguments", [IMPORT, ["schema"], ["status", "--json"], ["--help"]])
 def test_a_full_disk_under_the_result_is_an_error(arguments):
@@ -47,6 +48,7 @@ def test_health_never_exits_with_the_code_that_docker_reserves():
     assert in_shell('"$@" > /dev/full', "health").returncode == 1
 
 
+@pytest.mark.sampled(1)
 @needs_linux
 @pytest.mark.parametrize("redirection", ["2> /dev/full", "2>&-", "<&-"])
 def test_the_result_needs_no_other_stream(redirection):
@@ -69,6 +71,7 @@ def test_redirected_output_is_utf8_in_any_locale():
     assert yaml.safe_load(result.stdout)["model"]["hf"] == "/models/模型"
 
 
+@pytest.mark.slow
 @needs_linux
 def test_a_deleted_working_folder_stops_only_what_needs_it(profile, tmp_path):
     def run(*arguments):

@@ -19,7 +19,7 @@ from tests.compare.running import assert_sampler_contract, compared
 from tests.support import free_port, kvserve, needs_module, program
 from tests.tiny_models import tiny_model
 
-pytestmark = pytest.mark.timeout(1200)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 # ggml's threads spin while they wait for each other, which on a busy machine is many times slower.
 ONE_THREAD = {

@@ -130,6 +130,7 @@ def test_a_bad_vary_is_refused(vary, cause):
         variants(*vary)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "arguments",
     [

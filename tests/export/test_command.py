@@ -11,6 +11,7 @@ from tests.export.readers import render, write_profile
 from tests.support import kvserve
 
 
+@pytest.mark.slow
 def test_every_shipped_profile_exports_for_the_gpu_that_it_is_meant_for():
     manifests = []
     for path in shipped_profiles().values():
@@ -34,6 +35,7 @@ def test_replicas_alone_give_a_deployment_and_a_service(tmp_path):
     assert "open-without-key" in result.stderr
 
 
+@pytest.mark.slow
 def test_nothing_is_printed_for_a_refused_profile_unless_forced(tmp_path):
     words = ("render", write_profile(tmp_path, "vllm"), "--format", "compose", "--gpu", "sm86:8GiB")
     refused, forced = kvserve(*words), kvserve(*words, "--force")
@@ -41,6 +43,7 @@ def test_nothing_is_printed_for_a_refused_profile_unless_forced(tmp_path):
     assert (forced.returncode, list(yaml.safe_load(forced.stdout)["services"])) == (0, ["server"])
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("words", "complaint"),
     [

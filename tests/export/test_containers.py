@@ -22,7 +22,11 @@ from tests.export import readers
 from tests.export.readers import AWKWARD, CONTAINER_FORMATS, KEY, exported, process_in, render, write_profile
 
 WITH_KEY = {"server": {"api_key_env": "MY_KEY"}}
-each_format = pytest.mark.parametrize("form", CONTAINER_FORMATS)
+# All but a manifest are read back by Docker's own tools.
+each_format = pytest.mark.parametrize(
+    "form",
+    [pytest.param(form, marks=() if form == "k8s" else pytest.mark.slow) for form in CONTAINER_FORMATS],
+)
 
 
 def service(folder, backend="vllm", changes=None, **options):
@@ -178,6 +182,7 @@ def test_llama_cpp_pythons_image_needs_a_local_file_and_loses_its_port_variable(
     assert (result.code, "export-image-cannot-download" in result.findings) == (1, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "address"),
     [
@@ -202,6 +207,7 @@ def test_host_name_cannot_be_published(tmp_path):
     assert (result.code, "export-host-name" in result.findings) == (1, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "count", "ids"),
     [
@@ -223,6 +229,7 @@ def test_container_gets_the_gpus_of_the_split(tmp_path, changes, count, ids):
     assert (device.get("count", 0), device.get("device_ids")) == (count, ids)
 
 
+@pytest.mark.slow
 def test_amd_cards_come_as_device_files(tmp_path):
     options = {"gpu": "2xamd:192GiB", "changes": {"gpus": [1]}}
     created = readers.read_docker(exported(tmp_path, "vllm", "docker", **options), {})
@@ -232,6 +239,7 @@ def test_amd_cards_come_as_device_files(tmp_path):
     assert "amd.com/gpu: 1" in exported(tmp_path, "vllm", "k8s", **options)
 
 
+@pytest.mark.slow
 def test_local_files_are_mounted_read_only(tmp_path):
     folder = tmp_path / 'my "models", $HOME: 100%'
     folder.mkdir()
@@ -319,6 +327,7 @@ def test_path_in_a_variable_is_reported(tmp_path):
     assert "export-path-not-mounted" in render(profile, "compose", gpu="h100").findings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "args", "path"),
     [

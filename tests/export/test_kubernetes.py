@@ -15,6 +15,7 @@ def by_kind(text):
     return {document["kind"]: document for document in yaml.safe_load_all(text)}
 
 
+@pytest.mark.slow
 def test_manifests_pass_strict_validation_and_what_it_cannot_see(tmp_path):
     keyed = {"server": {"api_key_env": "MY_KEY"}, "name": "8B_" + "Long." * 19}
     awkward = {"backends": {"vllm": {"env": {f"V{at}": text for at, text in enumerate(AWKWARD)}}}}
@@ -41,6 +42,7 @@ def test_manifests_pass_strict_validation_and_what_it_cannot_see(tmp_path):
             assert pod["spec"]["enableServiceLinks"] is False
 
 
+@pytest.mark.slow
 def test_validation_notices_a_misspelt_field_in_a_worker(tmp_path):
     text = exported(tmp_path, "vllm", "k8s", TWO_NODES).replace("enableServiceLinks", "serviceLinks")
     with pytest.raises(AssertionError, match="serviceLinks"):

@@ -15,6 +15,8 @@ from tests.llamacpp import real_parser as llama_parser
 from tests.sglang import real_parser as sglang_parser
 from tests.vllm import real_parser as vllm_parser
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {"kv_cache": {"precision": "8bit"}, "server": {"api_key_env": "MY_KEY"}, "concurrency": 2}
 SPLIT = {"parallel": {"tensor": 2, "pipeline": 2, "nodes": 2}}
 

@@ -36,6 +36,7 @@ def test_awkward_words_and_values_arrive_unchanged():
     assert values.items() <= environment.items()
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0")), min_size=1, max_size=5))
 def test_any_text_arrives_unchanged(texts):

@@ -11,6 +11,7 @@ COMMAND = "vllm serve org/m --max-model-len 32k --kv-cache-dtype fp8 --enforce-e
 SHAPE = f"model.shape={json.dumps(LLAMA_8B)}"
 
 
+@pytest.mark.slow
 def test_one_pipe_moves_a_command_to_another_engine():
     profile = kvserve("import", "--", *COMMAND.split())
     assert profile.returncode == 0
@@ -24,6 +25,7 @@ def test_one_pipe_moves_a_command_to_another_engine():
     assert "--enforce-eager" not in words
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_from_windows_reads_like_the_words(tmp_path, encoding):
     path = tmp_path / "my start.bat"
@@ -39,6 +41,7 @@ def test_json_and_strict():
     assert document["notes"][0]["severity"] == "warning"
 
 
+@pytest.mark.slow
 def test_several_servers_need_a_choice():
     text = "vllm serve org/a &\nvllm serve org/b"
     listed = kvserve("import", "-", input=text)

@@ -94,6 +94,7 @@ def test_damaged_texts(make, most, percent):
     assert imports > count / 3
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "piece", ["${", "$(", "`", " ", "\\\n", "\n", "#\n", "<", "a ", "A=1 ", "sh -c ", "@", "'"]
 )

@@ -10,7 +10,13 @@ def test_recorded_runs_meet_their_bars():
 
 
 @pytest.mark.parametrize(
-    "measure", [llamacpp.real_server_row, llamacpp.field_row, llamacpp.field_buffer_row, llamacpp.worked_row]
+    "measure",
+    [
+        pytest.param(llamacpp.real_server_row, marks=pytest.mark.slow),
+        llamacpp.field_row,
+        llamacpp.field_buffer_row,
+        llamacpp.worked_row,
+    ],
 )
 def test_the_bar_holds(measure):
     row = measure()

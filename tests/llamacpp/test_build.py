@@ -93,6 +93,7 @@ def test_the_cuda_library_tells_which_pairs_it_keeps(content, expected, tmp_path
     assert library.read_traits(library.libraries_in([tmp_path])) == expected
 
 
+@pytest.mark.slow
 def test_the_installed_builds_are_understood():
     engine = find(support.program("llama-server"))
     assert engine.release_is_known

@@ -52,6 +52,7 @@ def assert_all_known(grammar, plan):
         assert str(len(flag.values)) == flag.known.arity, flag
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("version", RELEASES)
 def test_each_release_gets_only_its_own_flags(version):
     for plan, _ in random_plans("llamacpp", version):
@@ -74,6 +75,7 @@ def test_an_installed_builds_help_outranks_its_release():
         assert plan.ok == ("--no-cache-prompt" in plan.launch.argv) == (flags_of == "b9222")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["llamacpp", "llamacpp-python"])
 def test_the_real_parser_takes_every_command(backend):
     plans = random_plans(backend, real_parser.installed_release(backend))
@@ -81,6 +83,7 @@ def test_the_real_parser_takes_every_command(backend):
     assert real_parser.problems(backend, [["--model", "m.gguf", "--absent"]]) != [None]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("backend", "version"), [*(("llamacpp", each) for each in RELEASES), ("llamacpp-python", "0.3.38")]
 )

@@ -12,6 +12,8 @@ from tests.llamacpp.serving import plan_here, run
 from tests.support import codes
 from tests.tiny_models import KINDS, tiny_model
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("kind", KINDS)

@@ -89,6 +89,7 @@ def test_a_mangled_config_is_described_or_unknown():
     assert outcomes == {True, False}
 
 
+@pytest.mark.slow
 def test_public_configs_round_trip_through_a_shape():
     paths = [path for path in reference("models/configs").iterdir() if "hf_quant" not in path.name]
     models = [describe_config(json.loads(path.read_text())) for path in paths]

@@ -159,6 +159,7 @@ def test_a_remote_gguf_is_read_in_ranges(stand_in):
     assert "one-Q8_0.gguf" in str(read(gguf="org/model:Q4_K").problem)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("failure", "words", "code"),
     [

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvserve.core.engines import BACKENDS
 from kvserve.core.units import GIB, MIB
 from kvserve.hardware.catalogue import named_machine
-from tests.support import codes, flag_value, planned
+from tests.support import codes, few_then_all, flag_value, planned
 
 
 def host(gpu, free):
@@ -41,21 +41,26 @@ def test_what_the_model_takes_of_the_ram_comes_first():
     assert int(cache_ram({"gpu_layers": 2}, gpu=host("h100", 24 * GIB))) < 8192
 
 
-@given(
-    st.sampled_from(["h100", "rtx3060", "none", "apple:64GiB"]),
-    st.integers(0, 64 * 1024),
-    st.sampled_from([{}, {"context": "max"}, {"context": 4096, "gpu_layers": 10}]),
-)
-def test_auto_changes_no_verdict_and_stays_within_the_free_ram(gpu, free_mib, changes):
-    machine = host(gpu, free_mib * MIB)
-    auto = planned("llamacpp", changes, gpu=machine)
-    without = planned("llamacpp", changes | {"kv_cache.offload": 0}, gpu=machine)
-    size = int(flag_value(auto, "--cache-ram")) * MIB
-    assert [found for found in auto.findings if found.code != "offload-lowered"] == list(without.findings)
-    assert (auto.settings.context, auto.max_context) == (without.settings.context, without.max_context)
-    assert ("offload-lowered" in codes(auto, "info")) == (size < 8 * GIB)
-    taken = without.memory.required.likely if gpu == "none" else without.memory.host_bytes
-    assert size == 0 or size + taken <= machine.free_ram_bytes
+@pytest.mark.parametrize("examples", few_then_all(10, 100))
+def test_auto_changes_no_verdict_and_stays_within_the_free_ram(examples):
+    @settings(max_examples=examples)
+    @given(
+        st.sampled_from(["h100", "rtx3060", "none", "apple:64GiB"]),
+        st.integers(0, 64 * 1024),
+        st.sampled_from([{}, {"context": "max"}, {"context": 4096, "gpu_layers": 10}]),
+    )
+    def check(gpu, free_mib, changes):
+        machine = host(gpu, free_mib * MIB)
+        auto = planned("llamacpp", changes, gpu=machine)
+        without = planned("llamacpp", changes | {"kv_cache.offload": 0}, gpu=machine)
+        size = int(flag_value(auto, "--cache-ram")) * MIB
+        assert [found for found in auto.findings if found.code != "offload-lowered"] == list(without.findings)
+        assert (auto.settings.context, auto.max_context) == (without.settings.context, without.max_context)
+        assert ("offload-lowered" in codes(auto, "info")) == (size < 8 * GIB)
+        taken = without.memory.required.likely if gpu == "none" else without.memory.host_bytes
+        assert size == 0 or size + taken <= machine.free_ram_bytes
+
+    check()
 
 
 @pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "llamacpp"])

@@ -18,6 +18,8 @@ from kvserve.runstate.record import Folder
 from tests.supervise.harness import lives, llama_profile, standin_profile, wait_for
 from tests.support import kvserve, program
 
+pytestmark = pytest.mark.slow
+
 STALLS = {"stall_timeout": 1}
 
 
