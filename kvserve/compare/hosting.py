@@ -16,6 +16,7 @@ from kvserve.compare.saving import NotSaved
 from kvserve.compare.variants import changed
 from kvserve.core.errors import CheckFailed, KvserveError
 from kvserve.core.findings import Changes
+from kvserve.hardware.vendors import meters_of
 from kvserve.planning.api import plan as make_plan
 from kvserve.planning.plan import Plan
 from kvserve.runstate.record import Folder
@@ -52,7 +53,7 @@ def fresh_server(plan: Plan, changes: Changes, log: Path, report: Callable[[str]
         apart["kv_cache.offload"] = 0
     try:
         plan = make_plan(changed(plan, {**changes, **apart}))
-        memory = GpuMemory([gpu.handle for gpu in plan.decision.request.gpus if gpu.vendor == "nvidia"])
+        memory = GpuMemory(meters_of(plan.decision.request.gpus))
         memory.mark()
         with serve(plan, name=folder.name, report=report) as server:
             key = key_of(make_job(server.plan))

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from zlib import crc32
 
-from kvserve.backends.contract.backend import gpu_named, listed_gpus
-from kvserve.backends.contract.cluster import Node, cluster_of, node_words
+from kvserve.backends.contract.cluster import Node, cluster_of
 from kvserve.backends.contract.container import images_of
 from kvserve.backends.contract.records import Request
 from kvserve.core.findings import Finding
@@ -18,7 +17,11 @@ from kvserve.export.mounts import Mount, review_paths, with_mounts
 from kvserve.export.secrets import by_reference, review_secrets, words_by_reference
 from kvserve.export.shell import VARIABLE, write_private_file
 from kvserve.export.target import Target
-from kvserve.hardware.visibility import CHOOSERS, ORDER
+from kvserve.hardware.nvidia import ORDER
+from kvserve.hardware.vendor import Containers
+from kvserve.hardware.vendors import CHOOSERS, vendor_of
+from kvserve.hardware.visibility import gpu_named, listed_gpus
+from kvserve.planning.nodes import node_words
 from kvserve.planning.plan import Plan
 
 EVERY_ADDRESS = "0.0.0.0"
@@ -54,7 +57,8 @@ class Container:
     secrets: Mapping[str, str]
     """The container's variable -> the user's variable whose value it gets."""
     port: int
-    gpu_vendor: str | None
+    gpu_access: Containers | None
+    """None on the CPU."""
     gpu_count: int
     gpu_ids: tuple[str, ...]
     """The host's names for them, where the profile or a variable chooses among its GPUs."""
@@ -76,7 +80,7 @@ def container_for(target: Target, host: str = EVERY_ADDRESS, node: Node | None =
     if variables:
         command, args = words[:-1], words[-1:]
     # The container is given only its own GPUs, and numbers them from 0.
-    pinned = {*CHOOSERS.values(), ORDER} - set(options.env)
+    pinned = {*CHOOSERS, ORDER} - set(options.env)
     weights = request.model.weights.total_bytes if request.model.weights else _UNKNOWN_WEIGHTS
     download = 0 if request.source.is_local else weights
     count = _gpu_count(plan)
@@ -90,7 +94,7 @@ def container_for(target: Target, host: str = EVERY_ADDRESS, node: Node | None =
         | dict(launch.env_from)
         | variables,
         port=options.server.port,
-        gpu_vendor=request.gpus[0].vendor if request.gpus else None,
+        gpu_access=vendor_of(request.gpus[0]).containers if request.gpus else None,
         gpu_count=count,
         gpu_ids=_gpu_ids(request, count),
         shared_memory_gib=ceil_div(images.shared_memory(request), GIB),

@@ -19,13 +19,13 @@ from kvserve.export.mounts import with_mounts
 from kvserve.export.secrets import HUB_TOKEN
 from kvserve.export.shell import continued, flag_lines, secret_assignments
 from kvserve.export.target import Target, node_count
-
-_AMD_DEVICES = ("/dev/kfd", "/dev/dri")
+from kvserve.hardware.vendor import DockerRequest
 
 
 @dataclass(frozen=True)
 class _Service:
     container: Container
+    gpus: DockerRequest
     published: str | None
     """None: the host's own network, which the nodes of one server need to reach each other."""
     restart: str
@@ -51,12 +51,8 @@ def docker_command(target: Target, node: Node | None = None) -> str:
     service = _service(target, node)
     container, probe = service.container, service.container.probe
     options = [["--name", container.name], ["--restart", service.restart], ["--init"]]
-    if container.gpu_vendor == "amd":
-        options += [*(["--device", device] for device in _AMD_DEVICES), ["--group-add", "video"]]
-    elif container.gpu_vendor:
-        ids = ",".join(container.gpu_ids)
-        options.append(["--gpus", f'"device={ids}"' if ids else str(container.gpu_count)])
     options += [
+        *map(list, service.gpus.options),
         ["--shm-size", f"{container.shared_memory_gib}g"],
         ["--publish", service.published] if service.published else ["--network", "host"],
         ["--volume", f"{service.volume}:{container.cache_folder}"],
@@ -108,7 +104,7 @@ def compose_file(target: Target, node: Node | None = None) -> str:
         network_mode=None if service.published else "host",
         volumes=[f"{service.volume}:{container.cache_folder}", *binds],
         shm_size=f"{container.shared_memory_gib}gb",
-        **_compose_gpus(container),
+        **service.gpus.compose,
         healthcheck=probe
         and {
             "test": ["CMD", *map(_literal, service.health_command)],
@@ -125,29 +121,17 @@ def compose_file(target: Target, node: Node | None = None) -> str:
     return manifest([{"services": {container.name: definition}, "volumes": volumes}])
 
 
-def _compose_gpus(container: Container) -> dict[str, object]:
-    if container.gpu_vendor == "amd":
-        return {"devices": list(_AMD_DEVICES), "group_add": ["video"]}
-    if container.gpu_vendor is None:
-        return {}
-    which = {"device_ids": list(container.gpu_ids)} if container.gpu_ids else {"count": container.gpu_count}
-    devices = [{"driver": "nvidia", **which, "capabilities": ["gpu"]}]
-    return {"deploy": {"resources": {"reservations": {"devices": devices}}}}
-
-
 def _service(target: Target, node: Node | None) -> _Service:
     options = target.plan.decision.options
     host, port, on_host_network = options.server.host, options.server.port, node_count(target.plan) > 1
     inside = host if on_host_network else EVERY_ADDRESS
     container = container_for(target, inside, node)
-    if container.gpu_vendor == "amd" and container.gpu_ids:
-        # AMD's device files expose every card.
-        container = replace(
-            container, env={"HIP_VISIBLE_DEVICES": ",".join(container.gpu_ids), **container.env}
-        )
+    access = container.gpu_access
+    gpus = access.docker_request(container.gpu_count, container.gpu_ids) if access else DockerRequest((), {})
     has_python = images_of(target.plan.backend).has_python
     return _Service(
-        container=container,
+        container=replace(container, env={**gpus.env, **container.env}),
+        gpus=gpus,
         published=None if on_host_network else f"{_address(host) or host}:{port}:{port}",
         # Not on-failure: an engine whose worker died may exit with 0.
         restart="no" if options.restart.policy == "never" else "unless-stopped",

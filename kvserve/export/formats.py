@@ -4,12 +4,13 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from kvserve.backends.contract.cluster import Node, node_launch, read_node
+from kvserve.backends.contract.cluster import Node
 from kvserve.core.errors import UsageError
 from kvserve.export import findings
 from kvserve.export.secrets import by_reference, review_secrets, words_by_reference
 from kvserve.export.shell import shell_script
 from kvserve.export.target import Target, node_count
+from kvserve.planning.nodes import node_launch, read_node
 from kvserve.planning.plan import SCHEMA_VERSION, Plan
 
 Place = tuple[int, str] | None

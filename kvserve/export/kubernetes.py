@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kvserve.backends.contract.cluster import Node, cluster_of, node_words
+from kvserve.backends.contract.cluster import Node, cluster_of
 from kvserve.core.errors import UsageError
 from kvserve.core.findings import Finding, Severity
 from kvserve.core.network import is_loopback
@@ -16,6 +16,7 @@ from kvserve.export.mounts import with_mounts
 from kvserve.export.secrets import HUB_TOKEN
 from kvserve.export.target import Target, node_count
 from kvserve.planning.general import OPEN_WITHOUT_KEY
+from kvserve.planning.nodes import node_words
 
 _Object = dict[str, object]
 
@@ -146,7 +147,6 @@ def _pod(container: Container, role: str, claim: str | None) -> _Object:
         source = {"path": mount.source, "type": "File" if mount.is_file else "Directory"}
         volumes.append({"name": f"local-{number}", "hostPath": source})
         mounts.append({"name": f"local-{number}", "mountPath": mount.target, "readOnly": True})
-    gpus = {f"{container.gpu_vendor}.com/gpu": container.gpu_count}
     engine = without_empty(
         name="engine",
         image=container.image,
@@ -154,7 +154,7 @@ def _pod(container: Container, role: str, claim: str | None) -> _Object:
         args=list(container.args),
         env=_variables(container),
         ports=container.probe and [{"name": "http", "containerPort": container.port}],
-        resources=container.gpu_vendor and {"limits": gpus},
+        resources=container.gpu_access and {"limits": {container.gpu_access.resource: container.gpu_count}},
         volumeMounts=mounts,
         **_probes(container),
     )

@@ -16,7 +16,8 @@ from kvserve.core.secrets import secrets_of
 from kvserve.export import findings
 from kvserve.export.secrets import HUB_TOKEN
 from kvserve.export.shell import THROUGH_SHELL
-from kvserve.hardware.visibility import BUS_ORDER, ORDER, chooser_of
+from kvserve.hardware.nvidia import BUS_ORDER, ORDER
+from kvserve.hardware.visibility import chooser_of
 from kvserve.planning.plan import Plan
 from kvserve.profile.loading import parse_assignments
 from kvserve.profile.schema import ENGINE_KEYS

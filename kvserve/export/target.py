@@ -6,14 +6,17 @@ from dataclasses import dataclass, replace
 
 from kvserve.backends import get_backend
 from kvserve.backends.contract.backend import Backend
-from kvserve.backends.contract.container import images_of, is_numbered_build
+from kvserve.backends.contract.container import images_of
 from kvserve.backends.contract.records import Engine
 from kvserve.core.engines import BACKENDS
 from kvserve.core.errors import UsageError
 from kvserve.core.findings import Finding, Severity
 from kvserve.export import findings
+from kvserve.export.images import is_official, official_image, release_of
 from kvserve.hardware.machine import Gpu, Machine
-from kvserve.hardware.visibility import CHOOSERS
+from kvserve.hardware.nvidia import CHOOSER, NVIDIA
+from kvserve.hardware.vendor import Accelerator
+from kvserve.hardware.vendors import VENDORS, vendor_of
 from kvserve.planning.api import plan_with
 from kvserve.planning.facts import Facts, Gatherer
 from kvserve.planning.plan import Plan
@@ -22,7 +25,7 @@ from kvserve.profile.schema import Options
 
 _IMAGE_NAME = re.compile(r"[A-Za-z\d\[][\w.:/@\[\]-]*", re.ASCII)
 _NO_IMAGE = "name-an-image"
-_UNKNOWN_GPU = Gpu("an unknown GPU", "nvidia", None, None, None)
+_UNKNOWN_GPU = Gpu("an unknown GPU", NVIDIA.name, None, None, None)
 _UNKNOWN_MACHINE = Machine((_UNKNOWN_GPU,))
 _PLENTY = 64
 
@@ -46,7 +49,11 @@ class _ImageGatherer(Gatherer):
         if self._is_own_image:
             engine = replace(engine, traits={**engine.traits, "is_own_build": True})
         # Without a GPU, the image is that of the CPU build.
-        return engine if self.machine.gpus and options.gpus != () else replace(engine, accelerator="cpu")
+        return (
+            engine
+            if self.machine.gpus and options.gpus != ()
+            else replace(engine, accelerator=Accelerator.CPU)
+        )
 
     def facts(self, backend: Backend, options: Options) -> Facts:
         facts = replace(super().facts(backend, options), environment=images_of(backend).variables)
@@ -57,12 +64,14 @@ class _ImageGatherer(Gatherer):
 def plan_target(profile: Profile, gpu: str | None, engine_version: str | None, image: str | None) -> Target:
     if image is not None and not _IMAGE_NAME.fullmatch(image):
         raise UsageError(f"--image {image!r}: write an image's name, as in vllm/vllm-openai:v0.26.0")
-    owner = next((each for each in map(get_backend, BACKENDS) if images_of(each).is_one(image or "")), None)
+    owner = next(
+        (each for each in map(get_backend, BACKENDS) if is_official(images_of(each), image or "")), None
+    )
     if owner and profile.options().backend == "auto":
         profile = profile.with_changes({"backend": owner.name})
     elif owner and profile.options().backend != owner.name:
         raise UsageError(f"--image {image} holds {owner.title}; add --backend {owner.name}, or name another")
-    tagged = images_of(owner).release_of(image) if owner and image else None
+    tagged = release_of(images_of(owner), image) if owner and image else None
     machine = _machine(profile, gpu)
     version = engine_version or (str(tagged) if tagged else None)
     is_own_image = bool(image and not owner)
@@ -86,7 +95,7 @@ def plan_target(profile: Profile, gpu: str | None, engine_version: str | None, i
         )
     if not is_own_image:
         found += _review_official(plan, is_chosen=image is None)
-    official = images_of(plan.backend).official(_hardware(plan), planned)
+    official = official_image(images_of(plan.backend), _hardware(plan), planned)
     return Target(plan.with_findings(found), image or official or _NO_IMAGE)
 
 
@@ -98,10 +107,12 @@ def node_count(plan: Plan) -> int:
 def _machine(profile: Profile, gpu: str | None) -> Machine:
     """With no --gpu: one like this machine, but idle."""
     seen = Gatherer(gpu).machine
-    usable = tuple(each for each in seen.gpus if each.vendor != "apple")
+    usable = tuple(each for each in seen.gpus if vendor_of(each).containers)
     if gpu is not None:
-        if usable != seen.gpus:
-            raise UsageError(f"--gpu {gpu}: a container cannot use Apple's GPU; pass --gpu none for the CPU")
+        if other := next((vendor_of(each).title for each in seen.gpus if each not in usable), None):
+            raise UsageError(
+                f"--gpu {gpu}: a container cannot use {other}'s GPU; pass --gpu none for the CPU"
+            )
         return seen
     if usable:
         cards = tuple(tuple(map(_idle, card)) for card in seen.cards)
@@ -121,7 +132,7 @@ def _idle(gpu: Gpu) -> Gpu:
 def _unknown_gpus(backend: Backend, options: Options) -> Machine:
     """Enough for whatever the profile names. Only an engine that takes every GPU must see no spare one."""
     listed = options.gpus or ()
-    chosen = len(options.env.get(CHOOSERS["nvidia"], "").split(","))
+    chosen = len(options.env.get(CHOOSER, "").split(","))
     spare = (
         chosen
         if backend.splits_by_layer
@@ -140,14 +151,14 @@ def _hardware(plan: Plan) -> str:
 def _review_official(plan: Plan, *, is_chosen: bool) -> Iterator[Finding]:
     backend, request, hardware = plan.backend, plan.decision.request, _hardware(plan)
     images, name = images_of(backend), f"{backend.title} {request.release}"
-    image = images.official(hardware, request.release)
+    image = official_image(images, hardware, request.release)
     if is_chosen and image is None:
-        where = "the CPU" if hardware == "cpu" else f"{hardware.upper()} GPUs"
+        where = "the CPU" if hardware == "cpu" else f"{VENDORS[hardware].title} GPUs"
         fix = "Name an image with --image, or choose another engine, release or --gpu."
         yield findings.NO_IMAGE.found(f"kvserve knows no official image of {name} for {where}.", fix=fix)
     elif is_chosen:
-        is_build = is_numbered_build(request.release)
-        if caveat := images.build_caveat if is_build else images.variants[hardware].caveat:
+        caveat = images.build_caveat if request.release.is_build else images.variants[hardware].caveat
+        if caveat:
             yield findings.IMAGE_CAVEAT.found(f"{image}: {caveat}", fix="--image names another image.")
     if not (images.can_download or request.source.is_local):
         yield findings.IMAGE_CANNOT_DOWNLOAD.found(

@@ -7,7 +7,11 @@ from typing import NamedTuple
 from kvserve.core.errors import UsageError
 from kvserve.core.names import did_you_mean
 from kvserve.core.units import MIB, parse_size
+from kvserve.hardware.amd import AMD
+from kvserve.hardware.apple import apple_gpu
 from kvserve.hardware.machine import Gpu, Machine
+from kvserve.hardware.nvidia import NVIDIA, arch_of
+from kvserve.hardware.vendor import Vendor
 
 _MOST_GPUS = 1024
 
@@ -19,7 +23,9 @@ class Card(NamedTuple):
     nominal_mib: int
     seen_mib: int | None = None
     """The total that an engine printed. Without one, `_typical_reserve` stands in."""
-    vendor: str = "nvidia"
+    vendor: Vendor = NVIDIA
+    arch: str | None = None
+    """Where it does not follow from the capability."""
     unified: bool = False
 
 
@@ -60,9 +66,9 @@ CARDS = (
     Card("5090", "GeForce RTX 5090", (12, 0), 32607, 32109),
     Card("pro6000", "RTX PRO 6000 Blackwell", (12, 0), 97887),
     Card("dgxspark spark gb10 gb10dgxspark", "GB10 (DGX Spark)", (12, 1), 124610, 124610, unified=True),
-    Card("7900xtx", "Radeon RX 7900 XTX", None, 24576, 24560, "amd"),
-    Card("w7900", "Radeon PRO W7900", None, 46080, None, "amd"),
-    Card("mi300x", "Instinct MI300X", None, 196608, None, "amd"),
+    Card("7900xtx", "Radeon RX 7900 XTX", None, 24576, 24560, AMD, "gfx1100"),
+    Card("w7900", "Radeon PRO W7900", None, 46080, None, AMD, "gfx1100"),
+    Card("mi300x", "Instinct MI300X", None, 196608, None, AMD, "gfx942"),
 )
 _BY_KEY = {key: card for card in CARDS for key in card.keys.split()}
 _NOISE = re.compile(
@@ -101,10 +107,9 @@ def _named_gpu(text: str) -> Gpu:
             raise ValueError(f"add the memory, as in {name}:24GiB")
         card = Card("", f"sm{generic[1]}{generic[2]}", (int(generic[1]), int(generic[2])), 0)
     elif re.fullmatch(r"apple.*|m\d( ?(pro|max|ultra))?", name):
-        total = nominal and metal_working_set(nominal)
-        return Gpu("Apple silicon", "apple", None, total, total, nominal, unified=True)
-    elif re.fullmatch(r"amd|(amd )?gfx\w+", name):
-        return Gpu(name.upper(), "amd", None, nominal, nominal, nominal)
+        return apple_gpu(nominal)
+    elif radeon := re.fullmatch(r"amd|(?:amd )?(gfx\w+)", name):
+        return Gpu(name.upper(), AMD.name, None, nominal, nominal, nominal, arch=radeon[1])
     else:
         card, stated = _card(name)
         nominal = nominal or stated
@@ -115,7 +120,10 @@ def _named_gpu(text: str) -> Gpu:
         total = nominal - _typical_reserve(nominal)
     # The operating system of an idle DGX Spark leaves 102 to 110 of its 121.7 GiB.
     free = int(total * 0.87) if card.unified else total
-    return Gpu(card.name, card.vendor, card.capability, total, free, nominal, unified=card.unified)
+    arch = card.arch or arch_of(card.capability)
+    return Gpu(
+        card.name, card.vendor.name, card.capability, total, free, nominal, unified=card.unified, arch=arch
+    )
 
 
 def _card(name: str) -> tuple[Card, int | None]:
@@ -129,8 +137,3 @@ def _card(name: str) -> tuple[Card, int | None]:
         raise ValueError(f"unknown GPU{did_you_mean(key, _BY_KEY)}; {_EXAMPLES}")
     differs = gib and abs(gib * 1024 - card.nominal_mib) > 0.1 * card.nominal_mib
     return card, gib * 1024 * MIB if gib and differs else None
-
-
-def metal_working_set(ram_bytes: int) -> int:
-    """macOS lets the GPU use about two thirds of the RAM, or three quarters from 36 GiB."""
-    return ram_bytes * 3 // 4 if ram_bytes >= 36 * 1024 * MIB else ram_bytes * 2 // 3

@@ -16,7 +16,7 @@ class Holder:
 class Gpu:
     name: str
     vendor: str
-    """nvidia, amd or apple."""
+    """Its key in `VENDORS`."""
     capability: tuple[int, int] | None
     total_bytes: int | None
     """The total that engines see, which is below nvidia-smi's."""
@@ -32,6 +32,8 @@ class Gpu:
     holders: tuple[Holder, ...] = ()
     index: int | None = None
     """Its number in nvidia-smi, if CUDA gives it the same one when it counts in the order of the bus."""
+    arch: str | None = None
+    """What kernels are compiled for, in the vendor's words: sm90, gfx942 or metal. None is unknown."""
 
     @property
     def selector(self) -> str:
@@ -59,6 +61,6 @@ class Machine:
     cards: tuple[tuple[Gpu, ...], ...] = ()
     """Every card of a real machine, visible or not. Each is one GPU, or its MIG instances."""
     choice: str | None = None
-    """The value of CUDA_VISIBLE_DEVICES, or of AMD's counterpart, that `gpus` follows."""
+    """The value of the vendor's variable, such as CUDA_VISIBLE_DEVICES, that `gpus` follows."""
     is_in_bus_order: bool = False
     """CUDA_DEVICE_ORDER has CUDA number the GPUs as nvidia-smi does."""

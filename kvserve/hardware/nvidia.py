@@ -1,15 +1,25 @@
 """NVIDIA GPUs through NVML."""
 
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from kvserve.hardware.machine import Gpu, Holder, Machine
+from kvserve.hardware.vendor import Accelerator, Containers, DockerRequest, Vendor
+
+CHOOSER = "CUDA_VISIBLE_DEVICES"
+ORDER, BUS_ORDER = "CUDA_DEVICE_ORDER", "PCI_BUS_ID"
+"""CUDA numbers the GPUs as nvidia-smi does only when it is told to. By default it puts the fastest first."""
 
 
-def read_nvidia(host: Machine) -> Machine:
+def arch_of(capability: Sequence[int] | None) -> str | None:
+    return "sm{}{}".format(*capability) if capability else None
+
+
+def _detect(host: Machine) -> Machine:
     """`host` with all its NVIDIA GPUs. No driver is an ordinary case, and gives none."""
     if not _driver_library_loads():
         return host
@@ -90,12 +100,13 @@ def _gpu(nvml: Any, handle: object, capability: Sequence[int] | None, host: Mach
     }
     gpu = Gpu(
         name=_optional(nvml, nvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
-        vendor="nvidia",
+        vendor=NVIDIA.name,
         capability=(capability[0], capability[1]) if capability else None,
         total_bytes=None,
         free_bytes=None,
         handle=nvml.nvmlDeviceGetUUID(handle),
         holders=tuple(processes.values()),
+        arch=arch_of(capability),
     )
     # Only the second version of the query tells what the driver keeps for itself.
     memory = _optional(nvml, nvml.nvmlDeviceGetMemoryInfo, handle, nvml.nvmlMemory_v2)
@@ -119,3 +130,50 @@ def _process_name(nvml: Any, pid: int) -> str:
         return os.fsencode(psutil.Process(pid).name()).decode(errors="replace")
     except (psutil.Error, OverflowError):
         return "unknown"
+
+
+@dataclass
+class _Meter:
+    uuid: str
+
+    def in_use(self) -> int | None:
+        memory = self._ask("nvmlDeviceGetMemoryInfo")
+        return None if memory is None else int(memory.used)
+
+    def held_by(self, pids: Collection[int]) -> int:
+        processes = self._ask("nvmlDeviceGetComputeRunningProcesses") or ()
+        return sum(each.usedGpuMemory or 0 for each in processes if each.pid in pids)
+
+    def _ask(self, query: str) -> Any:
+        import pynvml as nvml
+
+        return None if self._device is None else _optional(nvml, getattr(nvml, query), self._device)
+
+    @cached_property
+    def _device(self) -> Any:
+        import pynvml as nvml
+
+        _optional(nvml, nvml.nvmlInit)
+        return _optional(nvml, nvml.nvmlDeviceGetHandleByUUID, self.uuid)
+
+
+def _docker_request(count: int, ids: Sequence[str]) -> DockerRequest:
+    which = {"device_ids": list(ids)} if ids else {"count": count}
+    devices = [{"driver": "nvidia", **which, "capabilities": ["gpu"]}]
+    return DockerRequest(
+        options=[["--gpus", f'"device={",".join(ids)}"' if ids else str(count)]],
+        compose={"deploy": {"resources": {"reservations": {"devices": devices}}}},
+    )
+
+
+NVIDIA: Vendor = Vendor(
+    name="nvidia",
+    title="NVIDIA",
+    accelerators=(Accelerator.CUDA, Accelerator.VULKAN),
+    detect=_detect,
+    chooser=CHOOSER,
+    numbering={ORDER: BUS_ORDER},
+    meter=_Meter,
+    containers=Containers("nvidia.com/gpu", _docker_request),
+    has_rules=True,
+)

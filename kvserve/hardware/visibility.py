@@ -1,18 +1,17 @@
-"""Which GPUs a process sees under CUDA_VISIBLE_DEVICES, or AMD's counterpart."""
+"""Which GPUs a process sees under its vendor's variable, and how to pin it to some."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from kvserve.hardware.machine import Gpu, Machine
-
-CHOOSERS = {"nvidia": "CUDA_VISIBLE_DEVICES", "amd": "HIP_VISIBLE_DEVICES"}
-ORDER, BUS_ORDER = "CUDA_DEVICE_ORDER", "PCI_BUS_ID"
-"""CUDA numbers the GPUs as nvidia-smi does only when it is told to. By default it puts the fastest first."""
+from kvserve.hardware.nvidia import BUS_ORDER, CHOOSER, ORDER
+from kvserve.hardware.vendors import vendor_of
+from kvserve.profile.schema import Options
 
 
 def chooser_of(machine: Machine) -> str | None:
     gpus = machine.cards[0] if machine.cards else machine.gpus
-    return CHOOSERS.get(gpus[0].vendor) if gpus else None
+    return vendor_of(gpus[0]).chooser if gpus else None
 
 
 def seen_under(machine: Machine, variables: Mapping[str, str]) -> Machine:
@@ -47,3 +46,28 @@ def _chosen(cards: Sequence[Sequence[Gpu]], entries: Sequence[str]) -> tuple[Gpu
             return ()
         chosen += matches
     return tuple(chosen)
+
+
+def gpu_named(entry: int | str, machine: Machine) -> Gpu | None:
+    """The GPU that an item of the profile's `gpus` stands for."""
+    if isinstance(entry, int):
+        return machine.gpus[entry] if entry < len(machine.gpus) else None
+    return next((gpu for gpu in machine.gpus if gpu.handle.lower().startswith(entry.lower())), None)
+
+
+def listed_gpus(options: Options, machine: Machine) -> tuple[Gpu, ...]:
+    """Those that the profile allows."""
+    named = [gpu_named(entry, machine) for entry in options.gpus or ()]
+    is_valid = options.gpus is not None and None not in named
+    return tuple(dict.fromkeys(filter(None, named))) if is_valid else machine.gpus
+
+
+def pin(gpus: Sequence[Gpu], options: Options, machine: Machine) -> dict[str, str]:
+    """The variables under which a process sees only these GPUs. HIP obeys CUDA's variable too."""
+    if not gpus:
+        return {CHOOSER: ""} if machine.gpus or machine.cards or not machine.is_local else {}
+    chooser = chooser_of(machine)
+    is_alone = options.gpus is None and machine.choice is None and len(machine.gpus) == 1
+    if chooser is None or is_alone:
+        return {}
+    return {chooser: ",".join(gpu.selector for gpu in gpus), **vendor_of(gpus[0]).numbering}

@@ -1,6 +1,8 @@
 """An engine's own config file: named by a command, or given by itself."""
 
+import json
 import posixpath
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -62,6 +64,32 @@ def _names(line: CommandLine, config: Mapping[str, Any]) -> list[str]:
 
 def _servers(line: CommandLine, config: Mapping[str, Any], server: Server) -> Iterator[Server]:
     for name, settings in line.servers_in(config):
-        words = tuple(word for key, value in settings.items() for word in line.setting_words(key, value))
+        words = tuple(word for key, value in settings.items() for word in _words(line, key, value))
         place = replace(server.place, label=f"model {name}", name=name) if name else server.place
         yield replace(server, config=words, place=place)
+
+
+def _words(line: CommandLine, key: str, value: object) -> list[str]:
+    if value is None or value == []:
+        return []
+    if isinstance(value, list):
+        name = line.flag_for(key)
+        if name not in line.grammar or line.grammar.by_name[name].arity != "1":
+            return [name, *map(_value_word, value)]
+    return line.setting_words(key, _value_word(value))
+
+
+def _value_word(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(_typed(value), ensure_ascii=False)
+
+
+def _typed(value: object) -> object:
+    """YAML is read with every scalar as text, and JSON values need their numbers back."""
+    if isinstance(value, dict):
+        return {key: _typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_typed(item) for item in value]
+    literal = r"true|false|-?(0|[1-9]\d{0,18})(\.\d{1,30})?(e[-+]?\d{1,2})?"
+    if isinstance(value, str) and re.fullmatch(literal, value.lower(), re.ASCII):
+        return json.loads(value.lower())
+    return value

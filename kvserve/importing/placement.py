@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from kvserve.core.network import is_loopback
+from kvserve.hardware.vendors import CHOOSERS
 from kvserve.importing.draft import Draft
 from kvserve.importing.engines import image_parts
 from kvserve.importing.paths import is_windows_path, mounted, on_host
@@ -11,7 +12,6 @@ from kvserve.importing.records import Place, PublishedPort, Server, info, warnin
 from kvserve.importing.variables import shown, variable_in
 from kvserve.profile.schema import Server as ServerOptions
 
-_DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 _RUNTIME_VARIABLE = "NVIDIA_VISIBLE_DEVICES"
 _EVERY_ADDRESS = "0.0.0.0"
 
@@ -38,7 +38,7 @@ def read_environment(draft: Draft, env: Mapping[str, str], place: Place) -> None
 
 def _read_gpus(draft: Draft, env: dict[str, str], place: Place) -> None:
     container = place.container
-    variable = next((name for name in _DEVICE_VARIABLES if name in env), None)
+    variable = next((name for name in CHOOSERS if name in env), None)
     chosen = env.pop(variable) if variable else None
     given = None
     if container:

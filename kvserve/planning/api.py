@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from kvserve.backends.contract.backend import Backend
 from kvserve.core.engines import ENGINES
+from kvserve.hardware.vendors import vendor_of
 from kvserve.planning.facts import Gatherer
 from kvserve.planning.general import ENGINE_PASSED_OVER, review_command
 from kvserve.planning.plan import Plan
@@ -59,7 +60,7 @@ def _preferred_names(profile: Profile, gatherer: Gatherer) -> tuple[str, ...]:
     others = tuple(name for name in ENGINES if name not in for_gguf)
     if not options.model.hf:
         return for_gguf
-    has_gpu = bool(machine.gpus) and options.gpus != () and machine.gpus[0].vendor != "apple"
+    has_gpu = bool(machine.gpus) and options.gpus != () and vendor_of(machine.gpus[0]).runs_checkpoints
     if options.model.gguf or not has_gpu:
         return for_gguf + others
     return others + for_gguf

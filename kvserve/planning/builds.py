@@ -3,10 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kvserve.backends.contract.backend import Backend, listed_gpus
+from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Engine, Request
 from kvserve.core.findings import Finding, Rule, Severity
 from kvserve.hardware.machine import Gpu
+from kvserve.hardware.vendor import Accelerator
+from kvserve.hardware.vendors import vendor_of
+from kvserve.hardware.visibility import listed_gpus
 
 WRONG_BUILD = Rule(
     "wrong-build",
@@ -23,11 +26,9 @@ MIXED_VENDORS = Rule(
     unknown=True,
 )
 
-_VENDORS = {"cuda": "nvidia", "rocm": "amd", "metal": "apple", "sycl": "intel", "cpu": None}
-
 
 def _drives(engine: Engine, gpu: Gpu) -> bool:
-    return _VENDORS.get(engine.accelerator or "", gpu.vendor) == gpu.vendor
+    return engine.accelerator is None or engine.accelerator in vendor_of(gpu).accelerators
 
 
 def usable_gpus(backend: Backend, engine: Engine, gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
@@ -43,7 +44,7 @@ def review_build(backend: Backend, request: Request) -> Iterator[Finding]:
     wanted = request.gpus or listed_gpus(options, request.machine)
     if not wanted or _drives(engine, wanted[0]) or (backend.splits_by_layer and options.gpu_layers == 0):
         return
-    is_for_cpu, rule = engine.accelerator == "cpu", backend.wrong_build_rule or WRONG_BUILD
+    is_for_cpu, rule = engine.accelerator == Accelerator.CPU, backend.wrong_build_rule or WRONG_BUILD
     cause = "finds no CUDA device" if is_for_cpu and engine.cuda else f"is built for {_kind(engine)}"
     instead = ", so the model is planned for the CPU" if backend.splits_by_layer else ""
     can_use_cpu = is_for_cpu or backend.splits_by_layer
@@ -63,7 +64,7 @@ def _kind(engine: Engine) -> str:
 
 
 def _review_mixed(backend: Backend, request: Request) -> Iterator[Finding]:
-    if request.engine.accelerator == "vulkan":
+    if request.engine.accelerator == Accelerator.VULKAN:
         return
     first = next((gpu for gpu in request.gpus if _drives(request.engine, gpu)), request.gpus[0])
     alike = [at for at, gpu in enumerate(request.machine.gpus) if gpu.vendor == first.vendor]

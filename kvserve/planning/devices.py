@@ -8,7 +8,9 @@ from kvserve.backends.shared.cuda_tools import COMPATIBILITY_SWITCH, tools_of
 from kvserve.core.findings import Finding, Rule, Severity
 from kvserve.core.units import format_size
 from kvserve.hardware.machine import Gpu, Machine
-from kvserve.hardware.visibility import BUS_ORDER, ORDER, chooser_of, seen_under
+from kvserve.hardware.nvidia import BUS_ORDER, ORDER
+from kvserve.hardware.vendors import vendor_of
+from kvserve.hardware.visibility import chooser_of, seen_under
 from kvserve.profile.schema import Options
 
 MIG_SPLIT = Rule(
@@ -99,7 +101,7 @@ def review_devices(backend: Backend, request: Request) -> Iterator[Finding]:
         yield DRIVER_FAULT.found(f"{machine.gpu_fault}.", fix="See what nvidia-smi says.")
     if not gpus:
         return
-    if other := next((gpu for gpu in gpus if gpu.vendor != "nvidia"), None):
+    if other := next((gpu for gpu in gpus if not vendor_of(gpu).has_rules), None):
         yield OTHER_VENDOR.found(f"kvserve has no kernel or overhead rules for {other.name}.")
     else:
         yield from _review_driver(backend, request)
@@ -160,7 +162,7 @@ def _review_generations(backend: Backend, request: Request) -> Iterator[Finding]
 
 def _review_numbering(request: Request) -> Iterator[Finding]:
     machine, names = request.machine, " and ".join(dict.fromkeys(gpu.name for gpu in request.gpus))
-    kinds = {(card[0].name, card[0].capability) for card in machine.cards}
+    kinds = {(card[0].name, card[0].arch) for card in machine.cards}
     if machine.is_in_bus_order or len(kinds) < 2 or len(request.gpus) >= len(machine.cards):
         return
     if any(entry.strip().isdecimal() for entry in (machine.choice or "").split(",")):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 
 from kvserve.backends import get_backend
@@ -62,7 +63,7 @@ class Gatherer:
     def backends(self, names: Sequence[str]) -> Iterable[Backend]:
         """With --engine-version, only those whose numbering it is written in, if that tells them apart."""
         wanted = self.release
-        owners = [each for each in map(get_backend, names) if each.has_numbered(wanted)] if wanted else []
+        owners = [each for each in map(get_backend, names) if _has_numbered(each, wanted)] if wanted else []
         return owners or map(get_backend, names)
 
     def engine(self, backend: Backend, options: Options) -> Engine:
@@ -108,3 +109,16 @@ def _completed(given: tuple[str, ...], usual: tuple[str, ...]) -> tuple[str, ...
     if len(given) == 1 and is_python(given[0]) and not is_python(usual[0]):
         return (str(Path(given[0]).with_name(usual[0])), *usual[1:])
     return given if "-m" in given or set(usual[1:]) <= set(given) else given + usual[1:]
+
+
+def _has_numbered(backend: Backend, wanted: Release) -> bool:
+    """Whether the release is a build number like this engine's, or of a series that it has had."""
+    if wanted.is_build:
+        return backend.oldest.is_build
+    known = (backend.oldest, *backend.catalogue.releases, backend.newest)
+    return any(
+        not first.is_build
+        and first.series <= wanted.series <= last.series
+        and (first.series[0] == last.series[0] or wanted.series == first.series)
+        for first, last in pairwise(sorted((*known, backend.newest)))
+    )

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from kvserve.backends.contract.arguments import Passed
-from kvserve.backends.contract.backend import Backend, gpu_named, listed_gpus
+from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Request, Workers
 from kvserve.core.findings import Changes, Finding, Rule, Severity
 from kvserve.hardware.machine import Gpu, Machine
+from kvserve.hardware.visibility import gpu_named, listed_gpus
 from kvserve.profile.schema import Options
 
 GPU_NOT_FOUND = Rule(
@@ -172,7 +173,7 @@ def _review_split(request: Request) -> Iterator[Finding]:
             fix="Use one stage.",
             set={"parallel.pipeline": 1, "parallel.nodes": 1},
         )
-    if len({(gpu.name, gpu.capability) for gpu in request.gpus}) > 1:
+    if len({(gpu.name, gpu.arch) for gpu in request.gpus}) > 1:
         names = " and ".join(dict.fromkeys(gpu.name for gpu in request.gpus))
         yield MIXED_GPUS.found(
             f"The model is split over {names}.", field="gpus", fix="List equal GPUs in gpus."

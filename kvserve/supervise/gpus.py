@@ -1,55 +1,40 @@
-"""The memory of the NVIDIA GPUs that a server uses."""
+"""The memory of the GPUs that a server uses."""
 
 from collections.abc import Collection, Sequence
-from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING
 
 from kvserve.core.units import MIB
+
+if TYPE_CHECKING:
+    from kvserve.hardware.vendor import Meter
 
 _SLACK_BYTES = 64 * MIB
 
 
 class GpuMemory:
-    """Every answer is None or False where NVML has none."""
+    """Every answer is None or False where the meters have none."""
 
-    def __init__(self, handles: Sequence[str]) -> None:
-        self._devices: list[Any] = []
+    def __init__(self, meters: Sequence["Meter"]) -> None:
+        self._meters = meters
         self._before: list[int] | None = None
-        if handles:
-            import pynvml
-
-            self._nvml = pynvml
-            with suppress(pynvml.NVMLError):
-                pynvml.nvmlInit()
-                self._devices = [pynvml.nvmlDeviceGetHandleByUUID(handle) for handle in handles]
 
     def mark(self) -> None:
         """Note what is in use before the engine starts."""
         self._before = self.in_use()
 
     def in_use(self) -> list[int] | None:
-        if self._devices:
-            with suppress(self._nvml.NVMLError):
-                return [int(self._nvml.nvmlDeviceGetMemoryInfo(device).used) for device in self._devices]
-        return None
+        known = [used for meter in self._meters if (used := meter.in_use()) is not None]
+        return known if known and len(known) == len(self._meters) else None
 
     def taken_by(self, pids: Collection[int]) -> int | None:
-        """On the fullest GPU. In a container NVML names other pids, and the growth stands in."""
-        return max(self._held_by(pids), default=0) or self._growth()
+        """On the fullest GPU. In a container the driver names other pids, and the growth stands in."""
+        return max((meter.held_by(pids) for meter in self._meters), default=0) or self._growth()
 
     def is_held_by(self, pids: Collection[int]) -> bool:
-        return any(self._held_by(pids))
+        return any(meter.held_by(pids) for meter in self._meters)
 
     def is_as_before(self) -> bool:
         return (self._growth() or 0) <= _SLACK_BYTES
-
-    def _held_by(self, pids: Collection[int]) -> list[int]:
-        held = []
-        for device in self._devices:
-            with suppress(self._nvml.NVMLError):
-                processes = self._nvml.nvmlDeviceGetComputeRunningProcesses(device)
-                held.append(sum(each.usedGpuMemory or 0 for each in processes if each.pid in pids))
-        return held
 
     def _growth(self) -> int | None:
         now = self.in_use()

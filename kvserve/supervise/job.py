@@ -1,10 +1,14 @@
 """All that a supervisor needs of a plan, as plain data. It lets the supervisor run without the planner."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from kvserve.core.launch import Launch
 from kvserve.core.memory import Memory
 from kvserve.core.settings import Settings
+
+if TYPE_CHECKING:
+    from kvserve.hardware.vendor import Meter
 
 
 @dataclass(frozen=True)
@@ -44,8 +48,7 @@ class Job:
     key_variable: str | None
     policy: Policy
     wanted: Wanted
-    gpu_handles: tuple[str, ...] = ()
-    """The NVIDIA GPUs that it uses."""
+    gpu_meters: tuple["Meter", ...] = ()
     serves_api: bool = True
     """False for a further node of a server that spans machines."""
     verify: bool = True

@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 
 from kvserve.core.errors import EngineFailed, UsageError
+from kvserve.hardware.vendors import meters_of
 from kvserve.planning.plan import Plan
 from kvserve.supervise.job import Job, Policy, Wanted
 
@@ -41,7 +42,7 @@ def make_job(plan: Plan, *, name: str | None = None, rank: int | None = None, he
         key_variable=options.server.api_key_env,
         policy=Policy(**options.health.model_dump(), **options.restart.model_dump()),
         wanted=_wanted(plan),
-        gpu_handles=tuple(gpu.handle for gpu in request.gpus if gpu.vendor == "nvidia"),
+        gpu_meters=meters_of(request.gpus),
     )
     if rank is None and head is None:
         passed = next((index for index, word in enumerate(options.args) if "node-rank" in word), None)
@@ -52,7 +53,7 @@ def make_job(plan: Plan, *, name: str | None = None, rank: int | None = None, he
             return job
     if rank is None or head is None:
         raise UsageError("a server on several machines needs both --node-rank R and --head HOST:PORT on each")
-    from kvserve.backends.contract.cluster import node_launch
+    from kvserve.planning.nodes import node_launch
 
     launch = node_launch(plan.decision, plan.backend, rank, head)
     # The machines of a cluster often share their home, and so the state folder.

@@ -74,7 +74,7 @@ class Supervisor:
         self._stop_requests = 0
         self._start_deadline = 0.0
         self._mask = mask_for(job)
-        self._gpus = GpuMemory(job.gpu_handles)
+        self._gpus = GpuMemory(job.gpu_meters)
         self._log = LogFile(self.folder.log, lambda text: observer.event(Event("warning", text), self.record))
         self._saved: dict[str, object] = {}
         self._has_lost_state = False

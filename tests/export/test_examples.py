@@ -13,6 +13,7 @@ import pytest
 
 from kvserve.backends import get_backend
 from kvserve.backends.contract.container import images_of
+from kvserve.export.images import official_image
 from tests import support
 from tests.export.readers import write_profile
 
@@ -72,7 +73,7 @@ def test_script_fails_when_the_server_is_refused(small_profile):
 
 def test_dockerfile_starts_from_the_newest_image_and_copies_what_exists():
     vllm = get_backend("vllm")
-    assert f"ARG ENGINE_IMAGE={images_of(vllm).official('nvidia', vllm.newest)}\n" in DOCKERFILE
+    assert f"ARG ENGINE_IMAGE={official_image(images_of(vllm), 'nvidia', vllm.newest)}\n" in DOCKERFILE
     sources = " ".join(re.findall(r"(?m)^COPY (.+) \S+$", DOCKERFILE)).split()
     assert "kvserve" in sources
     assert all((support.ROOT / source).exists() for source in sources)

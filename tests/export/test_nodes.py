@@ -5,8 +5,9 @@ import json
 import pytest
 
 from kvserve.backends import get_backend
-from kvserve.backends.contract.cluster import cluster_of, node_launch
+from kvserve.backends.contract.cluster import cluster_of
 from kvserve.core.errors import UsageError
+from kvserve.planning.nodes import node_launch
 from tests import support
 from tests.export import readers
 from tests.export.readers import exported, render, write_profile

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from kvserve.hardware.detect import local_machine
+from kvserve.hardware.vendors import meters_of
 from kvserve.supervise.gpus import GpuMemory
 from tests.gpu.scenario import SECONDS, profile_for, serve_kill_and_stop
 from tests.support import run_python
@@ -62,7 +63,7 @@ def test_serves_survives_a_kill_and_stops(gpus, name, tmp_path, capsys):
     keys, engine = profile_for(name, tmp_path)
     if engine.accelerator not in (None, "cuda"):
         pytest.skip(f"this {name} is built for {engine.accelerator}")
-    memory = GpuMemory([gpus[0].handle])
+    memory = GpuMemory(meters_of(gpus[:1]))
     memory.mark()
     table = serve_kill_and_stop(keys, tmp_path, SECONDS[name], memory)
     with capsys.disabled():

@@ -3,8 +3,9 @@ import json
 import pytest
 
 from kvserve import KvserveError
+from kvserve.hardware.amd import amd_gpus
 from kvserve.hardware.catalogue import named_machine
-from kvserve.hardware.detect import amd_gpus, local_machine
+from kvserve.hardware.detect import local_machine
 from kvserve.hardware.host import host_memory
 from tests.corpus import recorded
 

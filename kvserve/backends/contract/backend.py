@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import pairwise
 from pathlib import Path
 from typing import ClassVar, Generic
 
@@ -16,8 +15,7 @@ from kvserve.core.launch import Launch
 from kvserve.core.memory import Memory
 from kvserve.core.releases import Release
 from kvserve.core.settings import Settings
-from kvserve.hardware.machine import Gpu, Machine
-from kvserve.hardware.visibility import BUS_ORDER, ORDER, chooser_of
+from kvserve.hardware.visibility import listed_gpus, pin
 from kvserve.profile.schema import Options
 
 
@@ -62,18 +60,6 @@ class Backend(ABC, Generic[R]):
     def assume(self, release: Release) -> Engine:
         """A default build of this release."""
         return Engine(release, self.command)
-
-    def has_numbered(self, release: Release) -> bool:
-        """Whether the release is a build number like this engine's, or of a series that it has had."""
-        known = (self.oldest, *self.catalogue.releases, self.newest)
-        if release.is_build:
-            return self.oldest.is_build
-        return any(
-            not first.is_build
-            and first.series <= release.series <= last.series
-            and (first.series[0] == last.series[0] or release.series == first.series)
-            for first, last in pairwise(sorted((*known, self.newest)))
-        )
 
     @property
     def folder(self) -> Path:
@@ -145,30 +131,8 @@ class Backend(ABC, Generic[R]):
         return [*write_flags(self.table, decision), *decision.options.args]
 
 
-def gpu_named(entry: int | str, machine: Machine) -> Gpu | None:
-    """The GPU that an item of the profile's `gpus` stands for."""
-    if isinstance(entry, int):
-        return machine.gpus[entry] if entry < len(machine.gpus) else None
-    return next((gpu for gpu in machine.gpus if gpu.handle.lower().startswith(entry.lower())), None)
-
-
-def listed_gpus(options: Options, machine: Machine) -> tuple[Gpu, ...]:
-    """Those that the profile allows."""
-    named = [gpu_named(entry, machine) for entry in options.gpus or ()]
-    is_valid = options.gpus is not None and None not in named
-    return tuple(dict.fromkeys(filter(None, named))) if is_valid else machine.gpus
-
-
 def device_environment(request: Request) -> dict[str, str]:
     """Pin the engine to the GPUs that were planned for, or to all that its own flags choose among."""
-    machine, chooser = request.machine, chooser_of(request.machine)
-    if not request.gpus:
-        return {"CUDA_VISIBLE_DEVICES": ""} if machine.gpus or machine.cards or not machine.is_local else {}
-    is_alone = request.options.gpus is None and machine.choice is None and len(machine.gpus) == 1
-    if chooser is None or is_alone:
-        return {}
-    workers = request.workers
-    chooses = workers.may_be_elsewhere or workers.first or workers.step > 1
-    gpus = listed_gpus(request.options, machine) if chooses else request.gpus
-    pin = {chooser: ",".join(gpu.selector for gpu in gpus)}
-    return pin | {ORDER: BUS_ORDER} if gpus[0].vendor == "nvidia" else pin
+    options, machine, workers = request.options, request.machine, request.workers
+    chooses = request.gpus and (workers.may_be_elsewhere or workers.first or workers.step > 1)
+    return pin(listed_gpus(options, machine) if chooses else request.gpus, options, machine)

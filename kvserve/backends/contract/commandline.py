@@ -1,7 +1,5 @@
 """How an engine's command line is told and read, beyond its flag table: `<engine>/commandline.py`."""
 
-import json
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -105,21 +103,19 @@ class CommandLine:
         """What is wrong with a value that the table refuses, where there is more to say than it does."""
         return None
 
+    def flag_for(self, key: str) -> str:
+        """The flag that a key of a config file stands for."""
+        spelt = next((name for name in (f"--{key}", f"-{key}") if name in self.grammar), None)
+        return spelt or self.grammar.full_name(f"--{key}") or f"--{key}"
+
     def setting_words(self, key: str, value: object) -> list[str]:
         """A config file's or variable's setting, as a flag."""
-        short = f"-{key}" if f"-{key}" in self.grammar else None
-        name = f"--{key}" if f"--{key}" in self.grammar else short or self.grammar.full_name(f"--{key}")
-        known = self.grammar.by_name.get(name or "")
-        name = name or f"--{key}"
-        if value is None or value == []:
-            return []
-        if isinstance(value, list) and not (known and known.arity == "1"):
-            return [name, *map(_value_word, value)]
-        word = _value_word(value)
-        is_switch = known.arity == "0" if known else word.lower() in ("true", "false")
-        if is_switch and (is_on := truth(word)) is not None:
+        name, value = self.flag_for(key), str(value)
+        known = self.grammar.by_name.get(name)
+        is_switch = known.arity == "0" if known else value.lower() in ("true", "false")
+        if is_switch and (is_on := truth(value)) is not None:
             return [name] if is_on else self.opposite(name)
-        return [name, word]
+        return [name, value]
 
     def opposite(self, name: str) -> list[str]:
         """The switch that undoes this one. Without one, off is the default."""
@@ -130,22 +126,6 @@ class CommandLine:
 
 def truth(word: str) -> bool | None:
     return _TRUTH.get(word.lower())
-
-
-def _value_word(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(_typed(value), ensure_ascii=False)
-
-
-def _typed(value: object) -> object:
-    """YAML is read with every scalar as text, and JSON values need their numbers back."""
-    if isinstance(value, dict):
-        return {key: _typed(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_typed(item) for item in value]
-    literal = r"true|false|-?(0|[1-9]\d{0,18})(\.\d{1,30})?(e[-+]?\d{1,2})?"
-    if isinstance(value, str) and re.fullmatch(literal, value.lower(), re.ASCII):
-        return json.loads(value.lower())
-    return value
 
 
 @cache
