@@ -38,11 +38,13 @@ def shell(command, folder):
     )
 
 
+@pytest.mark.slow
 def test_generated_pages_are_current():
     stale = [name for name, text in pages().items() if (ROOT / "docs" / name).read_text("utf-8") != text]
     assert not stale, "run python -m tests.tools.make_docs"
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("command", sorted(set(shown_commands())))
 def test_a_shown_command_works(command, tmp_path, request):
     if command.split()[1] in NEED_A_SERVER:
@@ -54,6 +56,7 @@ def test_a_shown_command_works(command, tmp_path, request):
     assert result.returncode == 0 or is_refusal, result.stdout + result.stderr
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "block", [block for _, block in blocks("console")], ids=lambda block: block.split("\n")[0]
 )

@@ -42,6 +42,7 @@ def is_closed(port):
         return client.connect_ex(("127.0.0.1", port)) != 0
 
 
+@pytest.mark.slow
 def test_gate_passes_a_profile_that_fits_and_checks_every_profile(tmp_path):
     good = write_profile(tmp_path, "vllm", name="good one")
     warned = write_profile(tmp_path, "vllm", {"server": {"host": "0.0.0.0"}}, name="open")

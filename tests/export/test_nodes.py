@@ -79,6 +79,7 @@ def test_command_without_a_place_is_flagged(tmp_path):
             render(profile, form, gpu="h100")
 
 
+@pytest.mark.slow
 def test_containers_of_one_server_use_the_hosts_network(tmp_path):
     place = {"head": "node0:5000", "changes": SPLIT}
     head = readers.read_docker(exported(tmp_path, "vllm", "docker", node_rank=0, **place), {})

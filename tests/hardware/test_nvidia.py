@@ -74,6 +74,7 @@ def test_cuda_visible_devices(driver):
         assert bool(seen.gpu_fault) == (not expected)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("backend", ["vllm", "sglang", "llamacpp", "llamacpp-python"])
 def test_the_gpu_that_is_checked_is_the_one_that_is_pinned(driver, backend):
     host = driver.show(RTX_3060, RTX_4090, H100).machine()

@@ -216,6 +216,7 @@ def test_a_mangled_profile_loads_or_gets_an_error(tmp_path_factory, examples):
     mangle()
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", shipped_profiles())
 def test_shipped_profiles_match_the_json_schema(name):
     import jsonschema

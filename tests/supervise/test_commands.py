@@ -88,6 +88,7 @@ def test_of_two_ups_of_one_name_one_wins(start, tmp_path):
     assert rivals[0].ready().pid == rivals[0].process.pid
 
 
+@pytest.mark.slow
 def test_a_reused_pid_is_neither_believed_nor_signalled():
     with subprocess.Popen(["sleep", "100"]) as bystander:
         try:
@@ -185,6 +186,7 @@ def test_health_and_the_resident_load_nothing_heavy(start):
         assert not heavy & {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
 
 
+@pytest.mark.slow
 def test_an_unusable_state_folder(tmp_path):
     profile = write_profile(tmp_path, standin_profile())
     result = kvserve("up", profile, env={"KVSERVE_STATE_DIR": os.fspath(profile)})

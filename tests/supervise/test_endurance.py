@@ -10,6 +10,8 @@ from tests.supervise.harness import llama_profile
 from tests.supervise.soak import soak
 from tests.support import needs_module
 
+pytestmark = pytest.mark.slow
+
 EAGER = {"interval": 0.1, "timeout": 0.3, "failures": 3, "stall_timeout": 1}
 
 

@@ -17,6 +17,8 @@ from tests.supervise.harness import (
 )
 from tests.support import ROOT, free_port, kvserve, needs_module, program, run_python
 
+pytestmark = pytest.mark.slow
+
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 

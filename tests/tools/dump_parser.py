@@ -48,7 +48,7 @@ def status(action):
 
 def described(action, parser):
     # vLLM accepts more spellings than it leaves in `option_strings`, which is what its help shows.
-    flag = action.option_strings[0]
+    flag = min(action.option_strings, key=lambda name: not name.startswith("--"))
     spellings = [name for name, each in parser._option_string_actions.items() if each is action]
     return {
         "flag": flag,

@@ -174,6 +174,7 @@ def judged():
     return dict(zip(plans, zip(plans.values(), results, strict=True), strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [path.stem for path in PROFILES])
 def test_vllm_takes_every_shipped_profile(judged, name):
     plan, result = judged[name]
@@ -182,6 +183,7 @@ def test_vllm_takes_every_shipped_profile(judged, name):
     assert (result.config["context"], result.config["prefix_caching"]) == (plan.settings.context, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at", range(len(SPREAD)))
 def test_vllm_understands_each_key_as_it_was_meant(judged, at):
     (plan, result), expected = judged[at], SPREAD[at][1]
@@ -189,6 +191,7 @@ def test_vllm_understands_each_key_as_it_was_meant(judged, at):
     assert {key: result.config[key] for key in expected} == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("words", "complaint"), REFUSED)
 def test_vllm_refuses_what_kvserve_refuses(judged, words, complaint):
     plan, result = judged[words]
@@ -196,6 +199,7 @@ def test_vllm_refuses_what_kvserve_refuses(judged, words, complaint):
     assert complaint in result.error
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("version", RECORDED)
 def test_each_release_has_the_flags_and_values_that_are_written_for_it(version):
     plans = [shipped(path, version) for path in PROFILES] + [

@@ -12,6 +12,7 @@ from kvserve.core.releases import release
 from kvserve.hardware.catalogue import named_machine
 from kvserve.model.description import Attention, Layer, Model
 from tests.corpus import recorded_rows
+from tests.support import few_then_all
 from tests.vllm.cases import VLLM, command
 
 
@@ -44,11 +45,12 @@ def _machine(capability):
     return named_machine(f"sm{capability}:48GiB")
 
 
+@pytest.mark.parametrize("percent", few_then_all(2, 100))
 @pytest.mark.parametrize("version", ["0.13.0", "0.16.0", "0.20.2", "0.26.0", "0.30.0", "0.35.0"])
-def test_verdict_and_backend_agree_with_every_row(version):
+def test_verdict_and_backend_agree_with_every_row(version, percent):
     rows = [row for row in recorded_rows("vllm/oracle.jsonl") if row["version"] == version]
     wrong = []
-    for row in rows:
+    for row in rows[:: 100 // percent]:
         request, kind = _ask(row)
         refusal, settings = (
             VLLM.refusal(request, kind, kind),
@@ -67,9 +69,10 @@ def test_verdict_and_backend_agree_with_every_row(version):
     assert not wrong, (len(wrong), wrong[:: max(1, len(wrong) // 6)])
 
 
-def test_a_forced_backend_is_taken_where_the_selector_lists_it():
+@pytest.mark.parametrize("percent", few_then_all(2, 100))
+def test_a_forced_backend_is_taken_where_the_selector_lists_it(percent):
     wrong = []
-    for row in recorded_rows("vllm/oracle.jsonl"):
+    for row in recorded_rows("vllm/oracle.jsonl")[:: 100 // percent]:
         attention = kernels.SPARSE if row["sparse"] else kernels.MLA if row["mla"] else kernels.DENSE
         gpu = round(float(row["capability"]) * 10)
         dtype = "f16" if gpu < 80 or row["kv_dtype"] == "float16" else "bf16"

@@ -27,6 +27,7 @@ def test_the_bar_holds(measure):
     assert row.holds, row
 
 
+@pytest.mark.slow
 def test_blocks_and_backend_are_those_of_the_planner():
     for row in recorded_rows("vllm/capacity.jsonl"):
         if row.get("tokens"):
@@ -40,6 +41,7 @@ def test_blocks_and_backend_are_those_of_the_planner():
             assert errors(plan) == expected.get(row["args"].split()[-1], []), row
 
 
+@pytest.mark.slow
 def test_every_real_run_ends_as_predicted():
     for row in accuracy.gpu_runs():
         plan = accuracy.plan_run(row)

@@ -10,7 +10,7 @@ from kvserve.core.releases import release
 from kvserve.core.units import GIB
 from kvserve.hardware.machine import Machine
 from kvserve.planning.planner import make_plan
-from tests.support import LLAMA_8B, codes, flag_value
+from tests.support import LLAMA_8B, codes, few_then_all, flag_value
 from tests.vllm.cases import (
     ARGS,
     AWQ,
@@ -91,6 +91,7 @@ def test_e5m2_crashes_where_queries_are_quantized(gpu, version, forced, crashes)
     assert found == ["vllm-e5m2-crashes"] * crashes
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize(
     ("changes", "facts", "code"),
     [
@@ -260,7 +261,8 @@ def test_parallel_splits_share_the_cache_out():
     assert per_token(MLA, tensor=4) == per_token(MLA) == 27 * 576 * 2
 
 
-def test_random_profiles_never_crash_and_their_fixes_end():
+@pytest.mark.parametrize("cases", few_then_all(4, 200))
+def test_random_profiles_never_crash_and_their_fixes_end(cases):
     choose = random.Random(7).choice
     shapes = [SMALL, AWQ, GPT_OSS, MLA, SPARSE, HYBRID, NEMOTRON, GEMMA_3, GEMMA_4, MODELOPT, COMPRESSED]
     keys = {
@@ -281,7 +283,7 @@ def test_random_profiles_never_crash_and_their_fixes_end():
         "parallel": [{"tensor": 2}, {"pipeline": 2}, {"tensor": 2, "nodes": 2}],
         ARGS: [["--enforce-eager"], ["--dtype", "half"], ["--dtype", "float32"], ["--cpu-offload-gb", "4"]],
     }
-    for _ in range(200):
+    for _ in range(cases):
         changes = {key: choose(values) for key, values in keys.items() if choose([True, False, False, False])}
         facts = {
             "gpu": choose(
