@@ -65,6 +65,7 @@ def test_shown_output_is_real(block, tmp_path):
     assert shown.removesuffix("...\n") in shell(command, tmp_path).stdout
 
 
+@pytest.mark.slow
 def test_the_shown_python_runs():
     (code,) = [block for page, block in blocks("python") if page.name == "compatibility.md"]
     assert run_python("-c", code).stdout.startswith("yes ")

@@ -52,6 +52,7 @@ def test_check_gives_the_documented_fields():
     assert (answer["memory"]["kv_bytes"], answer["memory"]["capacity_tokens"]) == (3328 * 2**20, 32768)
 
 
+@pytest.mark.slow
 def test_the_printed_fix_leads_to_a_pass():
     question = ["check", "llama8b-fp8", "--gpu", "rtx4090", "--set", "concurrency=4"]
     refused = kvserve(*question)

@@ -57,6 +57,7 @@ def test_the_result_needs_no_other_stream(redirection):
     assert yaml.safe_load(result.stdout)["model"]["hf"] == "org/model"
 
 
+@pytest.mark.slow
 def test_a_reader_that_has_left_does_not_change_the_verdict(profile):
     read_end, write_end = os.pipe()
     os.close(read_end)
@@ -66,6 +67,7 @@ def test_a_reader_that_has_left_does_not_change_the_verdict(profile):
     assert (result.returncode, result.stderr) == (1, b"")
 
 
+@pytest.mark.slow
 def test_redirected_output_is_utf8_in_any_locale():
     result = kvserve("import", "--", "vllm", "serve", "/models/模型", env={"PYTHONIOENCODING": "cp1252"})
     assert yaml.safe_load(result.stdout)["model"]["hf"] == "/models/模型"

@@ -42,6 +42,7 @@ def test_every_encoding_gives_the_same_text(read, text):
         assert read(f"\ufeff{text}".encode(encoding)) == text, encoding
 
 
+@pytest.mark.slow
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\x1a\ufeff")))
 def test_utf8_is_never_taken_for_anything_else(read, text):
     assert read(text.encode()) == text

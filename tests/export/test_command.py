@@ -29,6 +29,7 @@ def test_every_shipped_profile_exports_for_the_gpu_that_it_is_meant_for():
     readers.validate_kubernetes(manifests)
 
 
+@pytest.mark.slow
 def test_replicas_alone_give_a_deployment_and_a_service(tmp_path):
     result = kvserve("render", write_profile(tmp_path, "vllm"), "--gpu", "h100", "--replicas", "3")
     assert [document["kind"] for document in yaml.safe_load_all(result.stdout)] == ["Deployment", "Service"]

@@ -48,6 +48,7 @@ def test_unified_memory_is_the_hosts(driver):
     assert (gpu.unified, gpu.total_bytes, gpu.free_bytes) == (True, machine.ram_bytes, machine.free_ram_bytes)
 
 
+@pytest.mark.slow
 def test_a_broken_driver_is_told_from_none(driver):
     assert "mismatch" in driver.show(init_error=pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH).machine().gpu_fault
     assert driver.show(init_error=pynvml.NVML_ERROR_DRIVER_NOT_LOADED).machine().gpu_fault is None
@@ -102,6 +103,7 @@ def test_a_described_machine_keeps_the_profiles_variable():
         assert (plan.ok, pin(plan)[VISIBLE]) == (True, value)
 
 
+@pytest.mark.slow
 def test_a_number_that_cuda_may_read_otherwise_is_named(driver):
     def numbering(host, **shell):
         findings = planned("vllm", gpu=seen_under(host, shell)).findings
@@ -115,6 +117,7 @@ def test_a_number_that_cuda_may_read_otherwise_is_named(driver):
     assert not numbering(alike, CUDA_VISIBLE_DEVICES="1")
 
 
+@pytest.mark.slow
 def test_a_gpu_with_no_sure_number_is_pinned_by_uuid(driver):
     split = driver.show(mig("one", "two")).machine()
     assert [(gpu.selector, gpu.mig) for gpu in split.gpus] == [("0", True), ("MIG-two", True)]

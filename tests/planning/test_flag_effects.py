@@ -50,6 +50,7 @@ def test_only_flags_that_exist_are_listed_and_each_once(engine):
     assert set(idle) <= set(listed)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("engine", BACKENDS)
 def test_no_unsized_flag_leaves_a_yes_or_a_false_no(engine):
     backend = get_backend(engine)

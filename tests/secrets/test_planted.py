@@ -114,7 +114,7 @@ def engine_in(folder):
     return engine
 
 
-@pytest.mark.parametrize("form", ["shell", "compose", "k8s"])
+@pytest.mark.parametrize("form", ["shell", pytest.param("compose", marks=pytest.mark.slow), "k8s"])
 def test_a_forced_export_reads_its_secrets_where_it_runs(tmp_path, form):
     engine, config, proxy = engine_in(tmp_path / "it's"), '{"password": "a $b"}', "http://bob:hunter2@proxy"
     args = ["--api-key=hunter3", "--additional-config", config]
