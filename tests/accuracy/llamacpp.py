@@ -9,8 +9,8 @@ from functools import cache
 import gguf
 
 from kvserve.backends import get_backend
-from kvserve.backends.llamacpp.cache import count_cells, rotation_bytes
-from kvserve.backends.llamacpp.overhead import compute_buffer
+from kvserve.backends.llamacpp.layout import count_cells, rotation_bytes
+from kvserve.backends.llamacpp.overheads import compute_buffer
 from kvserve.core.units import MIB
 from kvserve.hardware.machine import Gpu, Machine
 from kvserve.model.gguf import describe_gguf
@@ -85,7 +85,7 @@ def _as_run(plan, changes):
     k, v = (changes[f"kv_cache.{side}"].replace("f8_", "fp8_") for side in "kv")
     resolved = backend.resolve(request, k, v)
     settings = backend.settle(resolved, plan.settings.context)
-    return backend.runtime(request), settings, backend.memory(resolved, settings)
+    return resolved, settings, backend.memory(resolved, settings)
 
 
 def recorded_rows():
@@ -98,9 +98,7 @@ def recorded_rows():
         buffers = [row["mib"]["CUDA0"]] if "CUDA0" in row["mib"] else row["mib"].values()
         measured = sum(sizes.get(part, 0) for sizes in buffers for part in ("kv", "rs", "context"))
         if row["tool"] == "llama-fit-params":
-            estimates.append(
-                math.floor((memory.kv_bytes + rotation_bytes(runtime, settings)) / MIB) - measured
-            )
+            estimates.append(math.floor((memory.kv_bytes + rotation_bytes(runtime)) / MIB) - measured)
             continue
         caches.append(memory.kv_bytes / MIB - measured)
         refused += [row] if memory.fits is False else []
@@ -237,7 +235,7 @@ def field_buffer_row():
             continue
         logged = row["reported"]["compute_gpu_mib"]
         logged = max(logged) if isinstance(logged, list) else logged
-        runtime = plan.backend.runtime(plan.decision.request)
+        runtime = plan.decision.resolved
         span = compute_buffer(runtime, plan.settings, count_cells(runtime, plan.settings))
         place = "inside" if span.low <= logged * MIB <= span.high else "outside"
         remark = "; ".join(filter(None, (f"{place} the predicted range", _BUFFER_REMARKS.get(row["id"]))))

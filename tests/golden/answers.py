@@ -17,6 +17,7 @@ import typer
 
 from kvserve import KvserveError, load_profile
 from kvserve.backends import get_backend
+from kvserve.backends.llamacpp.build import Build as LlamaBuild
 from kvserve.core.releases import release
 from kvserve.hardware.catalogue import named_machine
 from kvserve.model.config import describe_config
@@ -82,6 +83,8 @@ def _engine(backend, case):
     engine, build = backend.assume(release(case["release"])), case.get("build")
     if build is None:
         return engine
+    if "llama" in backend.name:
+        engine = LlamaBuild(engine.release, engine.command, **build.get("traits", {}))
     return replace(
         engine,
         is_installed=True,

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import NamedTuple
 
+from kvserve.backends.llamacpp.history import comparable
 from kvserve.core.releases import Releases, release
 from tests.golden.generator import RELEASES
 
@@ -56,7 +57,8 @@ def moves(engine):
 def _neighbours(engine, boundary):
     if boundary.is_build:
         return f"b{boundary.order[1] - 1}", f"b{boundary.order[1] + 1}"
-    known = sorted(map(release, RELEASES[engine]))
+    # llama.cpp's last builds count as dotted versions, so they are no neighbours of the first of those.
+    known = [each for each in map(release, RELEASES[engine]) if comparable(each) == each]
     earlier = max(each for each in known if each < boundary)
     return str(earlier), str(min(each for each in known if each > boundary))
 

@@ -98,12 +98,12 @@ def test_the_installed_builds_are_understood():
     engine = find(support.program("llama-server"))
     assert engine.release_is_known
     assert engine.accelerator
-    assert "q8_0" in engine.traits["cache_types"]
-    assert "llama" not in engine.traits["absent_architectures"]
+    assert "q8_0" in engine.cache_types
+    assert "llama" not in engine.absent_architectures
     support.needs_module("llama_cpp")
     package = get_backend("llamacpp-python").find(load_profile({"model": "a/b"}).options("llamacpp-python"))
     assert package.accelerator
-    assert "llama" not in package.traits["absent_architectures"]
+    assert "llama" not in package.absent_architectures
 
 
 def test_config_files_are_turned_off_or_reported(monkeypatch, tmp_path):

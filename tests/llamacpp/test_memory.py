@@ -33,7 +33,7 @@ def host(gibibytes):
 
 
 def devices(plan):
-    return predict_devices(plan.backend.runtime(plan.decision.request), plan.settings)
+    return predict_devices(plan.decision.resolved, plan.settings)
 
 
 @pytest.mark.parametrize(("changes", "fits"), [({}, True), ({"kv_cache.precision": "f16"}, False)])

@@ -1,10 +1,8 @@
 """Each rule, and the failures that people reported, retold as profiles."""
 
-from dataclasses import replace
-
 import pytest
 
-from kvserve.backends import get_backend
+from kvserve.backends.llamacpp.build import Build
 from kvserve.core.releases import release
 from kvserve.core.units import GIB
 from kvserve.hardware.machine import Machine
@@ -43,7 +41,7 @@ def args(words, backend="llamacpp"):
 
 
 def build(version, **changes):
-    return replace(get_backend("llamacpp").assume(release(version)), **changes)
+    return Build(release(version), ("llama-server",), **changes)
 
 
 # The report, the finding that it must yield, the profile, and the facts.
@@ -157,9 +155,9 @@ def test_the_translation_removes_other_reported_failures():
         (build("b7700"), ("q8_0", "q8_0")),
         (build("b10819"), ("q8_0", "q8_0")),
         (build("0.5.0"), ("q8_0", "q4_0")),
-        (build("b7700", traits={"cuda_pairs": "all-quants"}), ("q8_0", "q4_0")),
-        (build("b9222", traits={"cuda_pairs": "any"}), ("q8_0", "q4_0")),
-        (build("1.0.0", traits={"cuda_pairs": "equal"}), ("q8_0", "q8_0")),
+        (build("b7700", cuda_pairs="all-quants"), ("q8_0", "q4_0")),
+        (build("b9222", cuda_pairs="any"), ("q8_0", "q4_0")),
+        (build("1.0.0", cuda_pairs="equal"), ("q8_0", "q8_0")),
         (build("b7700", accelerator="vulkan"), ("q8_0", "q4_0")),
     ],
 )
@@ -245,7 +243,7 @@ def test_a_class_never_comes_to_a_type_that_is_misread():
 
 def test_a_build_that_lacks_the_architecture_is_refused():
     model = Model(family="qwen35", config={"block_count": 4}, weights=Weights(GIB))
-    engine = build("b7423", traits={"absent_architectures": ["qwen35"]})
+    engine = build("b7423", absent_architectures=["qwen35"])
     assert codes(planned("llamacpp", model=model, engine=engine), "error") == [
         "llamacpp-architecture-unknown"
     ]

@@ -1,75 +1,110 @@
-"""llama-server behind the backend contract."""
+"""llama-server behind the backend contract, and what llama-cpp-python's server shares with it."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 from kvserve.backends.contract.arguments import Passed
-from kvserve.backends.contract.backend import device_environment
+from kvserve.backends.contract.backend import Backend, device_environment
 from kvserve.backends.contract.records import Decision, Engine, Request
 from kvserve.backends.contract.table import write_flags
-from kvserve.backends.llamacpp import flags, server, server_review
-from kvserve.backends.llamacpp.build import find_server
-from kvserve.backends.llamacpp.engine import LlamaEngine
-from kvserve.backends.llamacpp.review import review_engine
-from kvserve.backends.llamacpp.runtime import Runtime
-from kvserve.core.findings import Finding
+from kvserve.backends.llamacpp import build, flags, history, kernels, layout, memory, refusals, review, rules
+from kvserve.backends.llamacpp.resolve import LATER_FLAGS, Runtime, Server, has_flag, resolve_server
+from kvserve.core.findings import Finding, rules_in
 from kvserve.core.launch import Launch
-from kvserve.core.releases import ALL_RELEASES, release
+from kvserve.core.memory import Memory
+from kvserve.core.releases import ALL_RELEASES
+from kvserve.core.settings import Settings
 from kvserve.profile.schema import Options
 
+R = TypeVar("R", bound=Runtime)
 
-class LlamaCpp(LlamaEngine):
+
+class LlamaEngine(Backend[R]):
+    splits_by_layer = True
+    fills_share = False
+    wrong_build_rule = rules.CPU_BUILD
+    unsized_rule = rules.MEMORY_UNCOUNTED
+    rules = rules_in(rules)
+    classes: ClassVar = {"16bit": ("f16",), "8bit": ("q8_0", "fp8_e4m3"), "4bit": ("q4_0",)}
+    unsupported: ClassVar[Mapping[str, str]] = {
+        "kv_cache.block_size": "its cache has no blocks",
+        "kv_cache.skip_layers": "it keeps one cache type for all layers",
+        "kv_cache.scales": "it computes a scale for each block of 32 values",
+        "parallel.nodes": "it runs on one machine",
+        "attention_backend": "it has one attention backend for each device",
+    }
+
+    def cache_types(self, request: Request) -> Sequence[str]:
+        runtime = self.resolve(request, "f16", "f16")
+        if listed := runtime.build.cache_types:
+            return [kind for kind in layout.BLOCK_BYTES if layout.ggml_name(kind) in listed]
+        return [
+            kind for kind in layout.BLOCK_BYTES if kind != "fp8_e4m3" or runtime.release in history.FP8_CACHE
+        ]
+
+    def automatic_type(self, request: Request) -> str:
+        return "f16"
+
+    def keeps_pair(self, request: Request, k: str, v: str) -> bool:
+        return k == v or kernels.keeps_mixed_pair(self.resolve(request, k, v))
+
+    def refusal(self, request: Request, k: str, v: str) -> Finding | None:
+        return next(refusals.refusals(self.resolve(request, k, v)), None)
+
+    def remark(self, request: Request, kind: str) -> str:
+        return kernels.remark(self.resolve(request, kind, kind))
+
+    def settle(self, resolved: R, context: int) -> Settings:
+        options, is_fused = resolved.request.options, kernels.flash_attention(resolved)
+        caches, offload = options.kv_cache.prefix_caching, resolved.offload_bytes
+        return Settings(
+            context, options.concurrency, resolved.k, resolved.v, is_fused, caches, offload_bytes=offload
+        )
+
+    def memory(self, resolved: R, settings: Settings) -> Memory:
+        return memory.predict(resolved, settings)
+
+
+class LlamaCpp(LlamaEngine[Server]):
     name = "llamacpp"
     title = "llama-server"
-    oldest = release("b5649")
-    newest = release("1.0.0")
+    oldest, newest = history.OLDEST, history.NEWEST
     command: ClassVar[tuple[str, ...]] = ("llama-server",)
     install_advice = "Install llama.cpp from conda-forge or Homebrew"
     gpu_build_advice = "Install a GPU build of llama.cpp, such as conda-forge's CUDA build"
     table = flags.TABLE
 
     def find(self, options: Options) -> Engine | None:
-        return find_server(options.command, self.catalogue)
+        return build.find_server(options.command, self.catalogue)
 
     def combine(self, read: dict[str, object], passed: Passed, concurrency: int) -> dict[str, object]:
         return flags.combine(read, passed, concurrency)
 
-    def runtime(self, request: Request) -> Runtime:
-        return server.server_runtime(request)
+    def resolve(self, request: Request, k: str, v: str) -> Server:
+        return resolve_server(request, k, v)
 
-    def offload_bytes(self, request: Request) -> int | None:
-        return server.offload_bytes(request)
+    def review(self, decision: Decision[Server]) -> Iterable[Finding]:
+        return (*review.review_engine(decision, self.name), *review.review_server(decision))
 
-    def review(self, decision: Decision) -> Iterable[Finding]:
-        runtime = self.runtime(decision.request)
-        yield from review_engine(runtime, decision, self.name)
-        yield from server_review.review_server(runtime, decision)
-
-    def launch(self, decision: Decision) -> Launch:
-        request, key = decision.request, decision.options.server.api_key_env
-        has_config = server_review.config_keys(self.runtime(request), "user")
+    def launch(self, decision: Decision[Server]) -> Launch:
+        request, server, key = decision.request, decision.resolved, decision.options.server.api_key_env
+        has_config = server.build.user_config and server.release in history.CONFIG_FILES
+        no_config = {"XDG_CONFIG_HOME": os.devnull} if has_config else {}
         secrets = {"LLAMA_API_KEY": key} if key else {}
-        return Launch(
-            argv=(*request.engine.command, *self._flags(decision)),
-            env=device_environment(request)
-            | ({"XDG_CONFIG_HOME": os.devnull} if has_config else {})
-            | decision.options.env,
-            unset_env=tuple(
-                name for name in server_review.overriding_variables(request) if name not in secrets
-            ),
-            env_from=secrets,
-        )
-
-    def _flags(self, decision: Decision) -> list[str]:
         # Whether the build has a flag outranks the release that it is taken for.
         rows = [
-            replace(row, releases=ALL_RELEASES) if row.name in server.FIRST_BUILDS else row
+            replace(row, releases=ALL_RELEASES) if row.name in LATER_FLAGS else row
             for row in self.table
-            if server.has_flag(decision.request, row.name)
+            if has_flag(request, row.name)
         ]
-        return [*write_flags(rows, decision), *decision.options.args]
+        return Launch(
+            argv=(*request.engine.command, *write_flags(rows, decision), *decision.options.args),
+            env=device_environment(request) | no_config | decision.options.env,
+            unset_env=tuple(name for name in server.inherited if name not in secrets),
+            env_from=secrets,
+        )
 
 
 BACKEND = LlamaCpp()

@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from kvserve.backends.contract.arguments import Catalogue, Grammar, known_flag
 from kvserve.backends.contract.records import Engine
 from kvserve.backends.llamacpp import helptext, library
 from kvserve.backends.shared.python_engine import find_program
-from kvserve.core.releases import release
+from kvserve.core.releases import Release, release
 from kvserve.core.storage import fingerprint, recall, remember
 from kvserve.model.gguf import ARCHITECTURES
 
@@ -22,6 +23,25 @@ _ASK_SECONDS = 30
 # Which devices a build sees depends on these too. A driver that is loaded anew makes new device files.
 _DEVICE_FILES = (Path("/dev/nvidiactl"), Path("/dev/kfd"), Path("/dev/dri"))
 _DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "LD_LIBRARY_PATH")
+_USUAL_NATIVE_PAIRS = tuple(f"{kind}-{kind}" for kind in ("f16", "q8_0", "q4_0", "bf16", "f8_e4m3"))
+
+
+@dataclass(frozen=True)
+class Build(Engine):
+    cache_types: Sequence[str] = ()
+    """As --help lists them."""
+    cuda_pairs: str | None = None
+    """The pairs of K and V types that stay on the GPU: any, all-quants or equal."""
+    native_pairs: Sequence[str] | None = _USUAL_NATIVE_PAIRS
+    """Those with a decode kernel of their own. None where the library does not list them."""
+    absent_architectures: Sequence[str] = ()
+    user_config: Sequence[str] = ()
+    system_config: Sequence[str] = ()
+    """The flags that each config.ini sets."""
+
+
+def installed(named: Release, command: tuple[str, ...], cuda_major: int = 0, **found: Any) -> Build:
+    return Build(named, command, is_installed=True, cuda=(cuda_major, 0) if cuda_major else None, **found)
 
 
 def find_server(command: Sequence[str], catalogue: Catalogue) -> Engine | None:
@@ -44,16 +64,14 @@ def find_server(command: Sequence[str], catalogue: Catalogue) -> Engine | None:
             return Engine(catalogue.releases[-1], words, is_installed=True, release_is_known=False)
         if build["accelerator"]:
             remember("llama-server", key, build, stamp)
-    traits = build["traits"] | {"user_config": _config_keys(user_config())}
-    traits["system_config"] = _config_keys(SYSTEM_CONFIG)
-    return Engine(
+    return installed(
         release(build["release"]),
         words,
-        is_installed=True,
         accelerator=build["accelerator"],
-        cuda=(traits["cuda_major"], 0) if "cuda_major" in traits else None,
         grammar=Grammar(tuple(map(known_flag, build["flags"])), is_argparse=False),
-        traits=traits,
+        user_config=_config_keys(user_config()),
+        system_config=_config_keys(SYSTEM_CONFIG),
+        **build["traits"],
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from kvserve.backends.contract.arguments import Passed, PassedFlag
 from kvserve.backends.contract.commandline import CommandLine, Default, FromVariables, truth
+from kvserve.backends.llamacpp import history
 from kvserve.core.releases import Release
 
 _PREFIX = "LLAMA_ARG_"
@@ -78,7 +79,8 @@ class LlamaCppCommandLine(CommandLine):
 
     def defaults(self, passed: Passed, release: Release | None) -> Iterable[Default]:
         build = release or self.backend.newest
-        if build.at_least("b7423"):
+        name = f"llama-server {build}"
+        if build in history.FITS_BY_ITSELF:
             yield Default("context", "max", "Without -c, llama-server takes the longest context that fits.")
             reason = (
                 "Without -ngl, llama-server leaves layers on the CPU unasked; `kvserve check` tells first."
@@ -86,25 +88,22 @@ class LlamaCppCommandLine(CommandLine):
             yield Default("gpu_layers", "all", reason)
         else:
             slots = 1 if passed.is_on("--kv-unified") else max(1, passed.number("--parallel") or 1)
-            yield Default(
-                "context", max(1, 4096 // slots), f"Without -c, llama-server {build} has 4096 cells."
-            )
-        if build.at_least("b6999") and (passed.number("--parallel") or -1) < 0:
+            yield Default("context", max(1, 4096 // slots), f"Without -c, {name} has 4096 cells.")
+        if build in history.FOUR_SLOTS_BY_DEFAULT and (passed.number("--parallel") or -1) < 0:
             yield Default("max_requests", 4, "Without -np, llama-server has 4 slots that share one pool.")
-        if not build.at_least("b6402"):
-            yield Default("flash_attention", "off", f"Without -fa, llama-server {build} has it off.")
-            yield Default(
-                "kv_cache.overflow", "shift", f"llama-server {build} shifts the context by default."
-            )
-            yield Default("gpu_layers", 0, f"Without -ngl, llama-server {build} uses no GPU.")
-        if passed.is_on("--context-shift") or not build.at_least("b6402"):
+        if build not in history.FLASH_ATTENTION_MODES:
+            yield Default("flash_attention", "off", f"Without -fa, {name} has it off.")
+        if build not in history.SHIFT_IS_OPT_IN:
+            yield Default("kv_cache.overflow", "shift", f"{name} shifts the context by default.")
+        if build not in history.GPU_BY_DEFAULT:
+            yield Default("gpu_layers", 0, f"Without -ngl, {name} uses no GPU.")
+        if passed.is_on("--context-shift") or build not in history.SHIFT_IS_OPT_IN:
             yield Default("kv_cache.keep_tokens", 0, "Without --keep, a shift keeps no tokens.")
-        if release and release.at_least("1.0.0"):
-            yield Default("server.port", 9931, f"Without --port, llama-server {release} listens on 9931.")
+        if release and release in history.PORT_9931:
+            yield Default("server.port", 9931, f"Without --port, {name} listens on 9931.")
         else:
-            yield Default(
-                "server.port", 8080, "Without --port, llama-server listens on 8080 (9931 from 1.0)."
-            )
+            later = f"9931 from {history.PORT_9931.since}".removesuffix(".0")
+            yield Default("server.port", 8080, f"Without --port, llama-server listens on 8080 ({later}).")
 
     def nearest(self, settings: Mapping[str, object]) -> Iterable[Default]:
         slots = settings.get("concurrency")

@@ -1,6 +1,7 @@
 """llama.cpp's server images (1.0.0: .devops/ and .github/workflows/docker.yml)."""
 
 from kvserve.backends.contract.container import Images, Variant
+from kvserve.backends.llamacpp.flags import health_path
 
 IMAGES = Images(
     variants={
@@ -9,7 +10,7 @@ IMAGES = Images(
         "cpu": Variant("ghcr.io/ggml-org/llama.cpp:server-{}"),
     },
     command=("/app/llama-server",),
-    probe_path=lambda request: f"{request.passed.value('--api-prefix') or ''}/health",
+    probe_path=health_path,
     has_python=False,
     # Older builds download into llama.cpp/ below it, newer ones into huggingface/.
     cache_folder="/root/.cache",

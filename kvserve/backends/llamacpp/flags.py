@@ -1,15 +1,17 @@
 """Profile keys as flags of llama-server."""
 
 from kvserve.backends.contract.arguments import Passed, PassedFlag
-from kvserve.backends.contract.records import Decision
+from kvserve.backends.contract.records import Decision, Request
 from kvserve.backends.contract.table import Flag, as_float, as_int, as_switch, as_text, explicit
-from kvserve.backends.llamacpp import server
-from kvserve.backends.llamacpp.runtime import EVERY_LAYER, wanted_chunk, wanted_gpu_layers
+from kvserve.backends.llamacpp import history
+from kvserve.backends.llamacpp.layout import BLOCK_BYTES, ggml_name
+from kvserve.backends.llamacpp.resolve import EVERY_LAYER, Server
 from kvserve.core.names import parse_precision
-from kvserve.core.releases import Releases
 from kvserve.core.units import MIB, ceil_div
 
-_TYPES = ("f32", "f16", "bf16", "f8_e4m3", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
+_TYPES = tuple(map(ggml_name, BLOCK_BYTES))
+_USUAL_BATCH = 2048
+_AUTOMATIC_SLOTS = 4
 _ATTENTION_MODES = {
     **dict.fromkeys(("on", "enabled", "true", "1"), "on"),
     **dict.fromkeys(("off", "disabled", "false", "0"), "off"),
@@ -17,6 +19,10 @@ _ATTENTION_MODES = {
 }
 # What people write for "every layer".
 _ALL_BY_HABIT = 99
+
+
+def health_path(request: Request) -> str:
+    return f"{request.passed.value('--api-prefix') or ''}/health"
 
 
 def read_gpu_layers(flag: PassedFlag) -> int | str:
@@ -31,9 +37,8 @@ def would_be_capped(decision: Decision) -> bool:
     request, scaling = decision.request, decision.options.model.rope_scaling
     if not scaling or not request.model.max_context or decision.settings.context <= request.model.max_context:
         return False
-    return request.release.at_least("b6403") and not (
-        scaling.type == "yarn" and request.release.at_least("1.0.0")
-    )
+    is_lifted = scaling.type == "yarn" and request.release in history.YARN_LIFTS_CAP
+    return request.release in history.CAPS_AT_TRAINED_LENGTH and not is_lifted
 
 
 def combine(read: dict[str, object], passed: Passed, concurrency: int) -> dict[str, object]:
@@ -43,7 +48,7 @@ def combine(read: dict[str, object], passed: Passed, concurrency: int) -> dict[s
     each = passed.number("--kv-unified-per-slot") if "context" in values else None
     total = passed.number("--ctx-size") if "context" in values else None
     if isinstance(slots, int) and slots < 0:
-        is_unified, slots = True, server.AUTOMATIC_SLOTS
+        is_unified, slots = True, _AUTOMATIC_SLOTS
     if isinstance(slots, int) and slots > 0:
         concurrency = slots
         if is_unified and slots > 1:
@@ -62,8 +67,8 @@ def _read_type(flag: PassedFlag) -> str:
     return parse_precision(flag.value)
 
 
-def _write_flash_attention(decision: Decision) -> str | bool:
-    if not server.takes_attention_mode(decision.request):
+def _write_flash_attention(decision: Decision[Server]) -> str | bool:
+    if not decision.resolved.chooses_attention:
         return bool(decision.settings.flash_attention)
     return {True: "on", False: "off", None: "auto"}[decision.settings.flash_attention]
 
@@ -96,18 +101,16 @@ def _write_repo(decision: Decision) -> str | None:
     return None if source.is_local else source.repo if source.file_to_name else source.text
 
 
-def _since(name: str) -> Releases:
-    return Releases(since=server.FIRST_BUILDS[name])
+def _write_unified(decision: Decision[Server]) -> bool:
+    """Some builds take one slot for four, unless the pool is unified."""
+    server = decision.resolved
+    return server.is_overbooked or (server.slots == 1 and server.release in history.ONE_SLOT_MEANS_FOUR)
 
 
 TABLE = (
     Flag("--model", "model.gguf", lambda d: d.request.source.is_local and d.request.source.text, as_text),
     Flag(
-        "--hf-repo",
-        "model.gguf",
-        _write_repo,
-        as_text,
-        "`up` downloads the file itself, and passes --model.",
+        "--hf-repo", "model.gguf", _write_repo, as_text, "`up` downloads the file itself, and passes --model."
     ),
     Flag(
         "--hf-file",
@@ -134,36 +137,36 @@ TABLE = (
     Flag(
         "--parallel",
         "concurrency",
-        lambda d: server.slot_count(d.request),
+        lambda d: d.resolved.slots,
         as_int,
         "Or max_requests, if higher. Further requests wait; a bare server runs 4 that share one context.",
     ),
     Flag(
         "--kv-unified",
         "max_requests",
-        lambda d: server.shares_pool(d.request) or server.adds_slots(d.request),
+        _write_unified,
         as_switch,
         "The slots share one pool.",
-        _since("--kv-unified"),
+        history.CACHE_FOR_EACH_SLOT,
     ),
     Flag(
         "--kv-unified-per-slot",
         "context",
-        lambda d: server.shares_pool(d.request) and d.settings.context,
+        lambda d: d.resolved.is_overbooked and d.settings.context,
         as_int,
         "Holds a request in a shared pool to its context.",
-        _since("--kv-unified-per-slot"),
+        history.LIMIT_FOR_EACH_SLOT,
     ),
-    Flag("--cache-type-k", "kv_cache.k", lambda d: d.settings.k.replace("fp8", "f8"), _read_type),
-    Flag("--cache-type-v", "kv_cache.v", lambda d: d.settings.v.replace("fp8", "f8"), _read_type),
+    Flag("--cache-type-k", "kv_cache.k", lambda d: ggml_name(d.settings.k), _read_type),
+    Flag("--cache-type-v", "kv_cache.v", lambda d: ggml_name(d.settings.v), _read_type),
     Flag(
         "--flash-attn",
         "flash_attention",
         _write_flash_attention,
         _read_flash_attention,
-        "A bare switch before b6402.",
+        f"A bare switch before {history.FLASH_ATTENTION_MODES.since}.",
     ),
-    Flag("--n-gpu-layers", "gpu_layers", lambda d: wanted_gpu_layers(d.request), read_gpu_layers),
+    Flag("--n-gpu-layers", "gpu_layers", lambda d: d.resolved.gpu_layers, read_gpu_layers),
     Flag(
         "--device",
         "gpus",
@@ -176,20 +179,20 @@ TABLE = (
         None,
         lambda _: "off",
         note="Else the engine drops context or layers unasked. The check refuses what does not fit.",
-        releases=_since("--fit"),
+        releases=history.FITS_BY_ITSELF,
     ),
     Flag(
         "--cache-prompt",
         "kv_cache.prefix_caching",
         lambda d: d.settings.prefix_caching,
         as_switch,
-        releases=_since("--cache-prompt"),
+        releases=history.PREFIX_REUSE_SWITCH,
     ),
     Flag(
         "--no-cache-prompt",
         "kv_cache.prefix_caching",
         lambda d: not d.settings.prefix_caching,
-        releases=_since("--cache-prompt"),
+        releases=history.PREFIX_REUSE_SWITCH,
     ),
     Flag(
         "--cache-ram",
@@ -197,22 +200,11 @@ TABLE = (
         lambda d: ceil_div(d.settings.offload_bytes or 0, MIB),
         lambda flag: f"{as_int(flag)}MiB" if as_int(flag) >= 0 else None,
         "In MiB. `auto` is 8192, as in a bare server, or less where RAM is short.",
-        _since("--cache-ram"),
+        history.PROMPT_CACHE_IN_RAM,
     ),
     Flag("--swa-full", "kv_cache.full_window", lambda d: d.options.kv_cache.full_window, as_switch),
-    Flag(
-        "--no-context-shift",
-        "kv_cache.overflow",
-        lambda d: not _shifts(d),
-        _read_overflow,
-    ),
-    Flag(
-        "--context-shift",
-        "kv_cache.overflow",
-        _shifts,
-        _read_overflow,
-        releases=_since("--context-shift"),
-    ),
+    Flag("--no-context-shift", "kv_cache.overflow", lambda d: not _shifts(d), _read_overflow),
+    Flag("--context-shift", "kv_cache.overflow", _shifts, _read_overflow, releases=history.SHIFT_IS_OPT_IN),
     Flag(
         "--keep",
         "kv_cache.keep_tokens",
@@ -241,7 +233,7 @@ TABLE = (
     Flag(
         "--batch-size",
         None,
-        lambda d: wanted_chunk(d.request) > server.USUAL_BATCH and wanted_chunk(d.request),
+        lambda d: d.resolved.chunk > _USUAL_BATCH and d.resolved.chunk,
         note="Only for a chunk above the usual batch, which would cap it.",
     ),
     Flag(
@@ -261,6 +253,6 @@ TABLE = (
         None,
         lambda _: 4,
         note="Only then does the log show the cache. It logs more for each request, but no prompts.",
-        releases=Releases(since="b8647"),
+        releases=history.QUIET_LOG,
     ),
 )

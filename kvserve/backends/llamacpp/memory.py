@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from kvserve.backends.llamacpp import cache, overhead
-from kvserve.backends.llamacpp.runtime import EVERY_LAYER, Runtime
+from kvserve.backends.llamacpp import history, layout, overheads
+from kvserve.backends.llamacpp.resolve import EVERY_LAYER, Runtime
 from kvserve.core.memory import Memory, Place, Role, Span
 from kvserve.core.settings import Settings
 from kvserve.hardware.machine import Gpu
@@ -18,16 +18,15 @@ _LEAST_VALUE_BYTES, _USUAL_VALUE_BYTES, _MOST_VALUE_BYTES = 0.32, 0.5625, 2.0
 
 
 def predict(runtime: Runtime, settings: Settings) -> Memory:
-    devices = predict_devices(runtime, settings)
-    return max(devices, key=_fullness)
+    return max(predict_devices(runtime, settings), key=_fullness)
 
 
 def predict_devices(runtime: Runtime, settings: Settings) -> list[Memory]:
     """One for each GPU that gets layers, or one for the host."""
-    model, options = runtime.request.model, runtime.request.options
-    cells = cache.count_cells(runtime, settings)
-    each_cell = cache.cell_bytes(runtime, settings)
-    caches = cache.layer_bytes(runtime, cells, each_cell)
+    model, options = runtime.model, runtime.request.options
+    cells = layout.count_cells(runtime, settings)
+    each_cell = layout.cell_bytes(runtime, settings)
+    caches = layout.layer_bytes(runtime, cells, each_cell)
     growing = (
         cell
         for cell, layer in zip(each_cell, model.layers, strict=True)
@@ -48,12 +47,10 @@ def predict_devices(runtime: Runtime, settings: Settings) -> list[Memory]:
     whole = whole.with_host_part("prefixes", Role.CACHE, options.kv_cache.given_offload)
     whole = whole.with_host_part("cache", Role.CACHE, round(on_host))
     if model.weights:
-        stays = _weights(model, model.weights, left).likely
         # Mapped experts are read from disk as they are needed.
-        whole = whole.with_host_part(
-            "weights", Role.WEIGHTS, 0 if model.experts and runtime.maps_weights else stays
-        )
-    working = overhead.on_gpu(runtime, settings, cells)
+        stays = 0 if model.experts and runtime.maps_weights else _weights(model, model.weights, left).likely
+        whole = whole.with_host_part("weights", Role.WEIGHTS, stays)
+    working = overheads.on_gpu(runtime, settings, cells)
     may_stay_off = runtime.moves_weights or (not model.layers and runtime.gpu_layers < EVERY_LAYER)
     devices = []
     for gpu, share in zip(runtime.gpus, shares, strict=True):
@@ -61,7 +58,7 @@ def predict_devices(runtime: Runtime, settings: Settings) -> list[Memory]:
         device = (
             replace(whole, budget_bytes=_budget(runtime, gpu.total_bytes, gpu.free_bytes))
             .with_weights(replace(weights, low=0) if weights and may_stay_off else weights)
-            .with_overhead(working and working + overhead.driver(runtime, gpu))
+            .with_overhead(working and working + overheads.driver(runtime, gpu))
         )
         kept = _weighted(caches, share) if runtime.cache_on_gpu else 0
         devices.append(_with_cache(runtime, device, kept))
@@ -71,11 +68,11 @@ def predict_devices(runtime: Runtime, settings: Settings) -> list[Memory]:
 
 def layers_on_gpu(runtime: Runtime) -> range:
     """The last ones. The number after the model's last layer is the output matrix."""
-    model = runtime.request.model
+    model = runtime.model
     # Layers for multi-token prediction come last, and count although they stay idle.
     idle = Metadata(model.config).optional("nextn_predict_layers") or 0
     count, wanted = len(model.layers), max(1, runtime.gpu_layers - idle)
-    first = max(0, count + runtime.since("b7700") - wanted)
+    first = max(0, count + (runtime.release in history.OUTPUT_IS_FIRST_OFFLOADED) - wanted)
     return range(first, min(count + 1, first + wanted) if runtime.gpus else first)
 
 
@@ -85,13 +82,13 @@ def _fullness(memory: Memory) -> tuple[bool, bool, bool, float]:
     return memory.cache_too_small, fits is False, fits is None, needed - (memory.budget_bytes or 0)
 
 
-def _on_host(runtime: Runtime, settings: Settings, cells: cache.Cells, whole: Memory) -> Memory:
-    model, machine = runtime.request.model, runtime.request.machine
+def _on_host(runtime: Runtime, settings: Settings, cells: layout.Cells, whole: Memory) -> Memory:
+    model, machine = runtime.model, runtime.request.machine
     weights = Span.around(model.weights.total_bytes, model.weights.error) if model.weights else None
     # Mapped experts are read from disk as they are needed. A dense model needs every page for every token.
     if weights and model.experts and runtime.maps_weights:
         weights = replace(weights, low=0)
-    working = overhead.on_host(runtime, settings, cells)
+    working = overheads.on_host(runtime, settings, cells)
     host = replace(whole, budget_bytes=_budget(runtime, machine.ram_bytes, machine.free_ram_bytes))
     host = host.with_weights(weights).with_overhead(working)
     # Offloaded prefixes take their room only as they come.
@@ -101,13 +98,11 @@ def _on_host(runtime: Runtime, settings: Settings, cells: cache.Cells, whole: Me
 
 def _with_projector(runtime: Runtime, first: Memory) -> Memory:
     """The repository's image encoder goes whole to the first device."""
-    request = runtime.request
-    size, offload = request.source.projector_bytes, request.passed.last("--no-mmproj-offload")
-    stays_off = (offload and offload.name != "--mmproj-offload") or request.passed.value("-mmdev") == "none"
-    if not size or (runtime.gpus and stays_off):
+    size = runtime.request.source.projector_bytes
+    if not size or (runtime.gpus and not runtime.projector_on_gpu):
         return first.with_host_part("projector", Role.WEIGHTS, size)
     first = first.with_part("projector", Role.WEIGHTS, size)
-    return first.with_part("projector's buffer", Role.OVERHEAD, overhead.PROJECTOR_BUFFER)
+    return first.with_part("projector's buffer", Role.OVERHEAD, overheads.PROJECTOR_BUFFER)
 
 
 def _budget(runtime: Runtime, total: int | None, free: int | None) -> int | None:
@@ -117,7 +112,7 @@ def _budget(runtime: Runtime, total: int | None, free: int | None) -> int | None
 
 
 def _with_cache(runtime: Runtime, memory: Memory, size: float) -> Memory:
-    if not runtime.request.model.layers:
+    if not runtime.model.layers:
         return memory.with_cache(None)
     needed, allowed = round(size), runtime.request.options.kv_cache.size
     if not isinstance(allowed, int) or needed <= allowed:
@@ -128,9 +123,9 @@ def _with_cache(runtime: Runtime, memory: Memory, size: float) -> Memory:
 
 def _layer_shares(runtime: Runtime) -> list[list[float]]:
     """For each GPU, its share of each layer and of the output matrix (src/llama-model.cpp)."""
-    count, offloaded = len(runtime.request.model.layers) + 1, layers_on_gpu(runtime)
+    count, offloaded = len(runtime.model.layers) + 1, layers_on_gpu(runtime)
     parts = _parts(runtime.gpus, runtime.shares)
-    if runtime.split_mode in ("row", "tensor") or not runtime.request.model.layers:
+    if runtime.split_mode in ("row", "tensor") or not runtime.model.layers:
         return [[part * (at in offloaded) for at in range(count)] for part in parts]
     ends = list(accumulate(parts))[:-1]
     shares = [[0.0] * count for _ in parts]
@@ -159,12 +154,12 @@ def _weights(model: Model, weights: Weights, shares: Sequence[float]) -> Span:
         in_layers = weights.layer_bytes[:count]
         # Other tensors, such as Gemma's per-layer embeddings, may stay on the host.
         output = weights.output_bytes or embedding.likely
-        others = total - sum(weights.layer_bytes) - (weights.output_bytes or 0) - embedding.likely
+        rest = total - (weights.output_bytes or 0) - embedding.likely
         certain = round(_weighted(in_layers, shares) + output * shares[-1])
-        doubtful = round(
-            (total - sum(in_layers) - (weights.output_bytes or 0) - embedding.likely) * shares[-1]
+        others, doubtful = (
+            round((rest - sum(sizes)) * shares[-1]) for sizes in (weights.layer_bytes, in_layers)
         )
-        return Span(certain, certain + round(others * shares[-1]), certain + doubtful)
+        return Span(certain, certain + others, certain + doubtful)
     in_layers_share = sum(shares[:-1]) / count if count else shares[-1]
     matrices = 1 if model.tied_embeddings else 2
     sizes = sorted(
@@ -177,6 +172,6 @@ def _weights(model: Model, weights: Weights, shares: Sequence[float]) -> Span:
 def _embedding(model: Model, weights: Weights) -> Span:
     if weights.embedding_bytes is not None:
         return Span.exactly(weights.embedding_bytes)
-    least, usual, most = (size.vocabulary * size.hidden for size in overhead.sizes_of(model))
+    least, usual, most = (size.vocabulary * size.hidden for size in overheads.sizes_of(model))
     sizes = (least * _LEAST_VALUE_BYTES, usual * _USUAL_VALUE_BYTES, most * _MOST_VALUE_BYTES)
     return Span(*(min(round(size), weights.total_bytes // 3) for size in sizes))

@@ -1,7 +1,7 @@
 """What can be found about llama.cpp. Release ranges are llama.cpp's, also inside llama-cpp-python."""
 
+from kvserve.backends.llamacpp import history
 from kvserve.core.findings import Rule, Severity
-from kvserve.core.releases import Releases
 
 VALUES_NEED_FLASH = Rule(
     "llamacpp-quantized-v-needs-flash-attention",
@@ -34,7 +34,7 @@ MLA_MIXED = Rule(
     "An MLA model has one cache type",
     "Its values are read out of its keys. Builds from July 2026 on refuse two types; earlier ones start.",
     "src/llama-context.cpp in 0.1 and 1.0; ggml-org/llama.cpp pull request 25871",
-    Releases(since="0.1.0"),
+    history.MLA_NEEDS_ONE_TYPE,
 )
 MLA_VALUE_TYPE_IDLE = Rule(
     "llamacpp-mla-value-type-ignored",
@@ -43,7 +43,7 @@ MLA_VALUE_TYPE_IDLE = Rule(
     "Its values are read out of its keys, so only the type of K counts. Builds from July 2026 on refuse to "
     "start with two types.",
     "Runs of b7880 to b9222; ggml-org/llama.cpp pull request 25871",
-    Releases(since="b7880", before="0.1.0"),
+    history.MLA_IGNORES_VALUE_TYPE,
 )
 MLA_FP8 = Rule(
     "llamacpp-mla-fp8",
@@ -51,7 +51,7 @@ MLA_FP8 = Rule(
     "No FP8 cache for MLA models",
     "They read the cache directly, without the step that applies FP8 scales. q8_0 is about as small.",
     "src/llama-context.cpp in 1.0; a run of 1.0",
-    Releases(since="1.0.0"),
+    history.FP8_CACHE,
 )
 FP8_SCALES = Rule(
     "llamacpp-fp8-scales",
@@ -60,7 +60,7 @@ FP8_SCALES = Rule(
     "Few GGUF files carry cache scales, and without them large values clip. q8_0 scales each block of 32 "
     "values as it is written, and is 6% larger.",
     "k_cache_s and v_cache_s in src/llama-kv-cache.cpp in 1.0",
-    Releases(since="1.0.0"),
+    history.FP8_CACHE,
 )
 ATTENTION_ON_CPU = Rule(
     "llamacpp-attention-on-cpu",
@@ -88,7 +88,7 @@ CONVERTED_EACH_STEP = Rule(
     "The build has no decode kernel for this pair. It stays on the GPU, and decoding was 14% slower than "
     "with q8_0 for both. GGML_CUDA_FA_QUANTS names the pairs that a build compiles.",
     "ggml-cuda/fattn.cu in 1.0; runs of 1.0 on an H100",
-    Releases(since="0.5.0"),
+    history.ANY_PAIR,
 )
 FLASH_ATTENTION_OFF = Rule(
     "llamacpp-flash-attention-off",
@@ -174,7 +174,7 @@ ONE_SLOT = Rule(
     "gives each running request a whole context. Prefixes are reused about as well either way, from "
     "`kv_cache.offload`. Set `concurrency` for more slots, or `max_requests: 4` for the bare server's.",
     "tools/server/server.cpp in 1.0; runs of b9222 and 1.0",
-    Releases(since="b6999"),
+    history.FOUR_SLOTS_BY_DEFAULT,
 )
 NO_LOGPROBS = Rule(
     "llamacpp-logprobs-off",
@@ -198,7 +198,7 @@ CONTEXT_CAPPED = Rule(
     "From b6999 on, llama-server caps each slot at the trained length despite RoPE scaling; 1.0 makes an "
     "exception for YaRN. kvserve lifts the cap with --override-kv, for which it needs the architecture.",
     "Runs of b6999 to b9222; ggml-org/llama.cpp issue 22140 and pull request 28030",
-    Releases(since="b6999"),
+    history.FOUR_SLOTS_BY_DEFAULT,
 )
 CANNOT_SHIFT = Rule(
     "llamacpp-cannot-shift",

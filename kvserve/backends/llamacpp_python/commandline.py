@@ -7,9 +7,8 @@ from typing import Any, ClassVar
 from kvserve.backends.contract.arguments import Passed
 from kvserve.backends.contract.commandline import CommandLine, Default, FromVariables
 from kvserve.backends.llamacpp.commandline import as_path
+from kvserve.backends.llamacpp_python.flags import BEAT_THE_FLAGS
 from kvserve.core.releases import Release
-
-_BEAT_THE_FLAGS = ("HOST", "PORT", "CONFIG_FILE")
 
 
 class LlamaCppPythonCommandLine(CommandLine):
@@ -38,7 +37,7 @@ class LlamaCppPythonCommandLine(CommandLine):
         found = FromVariables()
         for name, value in env.items():
             if f"--{name.lower()}" in self.grammar:
-                (found.strong if name in _BEAT_THE_FLAGS else found.weak).extend((f"--{name.lower()}", value))
+                (found.strong if name in BEAT_THE_FLAGS else found.weak).extend((f"--{name.lower()}", value))
                 found.names.add(name)
         return found
 

@@ -4,7 +4,6 @@ from kvserve.backends.contract.arguments import Passed, PassedFlag
 from kvserve.backends.contract.records import Decision
 from kvserve.backends.contract.table import Flag, as_float, as_int, as_text, explicit
 from kvserve.backends.llamacpp.flags import read_gpu_layers
-from kvserve.backends.llamacpp.runtime import wanted_chunk, wanted_gpu_layers
 from kvserve.core.units import GIB, size_literal
 from kvserve.model.files import DEFAULT_QUANT
 
@@ -20,8 +19,9 @@ TYPE_IDS = {
     "bf16": 30,
     "fp8_e4m3": 43,
 }
-USUAL_BATCH = 512
+BEAT_THE_FLAGS = {"CONFIG_FILE", "HOST", "PORT"}
 
+_USUAL_BATCH = 512
 _ROPE_TYPE_IDS = {"linear": 1, "yarn": 2}
 _USUAL_CACHE_SIZE = 2 * GIB
 _TRUE, _FALSE = ("1", "on", "t", "true", "y", "yes"), ("0", "off", "f", "false", "n", "no")
@@ -94,7 +94,7 @@ TABLE = (
         lambda d: str(bool(d.settings.flash_attention)).lower(),
         _read_boolean,
     ),
-    Flag("--n_gpu_layers", "gpu_layers", lambda d: wanted_gpu_layers(d.request), read_gpu_layers),
+    Flag("--n_gpu_layers", "gpu_layers", lambda d: d.resolved.gpu_layers, read_gpu_layers),
     Flag("--cache", "kv_cache.offload", lambda d: str(bool(d.settings.offload_bytes)).lower(), _read_boolean),
     Flag("--cache_size", "kv_cache.offload", lambda d: d.settings.offload_bytes or None, as_int, "In bytes."),
     Flag("--n_ubatch", "chunked_prefill", lambda d: explicit(d.options.chunked_prefill), as_int),
@@ -121,7 +121,7 @@ TABLE = (
     Flag(
         "--n_batch",
         None,
-        lambda d: wanted_chunk(d.request) > USUAL_BATCH and wanted_chunk(d.request),
+        lambda d: d.resolved.chunk > _USUAL_BATCH and d.resolved.chunk,
         note="Only for a chunk above the usual batch, which would cap it.",
     ),
     Flag(

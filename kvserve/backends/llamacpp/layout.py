@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
-from kvserve.backends.llamacpp.runtime import Runtime
+from kvserve.backends.llamacpp import history
+from kvserve.backends.llamacpp.resolve import Runtime
 from kvserve.core.settings import Settings
 from kvserve.core.units import ceil_div, round_up
 from kvserve.model.description import Attention, Model
+from kvserve.model.quirks import Quirk
 
 BLOCK = 32
 BLOCK_BYTES = {
@@ -25,8 +27,6 @@ _CELL_PADDING = 256
 _UNFUSED_CELL_PADDING = 32
 _STATE_VALUE_BYTES = 4
 _LEAST_ROTATION = 64
-# Their configs name a window, which llama.cpp ignores (src/models/phi3.cpp, llama.cpp, starcoder2.cpp).
-_WINDOW_IGNORED = ("phi3", "phimoe", "mistral", "mixtral", "ministral", "starcoder2", "qwen2", "qwen3")
 
 
 @dataclass(frozen=True)
@@ -48,21 +48,25 @@ def is_quantized(kind: str) -> bool:
     return "q" in kind
 
 
+def ggml_name(kind: str) -> str:
+    return kind.replace("fp8", "f8")
+
+
 def window_of(model: Model) -> int:
-    if model.family in _WINDOW_IGNORED:
+    if model.has(Quirk.LLAMACPP_IGNORES_WINDOW):
         return 0
     return max((attention.window or 0 for attention in model.attentions), default=0)
 
 
 def count_cells(runtime: Runtime, settings: Settings) -> Cells:
-    asked = settings.context * settings.concurrency
-    is_padded = settings.flash_attention is not False or runtime.since("b6999")
-    padding = _CELL_PADDING if is_padded else _UNFUSED_CELL_PADDING
-    streams = runtime.slots if runtime.since("b6191") and not runtime.shares_pool else 1
-    # Newer builds pad the total before they divide it.
-    each = round_up(asked, padding) // streams if runtime.since("b6999") else ceil_div(asked, streams)
+    asked, pads_whole = settings.context * settings.concurrency, runtime.release in history.PADS_WHOLE_CONTEXT
+    padding = _CELL_PADDING if settings.flash_attention is not False or pads_whole else _UNFUSED_CELL_PADDING
+    streams = (
+        runtime.slots if runtime.release in history.CACHE_FOR_EACH_SLOT and not runtime.shares_pool else 1
+    )
+    each = round_up(asked, padding) // streams if pads_whole else ceil_div(asked, streams)
     full = round_up(max(each, 1), padding)
-    chunk, window = min(runtime.chunk, asked), window_of(runtime.request.model)
+    chunk, window = min(runtime.chunk, asked), window_of(runtime.model)
     if window and not runtime.full_window:
         window = min(full, round_up(window * (runtime.slots // streams) + chunk, padding))
     return Cells(streams, full, full if window and runtime.full_window else window, chunk)
@@ -71,16 +75,16 @@ def count_cells(runtime: Runtime, settings: Settings) -> Cells:
 def value_width(runtime: Runtime, attention: Attention) -> int:
     """Values of V in one cell. MLA reads its values out of K, but older builds stored them again."""
     if attention.latent_rank is not None:
-        return 0 if runtime.since("b7880") else attention.latent_rank
+        return 0 if runtime.release in history.MLA_STORES_ONLY_KEYS else attention.latent_rank
     return attention.kv_heads * attention.v_head_dim
 
 
 def cell_bytes(runtime: Runtime, settings: Settings) -> list[float]:
     """For each layer, the bytes of one cell."""
-    model = runtime.request.model
+    model = runtime.model
     key_bytes, value_bytes = BLOCK_BYTES[settings.k] / BLOCK, BLOCK_BYTES[settings.v] / BLOCK
     # Without flash attention V is stored transposed, and every layer gets the width of the widest.
-    is_padded = settings.flash_attention is False and runtime.since("b6191")
+    is_padded = settings.flash_attention is False and runtime.release in history.PADS_UNFUSED_VALUES
     least = max((value_width(runtime, each) for each in model.attentions), default=0) if is_padded else 0
     return [
         (cache.kv_heads * cache.head_dim + (cache.index_head_dim or 0)) * key_bytes
@@ -94,7 +98,7 @@ def cell_bytes(runtime: Runtime, settings: Settings) -> list[float]:
 def layer_bytes(runtime: Runtime, cells: Cells, each_cell: list[float]) -> list[float]:
     """For each layer, its cache and its recurrent state, which is f32 whatever the cache types."""
     sizes = []
-    for layer, cell in zip(runtime.request.model.layers, each_cell, strict=True):
+    for layer, cell in zip(runtime.model.layers, each_cell, strict=True):
         slides = cells.window and layer.attention and layer.attention.window
         size = cell * cells.streams * (cells.window if slides else cells.full)
         if layer.state:
@@ -103,16 +107,16 @@ def layer_bytes(runtime: Runtime, cells: Cells, each_cell: list[float]) -> list[
     return sizes
 
 
-def rotation_bytes(runtime: Runtime, settings: Settings) -> int:
+def rotation_bytes(runtime: Runtime) -> int:
     """The matrices that rotate quantized keys and values, of which 1.0 keeps a pair for each layer."""
-    if not runtime.since("1.0.0"):
+    if runtime.release not in history.ROTATIONS_FOR_EACH_LAYER:
         return 0
     values = 0
-    for layer in runtime.request.model.layers:
+    for layer in runtime.model.layers:
         if cache := layer.cache:
             power_of_two = cache.head_dim & -cache.head_dim
-            if is_quantized(settings.k) and power_of_two >= _LEAST_ROTATION:
+            if is_quantized(runtime.k) and power_of_two >= _LEAST_ROTATION:
                 values += power_of_two**2
-            if is_quantized(settings.v) and cache.v_head_dim and cache.v_head_dim % _LEAST_ROTATION == 0:
+            if is_quantized(runtime.v) and cache.v_head_dim and cache.v_head_dim % _LEAST_ROTATION == 0:
                 values += _LEAST_ROTATION**2
     return 4 * values

@@ -5,8 +5,8 @@ The terms come from runs of 1.0 and b7700 on an H100, and from public logs of ot
 
 from typing import NamedTuple
 
-from kvserve.backends.llamacpp import cache
-from kvserve.backends.llamacpp.runtime import Runtime
+from kvserve.backends.llamacpp import history, layout
+from kvserve.backends.llamacpp.resolve import Runtime
 from kvserve.core.memory import Span
 from kvserve.core.settings import Settings
 from kvserve.core.units import MIB
@@ -50,78 +50,67 @@ def driver(runtime: Runtime, gpu: Gpu) -> Span:
     return _CUDA_PROCESS.get(gpu.capability or (0, 0), _OTHER_CUDA_PROCESS) * MIB
 
 
-def on_gpu(runtime: Runtime, settings: Settings, cells: cache.Cells) -> Span | None:
-    model = runtime.request.model
+def on_gpu(runtime: Runtime, settings: Settings, cells: layout.Cells) -> Span | None:
+    model = runtime.model
     if not model.layers:
         return None
     growth = _EXPERT_GROWTH if model.experts else _DENSE_GROWTH
     growth = _UNFUSED_GROWTH if settings.flash_attention is False else growth
-    working = (
-        compute_buffer(runtime, settings, cells) + growth * MIB + cache.rotation_bytes(runtime, settings)
-    )
+    working = compute_buffer(runtime, settings, cells) + growth * MIB + layout.rotation_bytes(runtime)
     if len(runtime.gpus) > 1:
         working += Span(0, 0, (_PIPELINE_COPIES - 1) * 2 * _mask(settings, cells))
     if not runtime.cache_on_gpu or runtime.moves_weights or runtime.gpu_layers <= len(model.layers):
         # For a prompt, one layer at a time is copied from the host: its cache and its weights.
         weights = model.weights.total_bytes // len(model.layers) if model.weights else 0
-        copied = round(max(cache.cell_bytes(runtime, settings)) * cells.total)
+        copied = round(max(layout.cell_bytes(runtime, settings)) * cells.total)
         working += Span(0, copied // 2, copied + weights)
     return working
 
 
-def on_host(runtime: Runtime, settings: Settings, cells: cache.Cells) -> Span | None:
-    if not runtime.request.model.layers:
+def on_host(runtime: Runtime, settings: Settings, cells: layout.Cells) -> Span | None:
+    if not runtime.model.layers:
         return None
     compute = compute_buffer(runtime, settings, cells)
     # Pages that no prompt touches are never resident. A BLAS build has a second buffer.
     return Span(0, compute.likely, 2 * compute.high) + _HOST_PROCESS * MIB
 
 
-def compute_buffer(runtime: Runtime, settings: Settings, cells: cache.Cells) -> Span:
-    least, likely, most = sizes_of(runtime.request.model)
+def compute_buffer(runtime: Runtime, settings: Settings, cells: layout.Cells) -> Span:
+    least, likely, most = sizes_of(runtime.model)
     low = _compute(runtime, settings, cells, least, fills=False)
     high = _compute(runtime, settings, cells, most, fills=True)
-    return Span(
-        round(low * 0.85),
-        _compute(runtime, settings, cells, likely, fills=True),
-        round(high * (1.25 if runtime.reserves_logits else 1.1)) + 40 * MIB,
-    )
+    high = round(high * (1.25 if runtime.reserves_logits else 1.1)) + 40 * MIB
+    return Span(round(low * 0.85), _compute(runtime, settings, cells, likely, fills=True), high)
 
 
-def _mask(settings: Settings, cells: cache.Cells) -> int:
+def _mask(settings: Settings, cells: layout.Cells) -> int:
     """f16 with flash attention and f32 without."""
     return (4 if settings.flash_attention is False else 2) * cells.chunk * (cells.full + cells.window)
 
 
-def _compute(runtime: Runtime, settings: Settings, cells: cache.Cells, sizes: Sizes, *, fills: bool) -> int:
-    attentions, chunk = runtime.request.model.attentions, cells.chunk
+def _compute(runtime: Runtime, settings: Settings, cells: layout.Cells, sizes: Sizes, *, fills: bool) -> int:
+    attentions, chunk = runtime.model.attentions, cells.chunk
     is_fused = settings.flash_attention is not False
     queries = max([sizes.hidden, *(each.heads * each.head_dim for each in attentions)])
     scores = 0 if is_fused else 4 * cells.full * chunk * max((each.heads for each in attentions), default=0)
-    converted = _converted(runtime, settings, cells) if is_fused and runtime.gpus else 0
+    converted = _converted(runtime, cells) if is_fused and runtime.gpus else 0
     # Older builds take that memory from a pool as the context fills, on top of the reserved buffer.
-    reserved, pooled = (converted, 0) if runtime.since("0.1.0") else (0, converted * fills)
+    is_reserved = runtime.release in history.RESERVES_CONVERTED_CACHE
+    reserved, pooled = (converted, 0) if is_reserved else (0, converted * fills)
     feed_forward = 4 * chunk * (3 * sizes.ffn + 4 * sizes.hidden)
     mask = _mask(settings, cells)
     # Older builds first hold the mask in f32, and cast it.
-    uncast = 2 * mask if is_fused and not runtime.since("0.1.0") else 0
+    uncast = 2 * mask if is_fused and not is_reserved else 0
     layer = mask + max(feed_forward, scores + reserved + uncast + 20 * chunk * queries)
     logits = 4 * chunk * (sizes.vocabulary + sizes.hidden) if runtime.reserves_logits else 0
     return max(layer, logits) + pooled
 
 
-def _converted(runtime: Runtime, settings: Settings, cells: cache.Cells) -> int:
+def _converted(runtime: Runtime, cells: layout.Cells) -> int:
     """The prefill kernels read f16, so they get a copy of one layer's cache."""
-    return max(
-        (
-            2
-            * cells.streams
-            * (cells.window if each.window and cells.window else cells.full)
-            * (
-                each.kv_heads * each.head_dim * (settings.k != "f16")
-                + cache.value_width(runtime, each) * (settings.v != "f16")
-            )
-            for each in runtime.request.model.attentions
-        ),
-        default=0,
-    )
+    most = 0
+    for each in runtime.model.attentions:
+        keys = each.kv_heads * each.head_dim if runtime.k != "f16" else 0
+        values = layout.value_width(runtime, each) if runtime.v != "f16" else 0
+        most = max(most, (cells.window if each.window and cells.window else cells.full) * (keys + values))
+    return 2 * cells.streams * most

@@ -1,0 +1,194 @@
+"""How llama.cpp is going to run: the profile, the build and the passed flags together."""
+
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from kvserve.backends.contract.records import Request, Resolved
+from kvserve.backends.llamacpp import history
+from kvserve.backends.llamacpp.build import Build
+from kvserve.core.releases import Release
+from kvserve.core.units import GIB
+from kvserve.hardware.machine import Gpu
+from kvserve.model.description import Model
+
+EVERY_LAYER = 999
+LATER_FLAGS = {
+    "--kv-unified": history.CACHE_FOR_EACH_SLOT,
+    "--context-shift": history.SHIFT_IS_OPT_IN,
+    "--cache-ram": history.PROMPT_CACHE_IN_RAM,
+    "--fit": history.FITS_BY_ITSELF,
+    "--cache-prompt": history.PREFIX_REUSE_SWITCH,
+    "--no-cache-prompt": history.PREFIX_REUSE_SWITCH,
+    "--kv-unified-per-slot": history.LIMIT_FOR_EACH_SLOT,
+}
+
+_USUAL_CHUNK = 512
+_USUAL_CACHE_RAM = 8 * GIB
+_MOVE_WEIGHTS = ("--override-tensor", "--cpu-moe", "--n-cpu-moe", "--n-cpu-ffn", "--rpc")
+_SWITCHES = ("LLAMA_API_KEY", "LLAMA_ATTN_ROT_DISABLE", "LLAMA_KV_ROWS_DISABLE", "LLAMA_SET_ROWS")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runtime(Resolved):
+    """What holds for llama.cpp behind either server."""
+
+    release: Release
+    """Of the llama.cpp inside."""
+    gpus: tuple[Gpu, ...]
+    """Those that get layers."""
+    gpu_layers: int
+    chunk: int
+    """Tokens in one pass of prefill: the physical batch."""
+    full_window: bool
+    cache_on_gpu: bool
+    offload_bytes: int | None
+    """Before the planner has held `auto` to the free RAM. None is no limit."""
+    split_mode: str
+    args_without_split_mode: Sequence[str]
+    shares: tuple[float, ...]
+    """How the layers are divided over the GPUs. Default: by free memory."""
+    maps_weights: bool
+    moves_weights: bool
+    """A passed flag takes an unknown part of the weights off the GPU."""
+    inherited: Sequence[str]
+    """Variables outside the profile that the engine would take settings from."""
+    slots: int = 1
+    shares_pool: bool = False
+    names_devices: bool = False
+    projector_on_gpu: bool = True
+    chooses_attention: bool = False
+    """Flash attention can be left to the engine."""
+    reserves_logits: bool = True
+    """It keeps room for the logits of every token of a chunk."""
+
+    @property
+    def model(self) -> Model:
+        return self.request.model
+
+    @property
+    def build(self) -> Build:
+        engine = self.request.engine
+        return engine if isinstance(engine, Build) else Build(engine.release, engine.command)
+
+    @property
+    def accelerator(self) -> str:
+        if not self.gpus:
+            return "cpu"
+        usual = {"nvidia": "cuda", "amd": "rocm", "apple": "metal"}
+        return self.request.engine.accelerator or usual.get(self.gpus[0].vendor, "unknown")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Server(Runtime):
+    """llama-server."""
+
+    is_overbooked: bool
+    """It has more slots than its pool holds full requests."""
+    reuses_chunks: bool
+    names_projector: bool
+    overrides: Sequence[str]
+    """Of the GGUF's metadata, each as KEY=TYPE:VALUE."""
+
+
+def resolve_server(request: Request, k: str, v: str) -> Server:
+    passed, options, inside = request.passed, request.options, history.comparable(request.release)
+    layers = gpu_layers(request, "--n-gpu-layers")
+    split_mode = passed.value("--split-mode") or "layer"
+    only = [int(number) for number in re.findall(r"\d{1,4}", passed.value("--device") or "")]
+    if split_mode == "none":
+        main = passed.number("--main-gpu") or 0
+        only = only[main : main + 1] or [main]
+    slots = _slots(request)
+    cache_place, projector_place = passed.last("--no-kv-offload"), passed.last("--no-mmproj-offload")
+    attention = request.engine.grammar and request.engine.grammar.by_name.get("--flash-attn")
+    return Server(
+        request,
+        k,
+        v,
+        release=inside,
+        gpus=gpus_with_layers(request, layers, only),
+        gpu_layers=layers,
+        chunk=chunk(request, "--batch-size"),
+        full_window=options.kv_cache.full_window,
+        cache_on_gpu=cache_place is None or cache_place.name in ("-kvo", "--kv-offload"),
+        offload_bytes=_offload_bytes(request),
+        split_mode=split_mode,
+        args_without_split_mode=passed.words_without(*passed.called("--split-mode")),
+        shares=read_shares(re.split("[,/]", passed.value("--tensor-split") or "")),
+        maps_weights=not passed.last("--no-mmap", "--mlock", "--load-mode"),
+        moves_weights=bool(passed.last(*_MOVE_WEIGHTS)),
+        inherited=sorted(filter(_is_setting, request.environment - options.env.keys())),
+        slots=slots,
+        shares_pool=slots > options.concurrency or passed.is_on("--kv-unified"),
+        names_devices=bool(passed.last("-dev")),
+        projector_on_gpu=(projector_place is None or projector_place.name == "--mmproj-offload")
+        and passed.value("-mmdev") != "none",
+        chooses_attention=attention.arity != "0" if attention else inside in history.FLASH_ATTENTION_MODES,
+        reserves_logits=inside in history.SERVER_RESERVES_LOGITS,
+        is_overbooked=slots > options.concurrency,
+        reuses_chunks=bool(passed.number("--cache-reuse")),
+        names_projector=bool(passed.last("--mmproj", "--mmproj-url")),
+        overrides=[flag.value for flag in passed.called("--override-kv")],
+    )
+
+
+def has_flag(request: Request, name: str) -> bool:
+    """An installed build's own --help decides, since its release may be a guess."""
+    if request.engine.grammar:
+        return name in request.engine.grammar
+    return name not in LATER_FLAGS or request.release in LATER_FLAGS[name]
+
+
+def _is_setting(variable: str) -> bool:
+    return variable.startswith(("LLAMA_ARG_", "LLAMA_LOG_")) or variable in _SWITCHES
+
+
+def _slots(request: Request) -> int:
+    if (passed := request.passed.number("--parallel") or 0) > 0:
+        return passed
+    more = request.options.max_requests if has_flag(request, "--kv-unified") else None
+    return max(request.options.concurrency, more or 0)
+
+
+def _offload_bytes(request: Request) -> int | None:
+    wanted = request.options.kv_cache
+    if not has_flag(request, "--cache-ram"):
+        return 0
+    if wanted.offload != "auto":
+        return wanted.offload
+    if request.passed.last("--cache-ram"):
+        return None  # -1, which is no limit
+    return _USUAL_CACHE_RAM if wanted.prefix_caching else 0
+
+
+def chunk(request: Request, batch_flag: str) -> int:
+    wanted, batch = request.options.chunked_prefill, request.passed.number(batch_flag) or 0
+    wanted = wanted if isinstance(wanted, int) else _USUAL_CHUNK
+    return min(wanted, batch) if batch > 0 else wanted
+
+
+def gpu_layers(request: Request, flag: str) -> int:
+    """A passed 99 stands for all layers in a profile, but the engine takes it as it is."""
+    passed, wanted = request.passed.number(flag), request.options.gpu_layers
+    if passed is not None and passed >= 0:
+        return passed
+    if not request.gpus:
+        return 0
+    return EVERY_LAYER if wanted == "all" or 0 < len(request.model.layers) < wanted else wanted
+
+
+def gpus_with_layers(request: Request, layers: int, only: Iterable[int]) -> tuple[Gpu, ...]:
+    """`only` holds positions among the request's GPUs."""
+    if not layers or request.engine.accelerator == "cpu":
+        return ()
+    return tuple(request.gpus[at] for at in only if 0 <= at < len(request.gpus)) or request.gpus
+
+
+def read_shares(words: Iterable[str]) -> tuple[float, ...]:
+    with suppress(ValueError):
+        shares = tuple(map(float, words))
+        if all(0 <= share < 1e12 for share in shares):
+            return shares
+    return ()
