@@ -94,7 +94,7 @@ def recorded_rows():
     for row in recorded:
         if row["outcome"] != "ok" or not row.get("mib"):
             continue
-        runtime, settings, memory = _as_run(*plan_recorded(row))
+        runtime, _, memory = _as_run(*plan_recorded(row))
         buffers = [row["mib"]["CUDA0"]] if "CUDA0" in row["mib"] else row["mib"].values()
         measured = sum(sizes.get(part, 0) for sizes in buffers for part in ("kv", "rs", "context"))
         if row["tool"] == "llama-fit-params":
