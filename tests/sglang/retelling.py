@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 
-from kvserve.backends.sglang.attention import choose_kernels
 from kvserve.backends.sglang.memory import size_up
-from kvserve.backends.sglang.scheduler import asked_schedule
 from kvserve.core.units import GIB, MIB
 from kvserve.hardware.catalogue import named_machine
 from kvserve.hardware.machine import Machine
@@ -38,16 +36,16 @@ def refusals(plan):
 
 def foreseen(plan):
     """What kvserve expects, under the names of SGLang's resolved arguments."""
-    request, settings = plan.decision.request, plan.settings
-    kernels = choose_kernels(request, settings.k)
+    run, settings = plan.decision.resolved, plan.settings
+    kernels = run.kernels
     return {
         "attention_backend": settings.attention_backend,
         "prefill_attention_backend": kernels.prefill,
         "decode_attention_backend": kernels.decode,
         "page_size": settings.block_size,
         "disable_radix_cache": not settings.prefix_caching,
-        "chunked_prefill_size": asked_schedule(request).chunk or -1,
-        "mem_fraction_static": round(size_up(request, settings).fraction, 6),
+        "chunked_prefill_size": run.schedule.chunk or -1,
+        "mem_fraction_static": round(size_up(run, settings.context).fraction, 6),
     }
 
 

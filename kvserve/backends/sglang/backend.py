@@ -5,26 +5,24 @@ from typing import ClassVar
 
 from kvserve.backends.contract.arguments import Passed
 from kvserve.backends.contract.backend import Backend
-from kvserve.backends.contract.records import Decision, Engine, Request, Resolved, Workers
-from kvserve.backends.sglang import cache_types, environment, limits, rules
-from kvserve.backends.sglang.attention import PLAIN, choose_kernels
+from kvserve.backends.contract.records import Decision, Engine, Request, Workers
+from kvserve.backends.sglang import history, kernels, refusals, rules, variables
+from kvserve.backends.sglang.build import find_build
 from kvserve.backends.sglang.flags import KEY_FILE, TABLE
-from kvserve.backends.sglang.memory import offload_bytes, size_up
+from kvserve.backends.sglang.memory import size_up
+from kvserve.backends.sglang.resolve import Run, automatic_type, plain_type, resolve
 from kvserve.backends.sglang.review import review
-from kvserve.backends.shared import hf_engine
 from kvserve.core.findings import Finding, rules_in
 from kvserve.core.launch import Launch
 from kvserve.core.memory import Memory
-from kvserve.core.releases import release
 from kvserve.core.settings import Settings
 from kvserve.profile.schema import Options
 
 
-class Sglang(Backend[Resolved]):
+class Sglang(Backend[Run]):
     name = "sglang"
     title = "SGLang"
-    oldest = release("0.5.9")
-    newest = release("1.0.1")
+    oldest, newest = history.OLDEST, history.NEWEST
     command = ("sglang", "serve")
     install_advice = "Install kvserve's sglang extra"
     splits_by_layer = False
@@ -33,7 +31,7 @@ class Sglang(Backend[Resolved]):
     unsized_rule = rules.NOT_MODELLED
     memory_rules = (rules.OFFLOAD_SMALL, rules.NO_HEADROOM)
     rules = rules_in(rules)
-    classes = cache_types.CLASSES
+    classes = kernels.CLASSES
     unsupported: ClassVar = {
         "kv_cache.overflow": "it ends a request at the end of its context",
         "kv_cache.keep_tokens": "it never shifts the context",
@@ -42,8 +40,7 @@ class Sglang(Backend[Resolved]):
     }
 
     def find(self, options: Options) -> Engine | None:
-        module = ("-m", "sglang.launch_server")
-        return hf_engine.find_engine(options, "sglang", module, self.newest)
+        return find_build(options)
 
     def combine(self, read: dict[str, object], passed: Passed, concurrency: int) -> dict[str, object]:
         combined = dict(read)
@@ -66,33 +63,32 @@ class Sglang(Backend[Resolved]):
         return Workers(copies or 1, first=first, step=step or 1, flags=flags, groups=groups)
 
     def cache_types(self, request: Request) -> Sequence[str]:
-        return (cache_types.plain_type(request), *cache_types.quantized_types(request))
+        return (plain_type(request), *kernels.quantized_types(request))
 
     def automatic_type(self, request: Request) -> str:
-        return cache_types.automatic_type(request)
+        return automatic_type(request)
 
     def refusal(self, request: Request, k: str, v: str) -> Finding | None:
-        return limits.refusal(request, k)
+        return refusals.refusal(request, k)
 
     def remark(self, request: Request, kind: str) -> str:
-        return limits.remark(request, kind)
+        return refusals.remark(request, kind)
 
-    def resolve(self, request: Request, k: str, v: str) -> Resolved:
-        return Resolved(request, k, v)
+    def resolve(self, request: Request, k: str, v: str) -> Run:
+        return resolve(request, k, v)
 
-    def settle(self, resolved: Resolved, context: int) -> Settings:
-        request, k, v = resolved.request, resolved.k, resolved.v
-        kernels = choose_kernels(request, k)
-        is_fused = kernels.main != PLAIN if kernels.main or request.gpus else None
-        concurrency, offload = request.options.concurrency, offload_bytes(request)
-        return Settings(
-            context, concurrency, k, v, is_fused, kernels.prefix_caching, kernels.main, kernels.page, offload
-        )
+    def settle(self, run: Run, context: int) -> Settings:
+        main, concurrency = run.kernels.main, run.request.options.concurrency
+        is_fused = main != kernels.PLAIN if main or run.request.gpus else None
+        # A multiple of the cache is known only once the server runs.
+        offload = run.offload_gb * 10**9 * run.local_workers or (None if run.offload_ratio else 0)
+        radix, page = run.kernels.prefix_caching, run.kernels.page
+        return Settings(context, concurrency, run.k, run.v, is_fused, radix, main, page, offload)
 
-    def memory(self, resolved: Resolved, settings: Settings) -> Memory:
-        return size_up(resolved.request, settings).memory
+    def memory(self, run: Run, settings: Settings) -> Memory:
+        return size_up(run, settings.context).memory
 
-    def review(self, decision: Decision) -> Iterable[Finding]:
+    def review(self, decision: Decision[Run]) -> Iterable[Finding]:
         return review(decision)
 
     def launch(self, decision: Decision) -> Launch:
@@ -101,10 +97,10 @@ class Sglang(Backend[Resolved]):
         displaced = ("--config", KEY_FILE) if key and request.passed.last("--config") else ()
         return Launch(
             argv=(*request.engine.command, *self._flags(decision), *displaced),
-            env=environment.variables(decision),
-            unset_env=environment.cleared(request),
+            env=variables.launch_variables(decision),
+            unset_env=variables.cleared(request),
             files={KEY_FILE: f"api-key: |-\n  ${{{key}}}\n"} if key else {},
-            local_env=environment.loopback_variables(request),
+            local_env=variables.loopback_variables(decision.resolved),
         )
 
 

@@ -1,25 +1,30 @@
 """Profile keys as flags of `sglang serve`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from kvserve.backends.contract.arguments import PassedFlag
 from kvserve.backends.contract.records import Decision
 from kvserve.backends.contract.table import Flag, above_one, as_float, as_int, as_text, explicit
-from kvserve.backends.sglang.attention import PICKS_NVFP4_BACKENDS, choose_kernels, wish_of
-from kvserve.backends.sglang.cache_types import automatic_type, quantized_types
-from kvserve.backends.sglang.memory import offload_gb, size_up
-from kvserve.backends.sglang.passed import as_count, attention_replicas
-from kvserve.backends.sglang.scheduler import running_cap
+from kvserve.backends.sglang import history, rules
+from kvserve.backends.sglang.kernels import quantized_types
+from kvserve.backends.sglang.memory import size_up
+from kvserve.backends.sglang.resolve import ARGS_KEY, Run, as_count, automatic_type, count, dropping
+from kvserve.backends.sglang.rules import setting
 from kvserve.backends.shared import hf_engine
+from kvserve.core.findings import Finding
 from kvserve.core.names import parse_precision
-from kvserve.core.releases import Releases
 
 KEY_FILE = "sglang-key.yaml"
 
-_NVFP4_BY_HAND = Releases("0.5.16", PICKS_NVFP4_BACKENDS)
+_COUNTS = ("--context-length", "--max-total-tokens", "--chunked-prefill-size")
+_SUCCESSORS = {
+    "--disable-cuda-graph": ("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"),
+    "--enable-dp-attention": (),
+}
+"""Removed flags that look like abbreviations of others."""
 
 
-def _write_type(decision: Decision) -> str:
+def _write_type(decision: Decision[Run]) -> str:
     """`auto` is the only word for the model's own type that is sure to be right."""
     request, kind = decision.request, decision.settings.k
     is_automatic = kind == automatic_type(request)
@@ -27,18 +32,18 @@ def _write_type(decision: Decision) -> str:
     return "auto" if is_automatic and is_open else kind
 
 
-def _write_fraction(decision: Decision) -> float | None:
-    return size_up(decision.request, decision.settings).fraction if decision.options.memory_fraction else None
+def _write_fraction(decision: Decision[Run]) -> float | None:
+    return decision.options.memory_fraction and size_up(decision.resolved, decision.settings.context).fraction
 
 
-def _write_tokens(decision: Decision) -> int | None:
-    cap = size_up(decision.request, decision.settings).cap
+def _write_tokens(decision: Decision[Run]) -> int | None:
+    cap = size_up(decision.resolved, decision.settings.context).cap
     return max(1, cap.tokens) if cap else None
 
 
-def _write_states(decision: Decision) -> int | None:
-    cap = size_up(decision.request, decision.settings).cap
-    return cap.slots * attention_replicas(decision.request) if cap and cap.slots else None
+def _write_states(decision: Decision[Run]) -> int | None:
+    cap = size_up(decision.resolved, decision.settings.context).cap
+    return cap.slots * decision.resolved.replicas if cap and cap.slots else None
 
 
 def _kept_exact(read: Callable[[PassedFlag], float]) -> Callable[[PassedFlag], None]:
@@ -51,7 +56,7 @@ def _kept_exact(read: Callable[[PassedFlag], float]) -> Callable[[PassedFlag], N
     return check
 
 
-def _write_chunk(decision: Decision) -> int | None:
+def _write_chunk(decision: Decision[Run]) -> int | None:
     chunk = decision.options.chunked_prefill
     return -1 if chunk == "off" else explicit(chunk)
 
@@ -60,18 +65,19 @@ def _read_chunk(flag: PassedFlag) -> int | str:
     return "off" if as_count(flag) <= 0 else as_count(flag)
 
 
-def _write_scales(decision: Decision) -> str | None:
+def _write_scales(decision: Decision[Run]) -> str | None:
     scales = decision.options.kv_cache.scales
     return None if scales in ("checkpoint", "calculate") else scales
 
 
 def _for_nvfp4(phase: str) -> Flag:
-    def write(decision: Decision) -> str | None:
-        kind = decision.settings.k
-        return getattr(choose_kernels(decision.request, kind), phase) if kind == "nvfp4" else None
+    def write(decision: Decision[Run]) -> str | None:
+        return getattr(decision.resolved.kernels, phase) if decision.settings.k == "nvfp4" else None
 
     note = "For nvfp4, whose two backends later releases pick themselves."
-    return Flag(f"--{phase}-attention-backend", None, write, note=note, releases=_NVFP4_BY_HAND)
+    return Flag(
+        f"--{phase}-attention-backend", None, write, note=note, releases=history.NVFP4_BACKENDS_BY_HAND
+    )
 
 
 TABLE = (
@@ -115,11 +121,11 @@ TABLE = (
         lambda _: False,
     ),
     Flag("--page-size", "kv_cache.block_size", lambda d: explicit(d.options.kv_cache.block_size), as_int),
-    Flag("--enable-hierarchical-cache", "kv_cache.offload", lambda d: bool(offload_gb(d.request))),
+    Flag("--enable-hierarchical-cache", "kv_cache.offload", lambda d: bool(d.resolved.offload_gb)),
     Flag(
         "--hicache-size",
         "kv_cache.offload",
-        lambda d: offload_gb(d.request) or None,
+        lambda d: d.resolved.offload_gb or None,
         lambda flag: f"{as_int(flag)}GB",
         "In whole GB for each GPU.",
     ),
@@ -132,7 +138,7 @@ TABLE = (
     Flag(
         "--max-running-requests",
         "max_requests",
-        lambda d: running_cap(d.request),
+        lambda d: d.resolved.running_cap,
         as_int,
         "Unset, it is written only for a concurrency above SGLang's own cap.",
     ),
@@ -140,7 +146,7 @@ TABLE = (
     Flag(
         "--attention-backend",
         "attention_backend",
-        lambda d: wish_of(d.request).main,
+        lambda d: d.resolved.wish.main,
         as_text,
         "`flash_attention: off` is torch_native.",
     ),
@@ -169,3 +175,39 @@ TABLE = (
         "--max-mamba-cache-size", "kv_cache.size", _write_states, _kept_exact(as_int), "For recurrent layers."
     ),
 )
+
+
+def review_flags(run: Run) -> Iterator[Finding]:
+    """Passed flags that this release does not take as they are written."""
+    request, release, passed = run.request, run.request.release, run.request.passed
+    if (key := request.options.server.api_key_env) and (without := dropping(request, "--api-key")):
+        message = f"--api-key would replace the key in {key}."
+        yield rules.KEY_REPLACED.found(message, field=ARGS_KEY, fix="Drop the flag.", set=without)
+    word = passed.value("--kv-cache-dtype")
+    plain = ("auto", "bf16") if run.kernels.decode == "trtllm_mla" else ("auto", "bf16", "bfloat16")
+    if word and word not in (*plain, *quantized_types(request)):
+        yield rules.TYPE_SPELLING.found(
+            f"SGLang {release} refuses --kv-cache-dtype {word} here.",
+            field=ARGS_KEY,
+            fix="Set kv_cache.precision in place of the flag.",
+            set={
+                "kv_cache.precision": request.options.wanted_types[0],
+                **dropping(request, "--kv-cache-dtype"),
+            },
+        )
+    since = str(history.STOPS_ON_REMOVED_FLAGS.since).removesuffix(".0")
+    for old in passed if release in history.STOPS_ON_REMOVED_FLAGS else ():
+        if (successors := _SUCCESSORS.get(old.words[0])) is not None:
+            message = f"SGLang {since} removed {old.words[0]}."
+            fix = f"Use {' '.join(successors) or '--attn-dp-size in place of it and --dp-size'}."
+            yield setting(
+                rules.FLAG_REMOVED, message, ARGS_KEY, [*passed.words_without(old), *successors], fix
+            )
+    for name in _COUNTS if release in history.PLAIN_COUNTS_ONLY else ():
+        if (given := passed.last(name)) and given.value[-1:].isalpha() and (number := count(passed, name)):
+            message = f"SGLang {release} cannot read {name} {given.value}."
+            words = [*passed.words_without(given), name, str(number)]
+            yield setting(rules.COUNT_SUFFIX, message, ARGS_KEY, words, f"Write {number}.")
+    if (flag := passed.last("--config")) and flag.words[0] != flag.name:
+        fix = "Move its settings into the profile."
+        yield rules.NOT_MODELLED.found(f"SGLang ignores {flag.words[0]}.", field=ARGS_KEY, fix=fix)

@@ -4,50 +4,36 @@ from collections.abc import Iterator
 
 from kvserve.backends.contract.records import Decision, Request
 from kvserve.backends.contract.table import explicit
-from kvserve.backends.sglang import environment, limits, passed, rules
-from kvserve.backends.sglang.attention import (
-    PLAIN,
-    Kernels,
-    choose_kernels,
-    has_gated_delta,
-    major,
-    saves_states,
-    wish_of,
-)
-from kvserve.backends.sglang.cache_types import quantized_types
-from kvserve.backends.sglang.memory import Sizing, local_workers, offload_gb, size_up
-from kvserve.backends.sglang.pools import has_sliding_pool
-from kvserve.backends.sglang.scheduler import asked_schedule
+from kvserve.backends.sglang import history, refusals, rules, variables
+from kvserve.backends.sglang.flags import review_flags
+from kvserve.backends.sglang.kernels import PLAIN, has_gated_delta, major
+from kvserve.backends.sglang.layout import has_sliding_pool
+from kvserve.backends.sglang.memory import Sizing, size_up
+from kvserve.backends.sglang.resolve import Run, dropping
+from kvserve.backends.sglang.rules import setting
 from kvserve.backends.shared.cuda_tools import review_missing, tools_of
 from kvserve.core.findings import Finding, Severity
 from kvserve.core.units import format_size, round_up
+from kvserve.model.quirks import Quirk
 
 _BLOCK_SIZE, _OFFLOAD, _SCALES = "kv_cache.block_size", "kv_cache.offload", "kv_cache.scales"
-_STATE_INTERVAL = 256
-_LOAD_SCALES = "llama llama4 mistral ministral ministral3 phi3 internlm3 qwen2 qwen3 mimo glm4 opt apertus"
 _BALANCE_CHECK = "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"
-_COUNTS = ("--context-length", "--max-total-tokens", "--chunked-prefill-size")
-_SUCCESSORS = {
-    "--disable-cuda-graph": ("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"),
-    "--enable-dp-attention": (),
-}
-"""Removed flags that look like abbreviations of others."""
 
 
-def review(decision: Decision) -> Iterator[Finding]:
-    request, kind = decision.request, decision.settings.k
-    kernels, sizing = choose_kernels(request, kind), size_up(request, decision.settings)
-    yield from limits.doubts(request, kind)
+def review(decision: Decision[Run]) -> Iterator[Finding]:
+    run, request, kind = decision.resolved, decision.request, decision.settings.k
+    sizing = size_up(run, decision.settings.context)
+    yield from refusals.doubts(request, kind)
     yield from _build(request)
-    yield from _compiler(request, kernels)
-    yield from _attention(request, kernels)
-    yield from _pages(request, kernels)
+    yield from _compiler(run)
+    yield from _attention(run)
+    yield from _pages(run)
     yield from _scales(request, kind)
     yield from _offload(decision)
     yield from _fraction(decision, sizing)
-    yield from _pool(decision, sizing, kernels)
+    yield from _pool(decision, sizing)
     yield from _server(request)
-    yield from _passed_flags(request, kernels)
+    yield from review_flags(run)
     yield from _variables(request)
 
 
@@ -60,78 +46,59 @@ def _build(request: Request) -> Iterator[Finding]:
         )
 
 
-def _compiler(request: Request, kernels: Kernels) -> Iterator[Finding]:
+def _compiler(run: Run) -> Iterator[Finding]:
     """SGLang compiles its rotary kernel for any model. FlashInfer is also its sampler, by default."""
-    tools = tools_of(request)
-    has_own_nvcc = tools.has_packaged_nvcc and request.release.at_least("1.0")
+    tools = tools_of(run.request)
+    has_own_nvcc = tools.has_packaged_nvcc and run.request.release in history.FINDS_PACKAGED_NVCC
     if missing := tuple(tool for tool in tools.missing if tool != "nvcc" or not has_own_nvcc):
         yield from review_missing(missing, "SGLang")
-    elif "flashinfer" in (
-        kernels.main,
-        kernels.decode,
-        request.passed.value("--sampling-backend") or "flashinfer",
-    ):
+    elif "flashinfer" in (run.kernels.main, run.kernels.decode, run.sampler):
         fix = "Or install flashinfer-jit-cache beside SGLang."
         yield from review_missing(tools.missing_for_flashinfer, "FlashInfer", fix)
 
 
-def _attention(request: Request, kernels: Kernels) -> Iterator[Finding]:
-    options = request.options
+def _attention(run: Run) -> Iterator[Finding]:
+    options, kernels = run.request.options, run.kernels
     if kernels.replaced_fa3:
-        yield rules.BACKEND_REPLACED.found(
-            "fa3 cannot read fp8_e5m2, so SGLang takes the slower triton backend.",
-            field="kv_cache.precision",
-            fix="Use fp8_e4m3.",
-            set={"kv_cache.precision": "fp8_e4m3"},
-        )
+        message = "fa3 cannot read fp8_e5m2, so SGLang takes the slower triton backend."
+        yield setting(rules.BACKEND_REPLACED, message, "kv_cache.precision", "fp8_e4m3", "Use fp8_e4m3.")
     wanted, is_plain = options.flash_attention, kernels.main == PLAIN
-    may_be_plain = is_plain or (not request.gpus and kernels.main is None)
-    if (wanted == "off" and not is_plain) or (wanted == "on" and may_be_plain):
+    may_be_plain = not run.request.gpus and kernels.main is None
+    if (wanted == "off" and not is_plain) or (wanted == "on" and (is_plain or may_be_plain)):
         cause = (
-            f"the backend is {kernels.main}" if any(wish_of(request)) else "this model needs a fused kernel"
+            f"the backend is {kernels.main}" if run.wish.names_backend else "this model needs a fused kernel"
         )
-        yield rules.FLASH_ATTENTION.found(
-            f"flash_attention: {wanted} is not honoured: "
-            f"{'only a CPU with AMX has a fused kernel' if may_be_plain and not is_plain else cause}.",
-            field="flash_attention",
-            fix="Leave it at auto.",
-            set={"flash_attention": None},
-        )
+        cause = "only a CPU with AMX has a fused kernel" if may_be_plain else cause
+        message = f"flash_attention: {wanted} is not honoured: {cause}."
+        yield setting(rules.FLASH_ATTENTION, message, "flash_attention", None, "Leave it at auto.")
     if options.kv_cache.prefix_caching and not kernels.prefix_caching:
-        yield rules.PREFIX_CACHE_OFF.found(
-            f"SGLang turns prefix caching off here, with the {kernels.main} backend.",
-            field="kv_cache.prefix_caching",
-            fix="Use the triton backend, or accept it with prefix_caching: false.",
-            set={"kv_cache.prefix_caching": False},
-        )
+        message = f"SGLang turns prefix caching off here, with the {kernels.main} backend."
+        fix = "Use the triton backend, or accept it with prefix_caching: false."
+        yield setting(rules.PREFIX_CACHE_OFF, message, "kv_cache.prefix_caching", False, fix)
 
 
-def _pages(request: Request, kernels: Kernels) -> Iterator[Finding]:
+def _pages(run: Run) -> Iterator[Finding]:
+    request, kernels, chunk = run.request, run.kernels, run.schedule.chunk
     asked, page = explicit(request.options.kv_cache.block_size), kernels.page or 1
-    chunk = asked_schedule(request).chunk
     if asked and asked != page:
         message = f"With this model on {kernels.main}, SGLang uses blocks of {page} in place of {asked}."
-        yield rules.PAGE_OVERRIDDEN.found(
-            message, field=_BLOCK_SIZE, fix=f"Ask for {page}.", set={_BLOCK_SIZE: page}
-        )
+        yield setting(rules.PAGE_OVERRIDDEN, message, _BLOCK_SIZE, page, f"Ask for {page}.")
     if asked and request.model.is_recurrent and kernels.prefix_caching:
-        interval = passed.count(request, "--mamba-track-interval") or _STATE_INTERVAL
         # This check precedes the backend's override, but follows the model's own.
-        is_reset = major(request) == 10 and has_gated_delta(request.model) and not wish_of(request).main
-        if (interval if saves_states(request) else 1) % (page if is_reset else asked):
+        is_reset = major(request) == 10 and has_gated_delta(request.model) and not run.wish.main
+        if (run.state_interval if run.wish.saves_states else 1) % (page if is_reset else asked):
             message = f"Prefix caching of recurrent layers cannot use blocks of {asked}."
-            fix = "Leave the block size to SGLang."
-            yield rules.PAGE_REFUSED.found(message, field=_BLOCK_SIZE, fix=fix, set={_BLOCK_SIZE: None})
+            yield setting(rules.PAGE_REFUSED, message, _BLOCK_SIZE, None, "Leave the block size to SGLang.")
             return
     if not chunk or chunk % page == 0:
         return
     message = f"A prefill chunk of {chunk:,} tokens is not whole blocks of {page}."
     if asked == page and (request.options.chunked_prefill == "auto" or page > chunk):
         fix = "Use a power of two, or leave the block size to SGLang."
-        yield rules.PAGE_REFUSED.found(message, field=_BLOCK_SIZE, fix=fix, set={_BLOCK_SIZE: None})
+        yield setting(rules.PAGE_REFUSED, message, _BLOCK_SIZE, None, fix)
     else:
-        whole, field = round_up(chunk, page), "chunked_prefill"
-        yield rules.PAGE_REFUSED.found(message, field=field, fix=f"Use {whole:,}.", set={field: whole})
+        whole = round_up(chunk, page)
+        yield setting(rules.PAGE_REFUSED, message, "chunked_prefill", whole, f"Use {whole:,}.")
 
 
 def _scales(request: Request, kind: str) -> Iterator[Finding]:
@@ -139,25 +106,25 @@ def _scales(request: Request, kind: str) -> Iterator[Finding]:
     is_file = scales not in ("checkpoint", "calculate")
     if scales == "calculate" or (is_file and kind != "fp8_e4m3"):
         message = f"SGLang reads no scales for {kind}." if is_file else "SGLang cannot calculate scales."
-        yield rules.IGNORED.found(message, field=_SCALES, fix="Remove the key.", set={_SCALES: None})
-    elif is_file and model.layers and model.family not in (None, *_LOAD_SCALES.split()):
+        yield setting(rules.IGNORED, message, _SCALES, None, "Remove the key.")
+    elif is_file and model.layers and model.family and not model.has(Quirk.SGLANG_LOADS_SCALE_FILE):
         message = f"SGLang cannot load a file of scales for {model.family}."
         fix = "Use a checkpoint that holds its scales."
-        yield rules.SCALES_REFUSED.found(message, field=_SCALES, fix=fix, set={_SCALES: None})
+        yield setting(rules.SCALES_REFUSED, message, _SCALES, None, fix)
     if kind == "fp8_e4m3" and not (is_file or model.checkpoint_kv or model.is_sparse):
         yield rules.SCALES_DEFAULT.found("No FP8 scales are declared, so they are 1.0.", field=_SCALES)
 
 
-def _offload(decision: Decision) -> Iterator[Finding]:
-    request, settings = decision.request, decision.settings
-    asked, size = request.options.kv_cache.given_offload, offload_gb(request) * 10**9
-    without = {_OFFLOAD: None, **passed.dropping(request, "--enable-hierarchical-cache", "--hicache-size")}
-    if not asked and not request.passed.is_on("--enable-hierarchical-cache"):
+def _offload(decision: Decision[Run]) -> Iterator[Finding]:
+    run, request, settings = decision.resolved, decision.request, decision.settings
+    asked, size = request.options.kv_cache.given_offload, run.offload_gb * 10**9
+    without = {_OFFLOAD: None, **dropping(request, "--enable-hierarchical-cache", "--hicache-size")}
+    if not asked and not run.offload_ratio:
         return
     if not settings.prefix_caching:
         message = "SGLang cannot offload prefixes with prefix caching off."
         yield rules.OFFLOAD_REFUSED.found(message, field=_OFFLOAD, fix="Remove the offload.", set=without)
-    elif settings.k == "nvfp4" and major(request) == 10 and request.release.at_least("0.5.21"):
+    elif settings.k == "nvfp4" and major(request) == 10 and request.release in history.NATIVE_NVFP4:
         message = "SGLang cannot offload an nvfp4 cache from this GPU."
         yield rules.OFFLOAD_REFUSED.found(message, field=_OFFLOAD, fix="Remove the offload.", set=without)
     elif not request.gpus:
@@ -169,16 +136,16 @@ def _offload(decision: Decision) -> Iterator[Finding]:
             field=_OFFLOAD,
             fix="Offload more than the cache, set a smaller kv_cache.size, or remove the offload.",
             set=without,
-            severity=None if request.release.at_least("0.5.15") else Severity.ERROR,
+            severity=Severity.ERROR if request.release in history.STOPS_ON_SMALL_OFFLOAD else None,
         )
-    if size and size * local_workers(request) != asked and not request.passed.last("--hicache-size"):
-        message = f"The offload is rounded up to {offload_gb(request)} GB for each GPU."
+    if size and size * run.local_workers != asked and not run.offload_is_exact:
+        message = f"The offload is rounded up to {run.offload_gb} GB for each GPU."
         yield rules.CONVERTED.found(message, field=_OFFLOAD)
 
 
-def _fraction(decision: Decision, sizing: Sizing) -> Iterator[Finding]:
+def _fraction(decision: Decision[Run], sizing: Sizing) -> Iterator[Finding]:
     request, memory, field = decision.request, decision.memory, "memory_fraction"
-    share, is_passed = request.options.memory_fraction, request.passed.last("--mem-fraction-static")
+    share, is_passed = request.options.memory_fraction, decision.resolved.static_fraction
     if share and memory.budget_bytes is None:
         message = f"The size of the memory is unknown, so {share} goes to SGLang unconverted."
         yield rules.FRACTION_UNCONVERTED.found(message, field=field, fix="Ask about a GPU of known size.")
@@ -207,18 +174,18 @@ def _fraction(decision: Decision, sizing: Sizing) -> Iterator[Finding]:
         )
 
 
-def _pool(decision: Decision, sizing: Sizing, kernels: Kernels) -> Iterator[Finding]:
+def _pool(decision: Decision[Run], sizing: Sizing) -> Iterator[Finding]:
     request, cache, field = decision.request, decision.options.kv_cache, "kv_cache.size"
     if cache.size and sizing.cap:
         states = f" and {sizing.cap.slots:,} recurrent states" if sizing.cap.slots else ""
         yield rules.CONVERTED.found(f"The cache holds {sizing.cap.tokens:,} tokens{states}.", field=field)
     elif cache.size:
         message = "The size cannot be turned into tokens without the model's layers."
-        yield rules.IGNORED.found(message, field=field, fix="Give model.shape.", set={field: "needed"})
+        yield setting(rules.IGNORED, message, field, "needed", "Give model.shape.")
     elif not (request.gpus or sizing.cap or decision.options.memory_fraction):
         message = "With no size, SGLang's cache takes most of the free RAM."
-        yield rules.HOST_RAM_FILLED.found(message, field=field, fix="Set a size.", set={field: "needed"})
-    if request.model.has_window and not cache.full_window and not has_sliding_pool(request, kernels):
+        yield setting(rules.HOST_RAM_FILLED, message, field, "needed", "Set a size.")
+    if request.model.has_window and not cache.full_window and not has_sliding_pool(decision.resolved):
         message = "SGLang stores this model's sliding layers at full length."
         yield rules.FULL_WINDOW.found(message, field="kv_cache.full_window")
 
@@ -228,75 +195,26 @@ def _server(request: Request) -> Iterator[Finding]:
     if ":" in name:
         plain, field = name.replace(":", "-"), "model.served_name"
         message = f"SGLang refuses the served name {name}."
-        yield rules.NAME_REFUSED.found(message, field=field, fix=f"Name it {plain}.", set={field: plain})
+        yield setting(rules.NAME_REFUSED, message, field, plain, f"Name it {plain}.")
     is_nested = request.model.multimodal and "vision_config" not in request.model.config
-    if options.model.rope_scaling and is_nested and request.release in rules.ROPE_REFUSED.releases:
-        yield rules.ROPE_REFUSED.found(
-            f"SGLang {request.release} cannot override the RoPE of a multimodal model.",
-            field="model.rope_scaling",
-            fix="Upgrade SGLang, or put the scaling in the model's config.json.",
-            set={"model.rope_scaling": None},
-        )
-    if not options.server.api_key_env:
-        return
-    if request.release in rules.KEY_IN_LOG.releases:
+    if options.model.rope_scaling and is_nested and request.release in history.OVERRIDE_DROPS_TEXT_CONFIG:
+        message = f"SGLang {request.release} cannot override the RoPE of a multimodal model."
+        fix = "Upgrade SGLang, or put the scaling in the model's config.json."
+        yield setting(rules.ROPE_REFUSED, message, "model.rope_scaling", None, fix)
+    if options.server.api_key_env and request.release in history.LOGS_THE_KEY:
         message = f"SGLang {request.release} prints the API key in its log."
-        yield rules.KEY_IN_LOG.found(message, field="server.api_key_env", fix="Upgrade to 1.0.")
-    if request.passed.last("--api-key"):
-        yield rules.KEY_REPLACED.found(
-            f"--api-key would replace the key in {options.server.api_key_env}.",
-            field=passed.ARGS_KEY,
-            fix="Drop the flag.",
-            set=passed.dropping(request, "--api-key"),
-        )
-
-
-def _passed_flags(request: Request, kernels: Kernels) -> Iterator[Finding]:
-    word = request.passed.value("--kv-cache-dtype")
-    plain = ("auto", "bf16") if kernels.decode == "trtllm_mla" else ("auto", "bf16", "bfloat16")
-    if word and word not in (*plain, *quantized_types(request)):
-        yield rules.TYPE_SPELLING.found(
-            f"SGLang {request.release} refuses --kv-cache-dtype {word} here.",
-            field=passed.ARGS_KEY,
-            fix="Set kv_cache.precision in place of the flag.",
-            set={
-                "kv_cache.precision": request.options.wanted_types[0],
-                **passed.dropping(request, "--kv-cache-dtype"),
-            },
-        )
-    for old in request.passed if request.release in rules.FLAG_REMOVED.releases else ():
-        if (successors := _SUCCESSORS.get(old.words[0])) is not None:
-            yield rules.FLAG_REMOVED.found(
-                f"SGLang 1.0 removed {old.words[0]}.",
-                field=passed.ARGS_KEY,
-                fix=f"Use {' '.join(successors) or '--attn-dp-size in place of it and --dp-size'}.",
-                set={passed.ARGS_KEY: [*request.passed.words_without(old), *successors]},
-            )
-    for name in _COUNTS if request.release in rules.COUNT_SUFFIX.releases else ():
-        if (
-            (given := request.passed.last(name))
-            and given.value[-1:].isalpha()
-            and (number := passed.count(request, name))
-        ):
-            yield rules.COUNT_SUFFIX.found(
-                f"SGLang {request.release} cannot read {name} {given.value}.",
-                field=passed.ARGS_KEY,
-                fix=f"Write {number}.",
-                set={passed.ARGS_KEY: [*request.passed.words_without(given), name, str(number)]},
-            )
-    if (flag := request.passed.last("--config")) and flag.words[0] != flag.name:
-        fix = "Move its settings into the profile."
-        yield rules.NOT_MODELLED.found(f"SGLang ignores {flag.words[0]}.", field=passed.ARGS_KEY, fix=fix)
+        fix = f"Upgrade to {str(history.LOGS_THE_KEY.before).removesuffix('.0')}."
+        yield rules.KEY_IN_LOG.found(message, field="server.api_key_env", fix=fix)
 
 
 def _variables(request: Request) -> Iterator[Finding]:
-    if names := environment.cleared(request):
+    if names := variables.cleared(request):
         yield rules.VARIABLE_CLEARED.found(f"SGLang is started without {', '.join(names)}.")
     for name in request.options.env:
         field = f"backends.sglang.env.{name}"
-        if name in environment.removed(request):
+        if name in variables.removed(request):
             message = f"SGLang {request.release} stops when {name} is set."
-            yield rules.VARIABLE_REMOVED.found(message, field=field, fix="Remove it.", set={field: None})
-        elif name in environment.OVERRIDING:
+            yield setting(rules.VARIABLE_REMOVED, message, field, None, "Remove it.")
+        elif name in variables.OVERRIDING:
             message = f"{name} changes what the check assumes."
-            yield rules.NOT_MODELLED.found(message, field=field, fix="Remove it.", set={field: None})
+            yield setting(rules.NOT_MODELLED, message, field, None, "Remove it.")

@@ -1,7 +1,7 @@
 """What a check can find about SGLang. Paths in the evidence are under `sglang/srt/`."""
 
-from kvserve.core.findings import Rule, Severity
-from kvserve.core.releases import Releases
+from kvserve.backends.sglang import history
+from kvserve.core.findings import Finding, Rule, Severity
 
 GPU_TOO_OLD = Rule(
     "sglang-gpu-too-old",
@@ -243,7 +243,7 @@ ROPE_REFUSED = Rule(
     "This release cannot scale the RoPE of a multimodal model",
     "The override would replace the whole text part of the config.",
     "SGLang 0.5.16 utils/hf_transformers/config.py",
-    Releases(before="0.5.17"),
+    history.OVERRIDE_DROPS_TEXT_CONFIG,
 )
 NAME_REFUSED = Rule(
     "sglang-served-name",
@@ -258,7 +258,7 @@ KEY_IN_LOG = Rule(
     "This release prints the API key",
     "It logs all of its arguments at start-up, also those from a file, and repeats them in /server_info.",
     "A run of SGLang 0.5.23",
-    Releases(before="1.0.0"),
+    history.LOGS_THE_KEY,
 )
 KEY_REPLACED = Rule(
     "sglang-key-replaced",
@@ -281,7 +281,7 @@ FLAG_REMOVED = Rule(
     "This release has replaced the flag",
     "It still looks like the abbreviation of a longer flag, but SGLang 1.0 stops on it.",
     "The parser of SGLang 1.0.1",
-    Releases(since="1.0.0"),
+    history.STOPS_ON_REMOVED_FLAGS,
 )
 COUNT_SUFFIX = Rule(
     "sglang-count-suffix",
@@ -289,7 +289,7 @@ COUNT_SUFFIX = Rule(
     "This release takes plain numbers only",
     "Suffixes such as 32k and 32Ki came later.",
     "The parser of SGLang 0.5.9",
-    Releases(before="0.5.10"),
+    history.PLAIN_COUNTS_ONLY,
 )
 VARIABLE_CLEARED = Rule(
     "sglang-variable-cleared",
@@ -304,5 +304,10 @@ VARIABLE_REMOVED = Rule(
     "This release stops on the variable",
     "SGLang 1.0 refuses to start with a variable that it has removed.",
     "SGLang 1.0.1 environ.py",
-    Releases(since="1.0.0"),
+    history.STOPS_ON_REMOVED_VARIABLES,
 )
+
+
+def setting(rule: Rule, message: str, key: str, value: object, fix: str) -> Finding:
+    """A finding on a key, which another value of that key cures."""
+    return rule.found(message, field=key, fix=fix, set={key: value})

@@ -4,8 +4,10 @@ import sys
 
 from kvserve.backends.contract.backend import device_environment
 from kvserve.backends.contract.records import Decision, Request
-from kvserve.backends.sglang import rules
-from kvserve.backends.sglang.memory import HONOURS_FRACTION_ON_AMD
+from kvserve.backends.sglang import history
+from kvserve.backends.sglang.kernels import is_on_amd
+from kvserve.backends.sglang.memory import honours_fraction
+from kvserve.backends.sglang.resolve import Run
 from kvserve.core.network import is_loopback
 
 OVERRIDING = (
@@ -28,11 +30,9 @@ REMOVED = (
 )
 """Those of general use, among the many that 1.0 stops on."""
 
-_REACHED_FROM_OUTSIDE = ("--dist-init-addr", "--disaggregation-mode", "--hicache-storage-backend")
-
 
 def removed(request: Request) -> tuple[str, ...]:
-    return REMOVED if request.release in rules.VARIABLE_REMOVED.releases else ()
+    return REMOVED if request.release in history.STOPS_ON_REMOVED_VARIABLES else ()
 
 
 def cleared(request: Request) -> tuple[str, ...]:
@@ -40,23 +40,21 @@ def cleared(request: Request) -> tuple[str, ...]:
     return tuple(name for name in names if name in request.environment and name not in request.options.env)
 
 
-def variables(decision: Decision) -> dict[str, str]:
+def launch_variables(decision: Decision) -> dict[str, str]:
     request = decision.request
     found = device_environment(request)
     if _is_beyond_config(decision):
         found["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"
-    is_amd = bool(request.gpus) and request.gpus[0].vendor == "amd"
-    if is_amd and request.options.memory_fraction and request.release.at_least(HONOURS_FRACTION_ON_AMD):
+    if is_on_amd(request) and honours_fraction(request):
         found["SGLANG_AITER_HONOR_EXPLICIT_MEM_FRACTION"] = "1"
     return found | request.options.env
 
 
-def loopback_variables(request: Request) -> dict[str, str]:
+def loopback_variables(run: Run) -> dict[str, str]:
     """PyTorch's TCP store listens on every address, whatever `--host` says. A file does its job."""
-    options = request.options
+    request, options = run.request, run.request.options
     is_private = is_loopback(options.server.host) and options.parallel.nodes == 1
-    # Replicas would each need a store of their own.
-    if not is_private or sys.platform != "linux" or request.passed.last("--dp-size", *_REACHED_FROM_OUTSIDE):
+    if not is_private or sys.platform != "linux" or run.needs_tcp_store:
         return {}
     wanted = {
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": "file://{scratch}/sglang-store",

@@ -5,17 +5,14 @@ from math import ceil
 from typing import NamedTuple
 
 from kvserve.backends.contract.records import Request
-from kvserve.backends.sglang import passed
-from kvserve.backends.sglang.attention import Kernels, major, saves_states
-from kvserve.backends.sglang.cache_types import FP4
-from kvserve.backends.sglang.scheduler import asked_schedule, running_cap
+from kvserve.backends.sglang import history
+from kvserve.backends.sglang.kernels import FP4, is_on_amd, major
+from kvserve.backends.sglang.resolve import Run
 from kvserve.core.names import NOMINAL_BITS
-from kvserve.core.settings import Settings
 from kvserve.core.units import ceil_div, round_up
 from kvserve.model.description import Attention, Layer, RecurrentState
+from kvserve.model.quirks import Quirk
 
-_SLIDING_RATIO = 0.8
-_STATE_RATIO = 0.9
 _EVICTION_INTERVAL = 128
 _BYTES_WITH_SCALES = {**dict.fromkeys(FP4, 1 / 2 + 1 / 16), "mxfp8": 1 + 1 / 32}
 
@@ -79,22 +76,19 @@ class Layout:
         return self.fill(size, max(self.needed.slots, min(self.fill(size).slots, spare)))
 
 
-def has_sliding_pool(request: Request, kernels: Kernels) -> bool:
-    model = request.model
+def has_sliding_pool(run: Run) -> bool:
+    request, model = run.request, run.request.model
     if request.options.kv_cache.full_window or not model.has_window or model.is_recurrent:
         return False
     if all(each.window for each in model.attentions):
         return False
-    if model.has_sinks or model.family in ("llama4", "gemma4"):
+    if model.has_sinks or model.has(Quirk.SGLANG_ALWAYS_WINDOW_POOL):
         return True
-    backends = {kernels.prefill, kernels.decode}
-    is_left_out = model.family == "gemma3n" or (model.family == "gemma3" and "fa3" in backends)
-    is_amd = bool(request.gpus) and request.gpus[0].vendor == "amd"
-    return request.release.at_least("1.0.0") and not (is_left_out or is_amd or "flex_attention" in backends)
-
-
-def requests_per_gpu(request: Request, count: int) -> int:
-    return ceil_div(count, passed.attention_replicas(request))
+    backends = {run.kernels.prefill, run.kernels.decode}
+    if is_on_amd(request) or "flex_attention" in backends or model.has(Quirk.SGLANG_NO_WINDOW_POOL):
+        return False
+    is_left_out = model.has(Quirk.SGLANG_NO_WINDOW_POOL_ON_FA3) and "fa3" in backends
+    return request.release in history.SLIDING_POOL_FOR_ANY_FAMILY and not is_left_out
 
 
 def with_spare(tokens: int, page: int) -> int:
@@ -111,61 +105,49 @@ def stages(request: Request) -> list[tuple[Layer, ...]]:
     return [layers[starts[stage] : starts[stage + 1]] for stage in range(count)]
 
 
-def layout_of(request: Request, settings: Settings, kernels: Kernels) -> Layout | None:
-    model, page = request.model, kernels.page or 1
+def layout_of(run: Run, context: int) -> Layout | None:
+    request, model, page = run.request, run.request.model, run.kernels.page or 1
     if not model.attentions:
         return None
-    is_hybrid = has_sliding_pool(request, kernels)
-    tensor = (
-        max(1, request.options.parallel.tensor // passed.attention_replicas(request)) if request.gpus else 1
-    )
-    full, sliding = _token_bytes(request, settings.k, kernels, tensor, is_hybrid)
-    ratio = min(1.0, passed.ratio(request, "--swa-full-tokens-ratio") or _SLIDING_RATIO)
-    running, cap = requests_per_gpu(request, settings.concurrency), running_cap(request)
-    tokens, sliding_cap = running * round_up(settings.context, page), None
+    is_hybrid = has_sliding_pool(run)
+    tensor = max(1, request.options.parallel.tensor // run.replicas) if request.gpus else 1
+    full, sliding = _token_bytes(run, tensor, is_hybrid)
+    running = run.per_replica(request.options.concurrency)
+    # Without prefixes, the pools hold no more than the running requests.
+    cap = run.per_replica(run.running_cap) if run.running_cap and not run.kernels.prefix_caching else None
+    tokens, sliding_cap = running * round_up(context, page), None
     if is_hybrid:
         window = max(each.window or 0 for each in model.attentions)
         held = window + _EVICTION_INTERVAL + 2 * page
-        chunk = asked_schedule(request).chunk
-        if cap and chunk and not settings.prefix_caching and request.release.at_least("0.5.14"):
-            sliding_cap = round_up(held * requests_per_gpu(request, cap) + 2 * chunk + page, page)
+        if cap and (chunk := run.schedule.chunk) and request.release in history.SLIDING_POOL_FOLLOWS_CAP:
+            sliding_cap = round_up(held * cap + 2 * chunk + page, page)
         else:
             # SGLang stops unless the sliding pool exceeds the window; at first it also capped requests.
-            longest = 0 if request.release.at_least("0.5.11") else settings.context
-            least = max(window + 2 * page, running * min(held, settings.context), longest)
-            tokens = max(tokens, round_up(ceil(least / ratio) + 1, page))
-    from_cap = requests_per_gpu(request, cap) if cap and not settings.prefix_caching else None
-    given = passed.count(request, "--max-mamba-cache-size")
+            longest = context if request.release in history.SLIDING_POOL_CAPS_REQUESTS else 0
+            least = max(window + 2 * page, running * min(held, context), longest)
+            tokens = max(tokens, round_up(ceil(least / run.sliding_ratio) + 1, page))
     return Layout(
         page=page,
         full=full,
         sliding=sliding,
-        sliding_ratio=ratio,
+        sliding_ratio=run.sliding_ratio,
         sliding_cap=sliding_cap,
-        state=_state_bytes(request, tensor),
-        state_ratio=passed.ratio(request, "--mamba-full-memory-ratio") or _STATE_RATIO,
-        slots=requests_per_gpu(request, given) if given else from_cap,
-        needed=Pool(tokens, running * slots_per_request(request, settings) if model.is_recurrent else 0),
+        state=_state_bytes(run, tensor) if model.is_recurrent else 0,
+        state_ratio=run.state_ratio,
+        slots=run.per_replica(run.state_cap) if run.state_cap else cap,
+        needed=Pool(tokens, running * run.slots_per_request if model.is_recurrent else 0),
     )
 
 
-def slots_per_request(request: Request, settings: Settings) -> int:
-    if not settings.prefix_caching:
-        return 1
-    is_serial = request.passed.is_on("--disable-overlap-schedule") or request.options.parallel.pipeline > 1
-    return 3 + ((1 if is_serial else 2) if saves_states(request) else 0)
-
-
-def _token_bytes(
-    request: Request, kind: str, kernels: Kernels, tensor: int, is_hybrid: bool
-) -> tuple[float, float]:
+def _token_bytes(run: Run, tensor: int, is_hybrid: bool) -> tuple[float, float]:
     """In the full and in the sliding pool, on the stage that needs most. Shared layers get a cache too."""
+    request, kind = run.request, run.k
     # Beside a sliding pool SGLang counts FP4 as a whole byte.
     per_value = 1 if is_hybrid and kind in FP4 else _BYTES_WITH_SCALES.get(kind, NOMINAL_BITS[kind] / 8)
     workspace = 2 if kind == "mxfp8" and major(request) == 12 else 0
-    if kind == "nvfp4" and kernels.prefill == "flashinfer" and not is_hybrid:
+    if kind == "nvfp4" and run.kernels.prefill == "flashinfer" and not is_hybrid:
         workspace = 1
-        per_value += 1 / 16 if major(request) == 10 and request.release.at_least("0.5.21") else 0
+        per_value += 1 / 16 if major(request) == 10 and request.release in history.NATIVE_NVFP4 else 0
 
     def values(attention: Attention) -> int:
         return max(1, attention.kv_heads // tensor) * (attention.head_dim + attention.v_head_dim)
@@ -186,9 +168,9 @@ def _token_bytes(
 def _sparse_bytes(request: Request, kind: str, attention: Attention) -> float:
     rank = attention.latent_rank or 0
     index = attention.index_head_dim or 0
-    if not request.release.at_least("0.5.18"):
+    if request.release in history.INDEXER_IN_EVERY_LAYER:
         index = max(each.index_head_dim or 0 for each in request.model.attentions)
-    is_raw = major(request) == 10 or (major(request) == 12 and request.model.family != "glm_moe_dsa")
+    is_raw = major(request) in ((10,) if request.model.has(Quirk.SGLANG_PACKS_FP8_ON_SM120) else (10, 12))
     if kind == "fp8_e4m3" and major(request) and not is_raw:
         latent = rank + 4 * (rank // 128) + 2 * (attention.head_dim - rank)  # scales, and RoPE in bf16
     else:
@@ -196,16 +178,12 @@ def _sparse_bytes(request: Request, kind: str, attention: Attention) -> float:
     return latent + index + 4 * (index // 128)
 
 
-def _state_bytes(request: Request, tensor: int) -> int:
-    if not request.model.is_recurrent:
-        return 0
-    named = request.passed.value("--mamba-ssm-dtype")
-
+def _state_bytes(run: Run, tensor: int) -> int:
     def size(state: RecurrentState) -> int:
         # SGLang reads the type of gated-delta configs; Nemotron's key for it has another name.
         own = state.ssm_dtype if state.kind == "gated-delta" else None
-        is_wide = (named or own or "f32") in ("f32", "float32")
+        is_wide = (run.state_dtype or own or "f32") in ("f32", "float32")
         return 2 * state.conv_values + state.ssm_values * (4 if is_wide else 2)
 
-    per_stage = (sum(size(layer.state) for layer in stage if layer.state) for stage in stages(request))
+    per_stage = (sum(size(layer.state) for layer in stage if layer.state) for stage in stages(run.request))
     return ceil_div(max(per_stage), tensor)

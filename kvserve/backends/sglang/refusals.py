@@ -2,25 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from kvserve.backends.contract.records import Request
-from kvserve.backends.sglang import passed, rules
-from kvserve.backends.sglang.attention import (
-    DETERMINISTIC,
-    PICKS_NVFP4_BACKENDS,
-    PLAIN,
-    Wish,
-    choose_kernels,
-    has_gated_delta,
-    is_olmo,
-    wish_of,
-)
-from kvserve.backends.sglang.cache_types import FP4, FP8, model_type, plain_type
-from kvserve.core.findings import Changes, Finding, Rule, Severity
-from kvserve.core.releases import ALL_RELEASES, Releases
+from kvserve.backends.sglang import history, rules
+from kvserve.backends.sglang.kernels import BACKENDS, FP4, FP8, PLAIN, Wish, choose_kernels, has_gated_delta
+from kvserve.backends.sglang.resolve import dropping, model_type, plain_type, wish_of
+from kvserve.core.findings import Finding, Rule, Severity
+from kvserve.core.releases import ALL_RELEASES, Change, Releases
 from kvserve.hardware.machine import Gpu
 from kvserve.model.description import Model
+from kvserve.model.quirks import Quirk
 
 BACKEND_KEY = "backends.sglang.attention_backend"
 
@@ -34,6 +27,7 @@ class Use(NamedTuple):
     phase: str
     backend: str | None
     is_split: bool
+    is_deterministic: bool
 
     @property
     def model(self) -> Model:
@@ -68,28 +62,7 @@ class Limit(NamedTuple):
     releases: Releases = ALL_RELEASES
 
 
-def _since(first: str) -> Releases:
-    return Releases(since=first)
-
-
-def _before(first: str) -> Releases:
-    return Releases(before=first)
-
-
-BACKENDS = {
-    **dict.fromkeys(("triton", PLAIN, "flex_attention", "fa3", "fa4", "flashinfer"), ALL_RELEASES),
-    **dict.fromkeys(("flashmla", "trtllm_mla", "trtllm_mha", "aiter", "wave"), ALL_RELEASES),
-    **dict.fromkeys(("intel_amx", "intel_xpu", "ascend"), ALL_RELEASES),
-    **dict.fromkeys(("cutlass_mla", "dual_chunk_flash_attn"), _before("0.5.20")),
-    **dict.fromkeys(("dsa", "cutedsl_mla"), _since("0.5.13")),
-    **dict.fromkeys(("minicpm_flashattn", "minicpm_flashinfer"), _since("0.5.19")),
-    **dict.fromkeys(("qsa", "llada2_cfg_flashinfer"), _since("0.5.20")),
-    **dict.fromkeys(("tokenspeed_mla", "compressed"), Releases("0.5.12", "1.0.0")),
-    **dict.fromkeys(("unlimited_ocr_v2", "ernie55", "mlu"), _since("1.0.0")),
-    "nsa": _before("1.0.0"),
-    "dsv4": _since("0.5.12"),
-    "hpc_ops": _since("0.5.17"),
-}
+_checked = partial(Change, evidence="the checks in arg_groups/ and layers/attention/attention_registry.py")
 _MLA_ONLY = ("trtllm_mla", "cutedsl_mla", "tokenspeed_mla", "flashmla", "cutlass_mla")
 _CUDA_ONLY = ("fa3", "fa4", "flashinfer", "trtllm_mha", "hpc_ops", *_MLA_ONLY)
 _WELL_KNOWN = (*_CUDA_ONLY, "triton", PLAIN, "dsa", "nsa")
@@ -104,7 +77,7 @@ _GATED_DELTA = "On {gpu}, {backend} cannot run a model with gated-delta layers."
 
 
 def _is_absent(use: Use) -> bool:
-    if use.backend is None or (use.backend not in BACKENDS and use.request.release.at_least("1.0.2")):
+    if use.backend is None or (use.backend not in BACKENDS and use.request.release > history.NEWEST):
         return False
     return use.backend not in BACKENDS or use.request.release not in BACKENDS[use.backend]
 
@@ -121,7 +94,7 @@ def _misses_plain_fp4(use: Use) -> bool:
 def _misses_nvfp4(use: Use) -> bool:
     if use.phase == "decode":
         return use.other_than("trtllm_mha")
-    is_native = use.on(10) and use.request.release.at_least(PICKS_NVFP4_BACKENDS)
+    is_native = use.on(10) and use.request.release in history.NATIVE_NVFP4
     return use.other_than("flashinfer", *(("trtllm_mha",) if is_native else ()))
 
 
@@ -149,9 +122,9 @@ LIMITS = (
     Limit(rules.BACKEND_GPU, _NOT_ON_GPU, lambda u: u.off(10), ("cutedsl_mla",)),
     Limit(rules.BACKEND_GPU, _NOT_ON_GPU, lambda u: u.off(9, 10, 12), ("trtllm_mha",)),
     Limit(rules.BACKEND_GPU, "In SGLang {release}, {backend} needs compute capability 10, and has {gpu}.",
-          lambda u: u.off(10), ("trtllm_mha",), releases=_before("0.5.10")),
+          lambda u: u.off(10), ("trtllm_mha",), releases=_checked(before="0.5.10")),
     Limit(rules.BACKEND_GPU, "In SGLang {release}, {backend} prefills only on 10.x, and has {gpu}.",
-          lambda u: u.off(10) and u.phase == "prefill", ("trtllm_mha",), releases=_before("0.5.19")),
+          lambda u: u.off(10) and u.phase == "prefill", ("trtllm_mha",), releases=_checked(before="0.5.19")),
 
     Limit(rules.BACKEND_MODEL, "{backend} cannot run MLA on {gpu}.",
           lambda u: u.on(8) and u.model.is_mla, ("fa3",)),
@@ -165,31 +138,32 @@ LIMITS = (
     Limit(rules.BACKEND_MODEL, "{backend} cannot run attention sinks.",
           lambda u: u.model.has_sinks, ("flashinfer", PLAIN, "flex_attention", "hpc_ops")),
     Limit(rules.BACKEND_MODEL, "{backend} cannot run Llama 4.",
-          lambda u: u.model.family == "llama4" and not u.is_split
+          lambda u: u.model.has(Quirk.SGLANG_NEEDS_CHUNK_KERNEL) and not u.is_split
           and u.other_than("fa3", "triton", "trtllm_mha")),
     Limit(rules.BACKEND_MODEL, "{backend} cannot run OLMo.",
-          lambda u: is_olmo(u.model) and not u.is_split, ("flashinfer",)),
+          lambda u: u.model.has(Quirk.SGLANG_NO_FLASHINFER) and not u.is_split, ("flashinfer",)),
     Limit(rules.BACKEND_MODEL, "{backend} cannot run Nemotron-H in SGLang {release}.",
-          lambda u: u.model.family == "nemotron_h", ("triton",), releases=_before("0.5.19")),
-    Limit(rules.BACKEND_MODEL, _GEMMA4, lambda u: u.model.family == "gemma4",
-          ("flashinfer", PLAIN, "flex_attention", "hpc_ops"), releases=_since("0.5.13")),
-    Limit(rules.BACKEND_MODEL, _GEMMA4, lambda u: u.model.family == "gemma4",
-          ("fa3",), releases=Releases("0.5.13", "1.0.0")),
-    Limit(rules.BACKEND_MODEL, _GEMMA4, lambda u: u.model.family == "gemma4",
-          ("fa4",), releases=Releases("0.5.13", "0.5.22")),
+          lambda u: u.model.has(Quirk.SGLANG_TRITON_CAME_LATE), ("triton",),
+          releases=history.NEMOTRON_LACKS_TRITON),
+    Limit(rules.BACKEND_MODEL, _GEMMA4, lambda u: u.model.has(Quirk.TWO_HEAD_SIZES),
+          ("flashinfer", PLAIN, "flex_attention", "hpc_ops"), releases=_checked("0.5.13")),
+    Limit(rules.BACKEND_MODEL, _GEMMA4, lambda u: u.model.has(Quirk.TWO_HEAD_SIZES),
+          ("fa3",), releases=_checked("0.5.13", "1.0.0")),
+    Limit(rules.BACKEND_MODEL, _GEMMA4, lambda u: u.model.has(Quirk.TWO_HEAD_SIZES),
+          ("fa4",), releases=_checked("0.5.13", "0.5.22")),
     Limit(rules.BACKEND_MODEL, _GATED_DELTA, lambda u: u.on(*_BLACKWELL) and has_gated_delta(u.model),
           (PLAIN, "flex_attention", "hpc_ops")),
     Limit(rules.BACKEND_MODEL, _GATED_DELTA, lambda u: u.on(*_BLACKWELL) and has_gated_delta(u.model),
-          ("flashinfer", "fa4"), releases=_before("0.5.10")),
+          ("flashinfer", "fa4"), releases=_checked(before="0.5.10")),
     Limit(rules.BACKEND_MODEL, _GATED_DELTA, lambda u: u.on(10, 11) and has_gated_delta(u.model),
-          ("flashinfer",), releases=Releases("0.5.16", "0.5.21")),
+          ("flashinfer",), releases=_checked("0.5.16", "0.5.21")),
     Limit(rules.BACKEND_MODEL, _GATED_DELTA, lambda u: u.on(12) and has_gated_delta(u.model),
-          ("fa4",), releases=_since("0.5.16")),
+          ("fa4",), releases=_checked("0.5.16")),
     Limit(rules.BACKEND_MODEL, "{backend} cannot run this model with deterministic inference.",
-          lambda u: u.request.passed.is_on(DETERMINISTIC)
+          lambda u: u.is_deterministic
           and u.other_than("fa3", "fa4", "triton", *(() if u.model.is_mla else ("flashinfer",)))),
     Limit(rules.BACKEND_MODEL, "On {gpu}, {backend} cannot run MLA with deterministic inference.",
-          lambda u: u.request.passed.is_on(DETERMINISTIC) and u.model.is_mla and u.off(10, 11), ("fa4",)),
+          lambda u: u.is_deterministic and u.model.is_mla and u.off(10, 11), ("fa4",)),
 
     Limit(rules.BACKEND_TYPE, _NOT_THIS_TYPE, _misses_nvfp4, kinds=("nvfp4",)),
     Limit(rules.BACKEND_TYPE, _NOT_THIS_TYPE, _misses_plain_fp4, kinds=_PLAIN_FP4),
@@ -201,7 +175,8 @@ LIMITS = (
     Limit(rules.BACKEND_TYPE, "On {gpu}, {backend} cannot prefill from a cache of {kind}.",
           lambda u: u.on(12) and u.phase == "prefill", ("trtllm_mha",), ("fp8_e4m3",)),
     Limit(rules.BACKEND_TYPE, "On {gpu}, {backend} reads {kind} only with heads of 256 or 512.",
-          lambda u: u.on(9) and u.widest_head not in (0, 256, 512), ("fa4",), ("fp8_e4m3",), _since("1.0.0")),
+          lambda u: u.on(9) and u.widest_head not in (0, 256, 512), ("fa4",), ("fp8_e4m3",),
+          _checked("1.0.0")),
     Limit(rules.TRITON_E4M3, "The triton attention backend cannot compile {kind} for {gpu}.",
           lambda u: u.below(8, 9), ("triton",), ("fp8_e4m3",)),
 
@@ -226,7 +201,7 @@ LIMITS = (
     Limit(rules.KERNEL_UNKNOWN, "{backend} may have no kernel for {kind}.",
           lambda u: u.other_than("fa4"), kinds=("mxfp8",)),
     Limit(rules.KERNEL_UNKNOWN, "SGLang's CPU engine refuses {kind}; its plain PyTorch path ran it.",
-          lambda u: u.gpu is None, kinds=("fp8_e5m2",), releases=_since("0.5.20")),
+          lambda u: u.gpu is None, kinds=("fp8_e5m2",), releases=_checked("0.5.20")),
     Limit(rules.FA3_FP8_QUALITY, "{backend} with an unscaled {kind} cache gave nonsense on some models.",
           lambda u: not u.model.checkpoint_kv and u.request.options.kv_cache.scales == "checkpoint",
           ("fa3",), ("fp8_e4m3",)),
@@ -235,17 +210,18 @@ LIMITS = (
 )
 # fmt: on
 
+Limits = tuple[Limit, ...]
 _ERRORS = tuple(limit for limit in LIMITS if limit.rule.severity is Severity.ERROR)
 _DOUBTS = tuple(limit for limit in LIMITS if limit not in _ERRORS)
 _BACKEND_FLAGS = ("--attention-backend", "--prefill-attention-backend", "--decode-attention-backend")
-_FALLBACKS = (Wish(), Wish("flashinfer"), Wish("triton"))
+_FALLBACKS = (None, "flashinfer", "triton")
 
 
-def _met(limits: tuple[Limit, ...], request: Request, kind: str, wish: Wish) -> Iterator[Finding]:
+def _met(limits: Limits, request: Request, kind: str, wish: Wish) -> Iterator[Finding]:
     kernels = choose_kernels(request, kind, wish)
     gpus = {gpu.capability: gpu for gpu in reversed(request.gpus)}.values() or (None,)
     uses = [
-        Use(request, gpu, kind, phase, backend, kernels.prefill != kernels.decode)
+        Use(request, gpu, kind, phase, backend, kernels.prefill != kernels.decode, wish.is_deterministic)
         for gpu in gpus
         for phase, backend in (("prefill", kernels.prefill), ("decode", kernels.decode))
     ]
@@ -264,7 +240,7 @@ def _name(gpu: Gpu | None) -> str:
     return f"{gpu.name} ({gpu.capability_text})" if gpu.capability else gpu.name
 
 
-def _runs(request: Request, kind: str, wish: Wish, limits: tuple[Limit, ...] = _ERRORS) -> bool:
+def _runs(request: Request, kind: str, wish: Wish, limits: Limits = _ERRORS) -> bool:
     return not any(found.code != rules.TURING.code for found in _met(limits, request, kind, wish))
 
 
@@ -276,13 +252,13 @@ def refusal(request: Request, kind: str) -> Finding | None:
         return None
     if found.code == rules.GPU_TOO_OLD.code:
         return replace(found, fix="Use llama.cpp, or a newer GPU.")
-    if moved := _moved(found, request, kind, _ERRORS):
+    if moved := _moved(found, request, kind, wish, _ERRORS):
         return moved
     plain = plain_type(request)
-    if _runs(request, plain, wish) or not (moved := _moved(found, request, plain, _ERRORS)):
+    if _runs(request, plain, wish) or not (moved := _moved(found, request, plain, wish, _ERRORS)):
         return found
     changes = {**(moved.set or {}), "kv_cache.precision": plain}
-    changes |= passed.dropping(request, *_BACKEND_FLAGS, "--kv-cache-dtype")
+    changes |= dropping(request, *_BACKEND_FLAGS, "--kv-cache-dtype")
     return replace(moved, fix=f"{moved.fix} Use a cache of {plain} too.", set=changes)
 
 
@@ -293,7 +269,7 @@ def doubts(request: Request, kind: str) -> Iterator[Finding]:
     for found in _met(_DOUBTS, request, kind, wish):
         if found.code == rules.TURING.code:
             yield replace(found, fix="If it fails, use vLLM or llama.cpp.")
-        elif moved := _moved(found, request, kind, LIMITS):
+        elif moved := _moved(found, request, kind, wish, LIMITS):
             yield moved
         elif kind != plain_type(request) and _runs(request, plain_type(request), wish, LIMITS):
             key = "kv_cache.precision"
@@ -302,23 +278,20 @@ def doubts(request: Request, kind: str) -> Iterator[Finding]:
             yield replace(found, fix="Try it, or use another engine.")
 
 
-def _moved(found: Finding, request: Request, kind: str, limits: tuple[Limit, ...]) -> Finding | None:
+def _moved(found: Finding, request: Request, kind: str, wish: Wish, limits: Limits) -> Finding | None:
     """The finding with another backend as its fix."""
     fallbacks = _FALLBACKS if request.gpus and request.gpus[0].capability else _FALLBACKS[:1]
-    better = next((wish for wish in fallbacks if _runs(request, kind, wish, limits)), None)
+    better = next((each for each in map(wish.only, fallbacks) if _runs(request, kind, each, limits)), None)
     if better is None:
         return None
     fix = f"Use the {better.main} backend." if better.main else "Leave the attention backend to SGLang."
-    return replace(found, field=BACKEND_KEY, fix=fix, set=choosing(request, better.main))
-
-
-def choosing(request: Request, backend: str | None) -> Changes:
-    changes = {BACKEND_KEY: backend, **passed.dropping(request, *_BACKEND_FLAGS)}
-    return changes | ({"flash_attention": None} if request.options.flash_attention == "off" else {})
+    changes = {BACKEND_KEY: better.main, **dropping(request, *_BACKEND_FLAGS)}
+    changes |= {"flash_attention": None} if request.options.flash_attention == "off" else {}
+    return replace(found, field=BACKEND_KEY, fix=fix, set=changes)
 
 
 def remark(request: Request, kind: str) -> str:
-    backend = choose_kernels(request, kind).decode
+    backend = choose_kernels(request, kind, wish_of(request)).decode
     if backend is None or kind not in (*FP8, *FP4, "mxfp8"):
         return backend or ""
     is_native = backend not in ("flashinfer", "triton", PLAIN) and kind not in _PLAIN_FP4

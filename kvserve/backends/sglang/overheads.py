@@ -1,0 +1,91 @@
+"""What SGLang takes beside weights and cache, and what it keeps back for that.
+
+The measured terms are from SGLang 0.5.16 on an H100 and an H200, and from 1.0.1 on a CPU.
+"""
+
+from bisect import bisect_right
+
+from kvserve.backends.contract.records import Request
+from kvserve.backends.sglang import history
+from kvserve.backends.sglang.kernels import major
+from kvserve.backends.sglang.resolve import Run
+from kvserve.backends.sglang.scheduler import nominal_bytes
+from kvserve.core.memory import Span
+from kvserve.core.units import MIB
+
+_HOPPER_CONTEXT = Span(590, 622, 660) * MIB
+_OTHER_CONTEXT = Span(300, 520, 800) * MIB
+_CPU_PROCESSES = Span(2000, 2560, 3430) * MIB
+_NCCL = Span(200, 900, 1800) * MIB
+LOADING = Span(0, 200, 400) * MIB
+ENCODER_CACHES = Span(0, 100, 1124) * MIB
+_LIBRARY_BUFFERS = 250 * MIB
+_FLASHINFER_WORKSPACE = 384 * MIB
+_PER_DECODE_GRAPH_REQUEST = 1.25 * MIB
+_ACTIVATION_BYTES, _ACTIVATION_BYTES_IN_GRAPHS = 7.2, 11.0
+"""For each token of a chunk, and each value of the hidden and the feed-forward width."""
+_UNCHUNKED_TOKENS = 16384
+_GRAPH_STEPS = ((4, 32, 4), (48, 256, 16), (288, 512, 32), (576, 1024, 64), (1280, 4096, 256))
+_SMALL_GRAPH_SIZES = [size for first, last, step in _GRAPH_STEPS for size in range(first, last + 1, step)]
+_USUAL_TOWER = {"num_hidden_layers": 24, "hidden_size": 1152}
+
+
+def before_loading(request: Request) -> Span:
+    """What is taken before SGLang reads the free memory."""
+    if not request.gpus:
+        return _CPU_PROCESSES
+    context = _HOPPER_CONTEXT if major(request) == 9 else _OTHER_CONTEXT
+    split = request.options.parallel
+    return context + (_NCCL if split.tensor * split.pipeline > 1 else 0)
+
+
+def runtime(run: Run, context: int, running: int) -> Span:
+    """What SGLang takes after its pool: the request table, buffers, graphs and activations."""
+    model, schedule, kernels = run.request.model, run.schedule, run.kernels
+    hidden = model.hidden_size or max(
+        (each.heads * min(each.head_dim, 128) for each in model.attentions), default=4096
+    )
+    width = hidden + (model.ffn_size or 4 * hidden) / run.request.options.parallel.tensor
+    in_graphs = schedule.prefill_graphs and schedule.chunk is not None
+    tokens = schedule.chunk or context
+    activations = tokens * width * (_ACTIVATION_BYTES_IN_GRAPHS if in_graphs else _ACTIVATION_BYTES)
+    held = (
+        _LIBRARY_BUFFERS + schedule.decode_graphs * min(schedule.batch, running) * _PER_DECODE_GRAPH_REQUEST
+    )
+    if {kernels.prefill, kernels.decode} & {"flashinfer", "trtllm_mha", "trtllm_mla"}:
+        held += _FLASHINFER_WORKSPACE
+    # Without graphs, only a long prompt takes the activations.
+    low = (held + activations * in_graphs) * 0.4
+    high = (held + activations) * (1.5 if model.hidden_size and model.ffn_size else 2)
+    table = 4 * (running + 1) * (context + 4)
+    return Span(round(low), round(held + activations), round(high)) + table
+
+
+def automatic_fraction(run: Run, context: int, pool_cap: int | None) -> float | None:
+    total = (nominal_bytes(run.request) or 0) / MIB
+    if not total:
+        return None
+    split, release = run.request.options.parallel, run.request.release
+    schedule = run.schedule if release in history.RESERVES_AFTER_BACKEND_CHOICE else run.asked_schedule
+    reserve = 512 + 1.5 * max(schedule.chunk or _UNCHUNKED_TOKENS, 2048) + 128 * split.tensor * split.pipeline
+    if schedule.decode_graphs or release in history.RESERVES_FOR_UNUSED_GRAPHS:
+        reserve += 2 * schedule.batch
+    if run.replicas > 1:
+        reserve += schedule.batch * run.replicas * (4.5 if schedule.batch > 300 else 3)
+    if schedule.prefill_graphs:
+        caps = (pool_cap, context if release in history.PREFILL_GRAPHS_END_AT_CONTEXT else None)
+        longest = min([schedule.chunk or 0, *filter(None, caps)])
+        graphs = bisect_right(_SMALL_GRAPH_SIZES, longest) + len(range(4608, longest + 1, 512))
+        reserve += 1536 if run.request.model.is_mla else 8 * graphs
+    if total > 60 * 1024:
+        reserve = max(reserve, 10 * 1024)
+    return round((total - reserve) / total, 3) * (_vision_factor(run.request) if run.runs_encoder else 1.0)
+
+
+def _vision_factor(request: Request) -> float:
+    tower = request.model.vision_config or _USUAL_TOWER
+    layers, hidden = tower.get("num_hidden_layers", 24), tower.get("hidden_size", 1024)
+    if not isinstance(layers, int) or not isinstance(hidden, int):
+        return 0.95
+    relative_size = min(layers * hidden**2, 2**40) / (24 * 1024**2)
+    return 0.95 * max(0.8, min(1.05, 1 - 0.1 * (relative_size - 1)))

@@ -1,0 +1,181 @@
+"""What SGLang will run with: the profile, the passed flags and the release, read once."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from kvserve.backends.contract.arguments import Passed, PassedFlag
+from kvserve.backends.contract.records import Request, Resolved
+from kvserve.backends.contract.table import as_float, as_suffixed, explicit
+from kvserve.backends.sglang import history
+from kvserve.backends.sglang.kernels import FP8, PLAIN, Kernels, Wish, choose_kernels, major
+from kvserve.backends.sglang.scheduler import Schedule, default_schedule, running_cap, with_kernels
+from kvserve.core.findings import Changes
+from kvserve.core.units import GIB, ceil_div
+from kvserve.model.quirks import Quirk
+
+ARGS_KEY = "backends.sglang.args"
+as_count = as_suffixed({"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30})
+
+_DTYPES = {"half": "f16", "float16": "f16", "bfloat16": "bf16", "float": "f32", "float32": "f32"}
+_REACHED_FROM_OUTSIDE = ("--dist-init-addr", "--disaggregation-mode", "--hicache-storage-backend")
+_Number = TypeVar("_Number", int, float)
+
+
+@dataclass(frozen=True)
+class Run(Resolved):
+    dtype: str
+    wish: Wish
+    kernels: Kernels
+    sampler: str
+    asked_schedule: Schedule
+    """Before the attention backend has turned any graphs off."""
+    schedule: Schedule
+    running_cap: int | None
+    replicas: int
+    """Groups of GPUs that each keep the cache of their own requests."""
+    local_workers: int
+    static_fraction: float | None
+    token_cap: int | None
+    state_cap: int | None
+    """These three are passed flags, in SGLang's units."""
+    sliding_ratio: float
+    state_ratio: float
+    state_dtype: str | None
+    state_interval: int
+    slots_per_request: int
+    runs_encoder: bool
+    quantizes_weights: bool
+    offloaded_weights: int
+    offload_gb: int
+    """Both for each worker."""
+    offload_is_exact: bool
+    offload_ratio: float | None
+    """Where args turn the host tier on: the multiple of the cache that it takes, failing a size."""
+    needs_tcp_store: bool
+
+    def per_replica(self, requests: int) -> int:
+        return ceil_div(requests, self.replicas)
+
+
+def resolve(request: Request, k: str, v: str) -> Run:
+    options, model, passed, split = request.options, request.model, request.passed, request.options.parallel
+    wish = wish_of(request)
+    kernels = choose_kernels(request, k, wish)
+    legacy = count(passed, "--dp-size") if passed.is_on("--enable-dp-attention") else None
+    replicas = count(passed, "--attn-dp-size") or legacy or 1
+    speculates = bool(passed.last("--speculative-algorithm", "--speculative-draft-model-path"))
+    cap = running_cap(request, replicas, speculates=speculates)
+    schedule = _schedule(passed, default_schedule(request, cap))
+    is_serial = passed.is_on("--disable-overlap-schedule") or split.pipeline > 1
+    saved_states = (1 if is_serial else 2) if wish.saves_states else 0
+    is_left_out = model.has(Quirk.SGLANG_ENCODER_IS_OPT_IN) and not passed.is_on("--enable-multimodal")
+    is_left_out |= passed.is_on("--language-only", "--language-model-only")
+    workers = max(1, split.tensor * split.pipeline // split.nodes)
+    offload = ceil_div(options.kv_cache.given_offload, 10**9 * workers) if request.gpus else 0
+    offload_ratio = _number(passed, as_float, "--hicache-ratio") or 2
+    return Run(
+        request,
+        k,
+        v,
+        dtype=model_type(request),
+        wish=wish,
+        kernels=kernels,
+        sampler=passed.value("--sampling-backend") or "flashinfer",
+        asked_schedule=schedule,
+        schedule=with_kernels(request, schedule, kernels),
+        running_cap=cap,
+        replicas=replicas,
+        local_workers=workers,
+        static_fraction=_number(passed, as_float, "--mem-fraction-static"),
+        token_cap=count(passed, "--max-total-tokens"),
+        state_cap=count(passed, "--max-mamba-cache-size"),
+        sliding_ratio=min(1.0, _number(passed, as_float, "--swa-full-tokens-ratio") or 0.8),
+        state_ratio=_number(passed, as_float, "--mamba-full-memory-ratio") or 0.9,
+        state_dtype=passed.value("--mamba-ssm-dtype"),
+        state_interval=count(passed, "--mamba-track-interval") or 256,
+        slots_per_request=3 + saved_states if kernels.prefix_caching else 1,
+        runs_encoder=model.multimodal and not is_left_out,
+        quantizes_weights=bool(passed.value("--quantization", "--torchao-config")),
+        offloaded_weights=(count(passed, "--cpu-offload-gb") or 0) * GIB,
+        offload_gb=offload and (count(passed, "--hicache-size") or offload),
+        offload_is_exact=bool(passed.last("--hicache-size")),
+        offload_ratio=offload_ratio if passed.is_on("--enable-hierarchical-cache") else None,
+        # Copies would each need a file store of their own.
+        needs_tcp_store=bool(passed.last("--dp-size", *_REACHED_FROM_OUTSIDE)),
+    )
+
+
+def _number(passed: Passed, read: Callable[[PassedFlag], _Number], *names: str) -> _Number | None:
+    """None where the flag is absent, or its value is no number above 0."""
+    try:
+        return value if (flag := passed.last(*names)) and (value := read(flag)) > 0 else None
+    except ValueError:
+        return None
+
+
+def count(passed: Passed, *names: str) -> int | None:
+    return _number(passed, as_count, *names)
+
+
+def dropping(request: Request, *names: str) -> Changes:
+    flags = request.passed.called(*names)
+    return {ARGS_KEY: request.passed.words_without(*flags)} if flags else {}
+
+
+def wish_of(request: Request) -> Wish:
+    options, model, passed = request.options, request.model, request.passed
+    strategy = passed.value("--mamba-radix-cache-strategy", "--mamba-scheduler-strategy") or "auto"
+    is_paged = (explicit(options.kv_cache.block_size) or 1) > 1
+    would_save = is_paged or not passed.is_on("--disable-overlap-schedule")
+    saves_unasked = would_save and request.release in history.SAVES_STATES_BY_DEFAULT
+    wish = Wish(
+        passed.value("--attention-backend") or (options.attention_backend or "").lower() or None,
+        passed.value("--prefill-attention-backend") or None,
+        passed.value("--decode-attention-backend") or None,
+        is_deterministic=passed.is_on("--enable-deterministic-inference"),
+        state_strategy=strategy,
+        saves_states=saves_unasked if strategy == "auto" else strategy != "no_buffer",
+    )
+    if options.flash_attention != "off" or wish.names_backend:
+        return wish
+    is_special = model.is_mla or model.has_sinks or model.is_recurrent
+    needs_fused = is_special or model.has(Quirk.TWO_HEAD_SIZES, Quirk.SGLANG_NEEDS_CHUNK_KERNEL)
+    return wish if needs_fused else wish.only(PLAIN)
+
+
+def _schedule(passed: Passed, default: Schedule) -> Schedule:
+    def is_off(phase: str) -> bool:
+        is_disabled = passed.value(f"--cuda-graph-backend-{phase}") == "disabled"
+        return is_disabled or passed.is_on("--disable-cuda-graph", f"--disable-{phase}-cuda-graph")
+
+    prefills = not (is_off("prefill") or passed.is_on("--disable-piecewise-cuda-graph"))
+    batch = count(passed, "--cuda-graph-max-bs-decode", "--cuda-graph-max-bs") or default.batch
+    return Schedule(default.chunk, batch, not is_off("decode"), default.prefill_graphs and prefills)
+
+
+def model_type(request: Request) -> str:
+    """What the model computes in, which may not be the checkpoint's type."""
+    model = request.model
+    if (major(request) or 8) < 8:
+        return "f16"
+    if model.has_sinks and model.weight_type == "mxfp4":
+        return "bf16"
+    narrowed = "bf16" if model.has(Quirk.SGLANG_NARROWS_TO_BF16) else "f16"
+    named = _DTYPES.get(request.passed.value("--dtype") or "")
+    return named or (narrowed if model.dtype == "f32" else model.dtype)
+
+
+def automatic_type(request: Request) -> str:
+    model = request.model
+    if model.is_sparse:
+        return "fp8_e4m3" if (major(request) or 0) >= 10 else "bf16"
+    is_read = model.quantization != "compressed-tensors" or request.release in history.READS_COMPRESSED_KV
+    return "fp8_e4m3" if model.checkpoint_kv == "fp8_e4m3" and is_read else model_type(request)
+
+
+def plain_type(request: Request) -> str:
+    """The flag has a word for bf16 only; f16 is had by `auto` alone."""
+    automatic = automatic_type(request)
+    is_named = request.passed.value("--kv-cache-dtype") in ("bf16", "bfloat16")
+    return "bf16" if is_named or automatic in FP8 else automatic
