@@ -20,7 +20,7 @@ from kvserve.model.source import read_model
 from kvserve.planning.facts import Gatherer
 from kvserve.profile.schema import ModelOptions
 from tests.hub import serving
-from tests.support import LLAMA_8B, free_port, kvserve
+from tests.support import LLAMA_8B, few_then_all, free_port, kvserve
 
 CONFIG = {"model_type": "llama", "num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 256}
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
@@ -90,14 +90,15 @@ def test_each_damage_to_a_gguf_has_its_message(ggufs, tmp_path, damage, words):
     assert words in str(read(gguf=tmp_path / "m.gguf").problem)
 
 
-def test_a_fuzzed_gguf_is_described_or_refused(tmp_path):
+@pytest.mark.parametrize("cases", few_then_all(100, 700))
+def test_a_fuzzed_gguf_is_described_or_refused(tmp_path, cases):
     from tests.tiny_models import tiny_model
 
     outcomes, chance = set(), random.Random(1)
     for kind in ("dense", "swa", "hybrid"):
         whole = tiny_model(kind, tmp_path).read_bytes()
         tokens, table = whole.index(b"tokenizer.ggml.tokens"), whole.index(b"token_embd.weight")
-        for _ in range(700):
+        for _ in range(cases):
             content = bytearray(whole[: table + 8000])
             for _ in range(chance.randint(1, 3)):
                 at = chance.choice([chance.randrange(tokens + 60), table + chance.randrange(600)])
