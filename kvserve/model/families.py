@@ -56,6 +56,8 @@ class Family(NamedTuple):
     """For the keys that config.json may leave out."""
     gguf_cached_layers: int | None = None
     """The later layers read the cache of these, whatever the file says."""
+    converts_to: str = ""
+    """Its GGUF architecture, where that stands in another family's row."""
 
 
 # fmt: off
@@ -64,7 +66,8 @@ FAMILIES = (
     Family("cohere", "command-r"),
     Family("cohere2", "cohere2", windows=Windows(4)),
     Family("deepseek_v2", "deepseek2", Cache.LATENT, quirks={Q.VLLM_V2_RUNNER_THIRD_WAVE}),
-    Family("deepseek_v3 kimi_k2", cache=Cache.LATENT, quirks={Q.SGLANG_PREFERS_TRTLLM_MLA}),
+    Family("deepseek_v3 kimi_k2", cache=Cache.LATENT, converts_to="deepseek2",
+           quirks={Q.SGLANG_PREFERS_TRTLLM_MLA}),
     Family("deepseek_v32", "deepseek32", Cache.SPARSE_LATENT),
     Family("deepseek_v4", cache=None, quirks={Q.SGLANG_FEWER_RUNNING_REQUESTS}),
     Family("gemma", "gemma"),
@@ -80,7 +83,7 @@ FAMILIES = (
     Family("glm", "chatglm"),
     Family("glm4", "glm4", quirks={Q.SGLANG_LOADS_SCALE_FILE, Q.VLLM_REFUSES_FLOAT16}),
     Family("glm4_moe", "glm4moe"),
-    Family("glm4_moe_lite", cache=Cache.LATENT),
+    Family("glm4_moe_lite", cache=Cache.LATENT, converts_to="deepseek2"),
     Family("glm_moe_dsa", cache=Cache.SPARSE_LATENT,
            quirks={Q.SGLANG_PACKS_FP8_ON_SM120, Q.VLLM_FP8_CACHE_ON_BLACKWELL}),
     Family("gpt2", "gpt2", quirks={Q.UNGATED_FFN}),
@@ -91,7 +94,7 @@ FAMILIES = (
     Family("granitemoe", "granitemoe", quirks={Q.VLLM_V2_RUNNER_THIRD_WAVE}),
     Family("grok-1 grok1", cache=None, quirks={Q.LLAMACPP_NO_FLASH_ATTENTION}),
     Family("internlm2", "internlm2"),
-    Family("internlm3", quirks={Q.SGLANG_LOADS_SCALE_FILE}),
+    Family("internlm3", converts_to="llama", quirks={Q.SGLANG_LOADS_SCALE_FILE}),
     Family("llama", "llama", quirks={Q.SGLANG_LOADS_SCALE_FILE, Q.VLLM_V2_RUNNER_SECOND_WAVE}),
     Family("llama4", "llama4", windows=Windows(4, chunked=True, size=8192, overrides_file=True),
            quirks={Q.ONE_SHARED_EXPERT, Q.SGLANG_ALWAYS_WINDOW_POOL, Q.SGLANG_ENCODER_IS_OPT_IN,
@@ -101,9 +104,9 @@ FAMILIES = (
     Family("minimax_m2", "minimax-m2"),
     Family("ministral", quirks={Q.LLAMACPP_IGNORES_WINDOW, Q.SGLANG_LOADS_SCALE_FILE}),
     Family("ministral3", "mistral3", quirks={Q.SGLANG_LOADS_SCALE_FILE}),
-    Family("mistral",
+    Family("mistral", converts_to="llama",
            quirks={Q.LLAMACPP_IGNORES_WINDOW, Q.SGLANG_LOADS_SCALE_FILE, Q.VLLM_V2_RUNNER_SECOND_WAVE}),
-    Family("mixtral", quirks={Q.LLAMACPP_IGNORES_WINDOW}),
+    Family("mixtral", converts_to="llama", quirks={Q.LLAMACPP_IGNORES_WINDOW}),
     Family("nemotron", "nemotron", quirks={Q.UNGATED_FFN}),
     Family("nemotron_h", "nemotron_h nemotron_h_moe", Cache.MAMBA_ATTENTION_OR_FFN,
            quirks={Q.UNGATED_FFN, Q.SGLANG_TRITON_CAME_LATE, Q.VLLM_FLOAT32_STATE}),
@@ -198,6 +201,13 @@ _PREFIXES = {
 UNKNOWN = Family(cache=None)
 BY_CONFIG = {name: family for family in FAMILIES for name in family.config.split()}
 BY_GGUF = {name: family for family in FAMILIES for name in family.gguf.split()}
+
+
+def gguf_architecture(name: str) -> str:
+    """The name is config.json's or a GGUF's. Without a row, llama.cpp's habit is qwen3vl for qwen3_vl."""
+    family = BY_CONFIG.get(name.removesuffix("_text"), UNKNOWN)
+    named = name if name in BY_GGUF else family.converts_to or family.gguf.partition(" ")[0]
+    return named or name.replace("_", "")
 
 
 def has_quirk(name: str, quirk: Q) -> bool:

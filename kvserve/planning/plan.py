@@ -9,7 +9,7 @@ from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Decision
 from kvserve.core.findings import Finding, Severity
 from kvserve.core.launch import Launch
-from kvserve.core.memory import Memory
+from kvserve.core.memory import Memory, Place, Role
 from kvserve.core.secrets import Mask
 from kvserve.core.settings import Settings
 from kvserve.hardware.machine import Gpu
@@ -79,6 +79,8 @@ class Plan:
 
     def as_json(self) -> dict[str, Any]:
         memory = self.memory
+        on_host = [part for part in memory.parts if part.place is Place.HOST and memory.place is Place.GPU]
+        is_host_unsized = any(part.size is None and part.role is Role.WEIGHTS for part in on_host)
         return {
             "schema_version": SCHEMA_VERSION,
             "ok": self.ok,
@@ -95,7 +97,7 @@ class Plan:
                 "capacity_tokens": memory.capacity_tokens,
                 "max_context": self.max_context,
                 "fits": memory.fits,
-                "host_bytes": memory.host_bytes,
+                "host_bytes": None if is_host_unsized else memory.host_bytes,
                 "parts": [
                     {"name": part.name, "place": part.place.value, "bytes": part.size and part.size.likely}
                     for part in memory.parts

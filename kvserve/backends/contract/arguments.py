@@ -119,7 +119,7 @@ class Grammar:
                 continue
             written, equals, attached = word.partition("=")
             # vLLM sets one field of a JSON flag as --flag.field.
-            stem, dot, field = written.partition(".")
+            stem, dot, field = (written, "", "") if written in self else written.partition(".")
             name = self.full_name(stem)
             known = self.by_name.get(name or "")
             arity = "*" if known is None else "?" if dot else known.arity

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar, TypeVar
 
-from kvserve.backends.contract.arguments import Passed
+from kvserve.backends.contract.arguments import Passed, PassedFlag
 from kvserve.backends.contract.backend import Backend, device_environment
+from kvserve.backends.contract.effects import Effect, Kind
 from kvserve.backends.contract.records import Decision, Engine, Request
 from kvserve.backends.contract.table import write_flags
 from kvserve.backends.llamacpp import build, flags, history, kernels, layout, memory, refusals, review, rules
@@ -81,6 +82,9 @@ class LlamaCpp(LlamaEngine[Server]):
 
     def combine(self, read: dict[str, object], passed: Passed, concurrency: int) -> dict[str, object]:
         return flags.combine(read, passed, concurrency)
+
+    def effect(self, flag: PassedFlag) -> Effect | None:
+        return Effect(Kind.MODELLED) if flags.leaves_sizes_alone(flag) else super().effect(flag)
 
     def resolve(self, request: Request, k: str, v: str) -> Server:
         return resolve_server(request, k, v)

@@ -1,5 +1,7 @@
 """Profile keys as flags of llama-server."""
 
+import re
+
 from kvserve.backends.contract.arguments import Passed, PassedFlag
 from kvserve.backends.contract.records import Decision, Request
 from kvserve.backends.contract.table import Flag, as_float, as_int, as_switch, as_text, explicit
@@ -9,6 +11,7 @@ from kvserve.backends.llamacpp.resolve import EVERY_LAYER, Server
 from kvserve.core.names import parse_precision
 from kvserve.core.units import MIB, ceil_div
 
+_SIZELESS_OVERRIDE = re.compile(r"[\w-]+\.context_length=int:\d|tokenizer\.[\w.]+=(int|float|bool|str):")
 _TYPES = tuple(map(ggml_name, BLOCK_BYTES))
 _USUAL_BATCH = 2048
 _AUTOMATIC_SLOTS = 4
@@ -32,13 +35,18 @@ def read_gpu_layers(flag: PassedFlag) -> int | str:
     return count if 0 <= count < EVERY_LAYER and count != _ALL_BY_HABIT else "all"
 
 
-def would_be_capped(decision: Decision) -> bool:
-    """The server caps a slot at the trained length, which only YaRN in 1.0 raises."""
-    request, scaling = decision.request, decision.options.model.rope_scaling
-    if not scaling or not request.model.max_context or decision.settings.context <= request.model.max_context:
-        return False
-    is_lifted = scaling.type == "yarn" and request.release in history.YARN_LIFTS_CAP
-    return request.release in history.CAPS_AT_TRAINED_LENGTH and not is_lifted
+def context_cap(decision: Decision[Server]) -> int | None:
+    """The trained length, where the server would hold a slot to it."""
+    server, scaling = decision.resolved, decision.options.model.rope_scaling
+    trained = server.stated_length or (server.model.max_context if scaling else None)
+    is_lifted = scaling and scaling.type == "yarn" and server.release in history.YARN_LIFTS_CAP
+    is_capped = server.release in history.CAPS_AT_TRAINED_LENGTH and not is_lifted
+    return trained if is_capped and trained and trained < decision.settings.context else None
+
+
+def leaves_sizes_alone(flag: PassedFlag) -> bool:
+    """An override of the trained length or of the tokenizer changes no layer."""
+    return flag.is_called("--override-kv") and all(map(_SIZELESS_OVERRIDE.match, flag.value.split(",")))
 
 
 def combine(read: dict[str, object], passed: Passed, concurrency: int) -> dict[str, object]:
@@ -87,13 +95,9 @@ def _read_overflow(flag: PassedFlag) -> str:
     return "shift" if flag.name == "--context-shift" else "error"
 
 
-def _write_trained_length(decision: Decision) -> str | None:
-    request = decision.request
-    if not would_be_capped(decision) or not request.model.family:
-        return None
-    # A shape names its family as config.json does: qwen3_moe for qwen3moe.
-    architecture = request.model.family if request.model.config else request.model.family.replace("_", "")
-    return f"{architecture}.context_length=int:{request.context_limit}"
+def _write_trained_length(decision: Decision[Server]) -> str | None:
+    architecture, limit = decision.resolved.architecture, decision.request.context_limit
+    return f"{architecture}.context_length=int:{limit}" if architecture and context_cap(decision) else None
 
 
 def _write_repo(decision: Decision) -> str | None:

@@ -46,10 +46,10 @@ def predict_devices(runtime: Runtime, settings: Settings) -> list[Memory]:
     on_host = _weighted(caches, left) if runtime.cache_on_gpu else sum(caches)
     whole = whole.with_host_part("prefixes", Role.CACHE, options.kv_cache.given_offload)
     whole = whole.with_host_part("cache", Role.CACHE, round(on_host))
-    if model.weights:
-        # Mapped experts are read from disk as they are needed.
-        stays = 0 if model.experts and runtime.maps_weights else _weights(model, model.weights, left).likely
-        whole = whole.with_host_part("weights", Role.WEIGHTS, stays)
+    # Mapped experts are read from disk as they are needed.
+    if model.weights and not (model.experts and runtime.maps_weights):
+        whole = whole.with_host_part("weights", Role.WEIGHTS, _weights(model, model.weights, left).likely)
+        whole = whole.with_part("weights", Role.WEIGHTS, None, Place.HOST) if runtime.moves_to_host else whole
     working = overheads.on_gpu(runtime, settings, cells)
     may_stay_off = runtime.moves_weights or (not model.layers and runtime.gpu_layers < EVERY_LAYER)
     devices = []

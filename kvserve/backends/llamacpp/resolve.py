@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from kvserve.backends.contract.arguments import Passed
 from kvserve.backends.contract.records import Request, Resolved
 from kvserve.backends.llamacpp import history
 from kvserve.backends.llamacpp.build import Build
@@ -12,6 +13,7 @@ from kvserve.core.releases import Release
 from kvserve.core.units import GIB
 from kvserve.hardware.machine import Gpu
 from kvserve.model.description import Model
+from kvserve.model.families import gguf_architecture
 
 EVERY_LAYER = 999
 LATER_FLAGS = {
@@ -26,7 +28,7 @@ LATER_FLAGS = {
 
 _USUAL_CHUNK = 512
 _USUAL_CACHE_RAM = 8 * GIB
-_MOVE_WEIGHTS = ("--override-tensor", "--cpu-moe", "--n-cpu-moe", "--n-cpu-ffn", "--rpc")
+_MOVE_TO_HOST = ("--override-tensor", "--cpu-moe", "--n-cpu-moe", "--n-cpu-ffn")
 _SWITCHES = ("LLAMA_API_KEY", "LLAMA_ATTN_ROT_DISABLE", "LLAMA_KV_ROWS_DISABLE", "LLAMA_SET_ROWS")
 
 
@@ -54,6 +56,7 @@ class Runtime(Resolved):
     """A passed flag takes an unknown part of the weights off the GPU."""
     inherited: Sequence[str]
     """Variables outside the profile that the engine would take settings from."""
+    moves_to_host: bool = False
     slots: int = 1
     shares_pool: bool = False
     names_devices: bool = False
@@ -88,8 +91,11 @@ class Server(Runtime):
     """It has more slots than its pool holds full requests."""
     reuses_chunks: bool
     names_projector: bool
-    overrides: Sequence[str]
-    """Of the GGUF's metadata, each as KEY=TYPE:VALUE."""
+    architecture: str | None
+    """The model's, as the keys of its GGUF spell it."""
+    overrides_metadata: bool
+    stated_length: int | None
+    """The trained length that a passed override gives."""
 
 
 def resolve_server(request: Request, k: str, v: str) -> Server:
@@ -100,9 +106,15 @@ def resolve_server(request: Request, k: str, v: str) -> Server:
     if split_mode == "none":
         main = passed.number("--main-gpu") or 0
         only = only[main : main + 1] or [main]
-    slots = _slots(request)
+    slots, moves_to_host = _slots(request), any(flag.value != "0" for flag in passed.called(*_MOVE_TO_HOST))
     cache_place, projector_place = passed.last("--no-kv-offload"), passed.last("--no-mmproj-offload")
     attention = request.engine.grammar and request.engine.grammar.by_name.get("--flash-attn")
+    family = request.model.family
+    architecture = gguf_architecture(family) if family and not request.model.config else family
+    overrides = ",".join(flag.value for flag in passed.called("--override-kv"))
+    # The first override of a key wins, and that of another architecture is ignored.
+    key = re.escape(architecture) if architecture else "[^,]+"
+    length = re.search(rf"(?:^|,){key}\.context_length=int:(\d{{1,12}})", overrides)
     return Server(
         request,
         k,
@@ -117,8 +129,9 @@ def resolve_server(request: Request, k: str, v: str) -> Server:
         split_mode=split_mode,
         args_without_split_mode=passed.words_without(*passed.called("--split-mode")),
         shares=read_shares(re.split("[,/]", passed.value("--tensor-split") or "")),
-        maps_weights=not passed.last("--no-mmap", "--mlock", "--load-mode"),
-        moves_weights=bool(passed.last(*_MOVE_WEIGHTS)),
+        maps_weights=_maps_weights(passed),
+        moves_weights=moves_to_host or bool(passed.last("--rpc")),
+        moves_to_host=moves_to_host,
         inherited=sorted(filter(_is_setting, request.environment - options.env.keys())),
         slots=slots,
         shares_pool=slots > options.concurrency or passed.is_on("--kv-unified"),
@@ -130,7 +143,9 @@ def resolve_server(request: Request, k: str, v: str) -> Server:
         is_overbooked=slots > options.concurrency,
         reuses_chunks=bool(passed.number("--cache-reuse")),
         names_projector=bool(passed.last("--mmproj", "--mmproj-url")),
-        overrides=[flag.value for flag in passed.called("--override-kv")],
+        architecture=architecture,
+        overrides_metadata=bool(overrides),
+        stated_length=int(length[1]) if length else None,
     )
 
 
@@ -143,6 +158,14 @@ def has_flag(request: Request, name: str) -> bool:
 
 def _is_setting(variable: str) -> bool:
     return variable.startswith(("LLAMA_ARG_", "LLAMA_LOG_")) or variable in _SWITCHES
+
+
+def _maps_weights(passed: Passed) -> bool:
+    """Locked pages take RAM, as those that are read in do."""
+    last = passed.last("--no-mmap", "--load-mode")
+    return not passed.last("--mlock") and (
+        not last or last.name == "--mmap" or last.value in ("auto", "mmap")
+    )
 
 
 def _slots(request: Request) -> int:

@@ -54,7 +54,7 @@ def _review_types(runtime: Runtime, settings: Settings) -> Iterator[Finding]:
             fix="Use a 16-bit cache.",
             set={"kv_cache.precision": "16bit"},
         )
-    if model.is_mla and k != v and runtime.release in history.MLA_IGNORES_VALUE_TYPE:
+    if model.is_mla and k != v and runtime.release in history.MLA_STORES_ONLY_KEYS:
         message = f"An MLA model keeps only K, so its whole cache is {k}."
         yield refusals.one_type(rules.MLA_VALUE_TYPE_IDLE, message, k)
     if "fp8_e4m3" in (k, v):
@@ -260,14 +260,15 @@ def _review_prefixes(server: Server, is_trimmed: bool) -> Iterator[Finding]:
 
 
 def _review_cap(decision: Decision[Server]) -> Iterator[Finding]:
-    request, overrides = decision.request, decision.resolved.overrides
-    is_lifted = any(".context_length=" in each for each in overrides) if overrides else request.model.family
-    if flags.would_be_capped(decision) and not is_lifted:
+    server, cap = decision.resolved, flags.context_cap(decision)
+    # kvserve lifts the cap itself, unless it lacks the architecture or args replace its flag.
+    if cap and (server.overrides_metadata or not server.architecture):
+        lifted = f"{server.architecture or 'ARCH'}.context_length=int:{server.request.context_limit}"
         yield rules.CONTEXT_CAPPED.found(
-            f"llama-server would cap each request at {request.model.max_context:,} tokens.",
+            f"llama-server would cap each request at {cap:,} tokens.",
             field="context",
-            fix=f"Pass --override-kv ARCH.context_length=int:{request.context_limit}, or stay within it.",
-            set={"context": request.model.max_context},
+            fix=f"Pass --override-kv {lifted}, or stay within it.",
+            set={"context": cap},
         )
 
 

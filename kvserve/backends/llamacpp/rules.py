@@ -43,7 +43,7 @@ MLA_VALUE_TYPE_IDLE = Rule(
     "Its values are read out of its keys, so only the type of K counts. Builds from July 2026 on refuse to "
     "start with two types.",
     "Runs of b7880 to b9222; ggml-org/llama.cpp pull request 25871",
-    history.MLA_IGNORES_VALUE_TYPE,
+    history.MLA_STORES_ONLY_KEYS,
 )
 MLA_FP8 = Rule(
     "llamacpp-mla-fp8",
@@ -198,7 +198,7 @@ CONTEXT_CAPPED = Rule(
     "From b6999 on, llama-server caps each slot at the trained length despite RoPE scaling; 1.0 makes an "
     "exception for YaRN. kvserve lifts the cap with --override-kv, for which it needs the architecture.",
     "Runs of b6999 to b9222; ggml-org/llama.cpp issue 22140 and pull request 28030",
-    history.FOUR_SLOTS_BY_DEFAULT,
+    history.CAPS_AT_TRAINED_LENGTH,
 )
 CANNOT_SHIFT = Rule(
     "llamacpp-cannot-shift",
