@@ -10,7 +10,7 @@ from kvserve.backends.sglang import history, kernels, refusals, rules, variables
 from kvserve.backends.sglang.build import find_build
 from kvserve.backends.sglang.flags import KEY_FILE, TABLE
 from kvserve.backends.sglang.memory import size_up
-from kvserve.backends.sglang.resolve import Run, automatic_type, plain_type, resolve
+from kvserve.backends.sglang.resolve import Run, automatic_type, plain_type, resolve, workers_of
 from kvserve.backends.sglang.review import review
 from kvserve.core.findings import Finding, rules_in
 from kvserve.core.launch import Launch
@@ -55,12 +55,7 @@ class Sglang(Backend[Run]):
         return combined
 
     def workers(self, options: Options, passed: Passed) -> Workers:
-        flags, grouping = ("--dp-size", "--base-gpu-id", "--gpu-id-step"), ["--attn-dp-size", "--ep-size"]
-        copies, first, step = (max(0, passed.number(name) or 0) for name in flags)
-        if passed.is_on("--enable-dp-attention"):
-            copies, grouping = 1, ["--dp-size", *grouping]
-        groups = {name: size for name in grouping if (size := passed.number(name) or 0) > 1}
-        return Workers(copies or 1, first=first, step=step or 1, flags=flags, groups=groups)
+        return workers_of(passed)
 
     def cache_types(self, request: Request) -> Sequence[str]:
         return (plain_type(request), *kernels.quantized_types(request))

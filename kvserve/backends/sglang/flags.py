@@ -8,7 +8,15 @@ from kvserve.backends.contract.table import Flag, above_one, as_float, as_int, a
 from kvserve.backends.sglang import history, rules
 from kvserve.backends.sglang.kernels import quantized_types
 from kvserve.backends.sglang.memory import size_up
-from kvserve.backends.sglang.resolve import ARGS_KEY, Run, as_count, automatic_type, count, dropping
+from kvserve.backends.sglang.resolve import (
+    ARGS_KEY,
+    DP_ATTENTION,
+    Run,
+    as_count,
+    automatic_type,
+    count,
+    dropping,
+)
 from kvserve.backends.sglang.rules import setting
 from kvserve.backends.shared import hf_engine
 from kvserve.core.findings import Finding
@@ -17,11 +25,6 @@ from kvserve.core.names import parse_precision
 KEY_FILE = "sglang-key.yaml"
 
 _COUNTS = ("--context-length", "--max-total-tokens", "--chunked-prefill-size")
-_SUCCESSORS = {
-    "--disable-cuda-graph": ("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"),
-    "--enable-dp-attention": (),
-}
-"""Removed flags that look like abbreviations of others."""
 
 
 def _write_type(decision: Decision[Run]) -> str:
@@ -195,14 +198,11 @@ def review_flags(run: Run) -> Iterator[Finding]:
                 **dropping(request, "--kv-cache-dtype"),
             },
         )
-    since = str(history.STOPS_ON_REMOVED_FLAGS.since).removesuffix(".0")
-    for old in passed if release in history.STOPS_ON_REMOVED_FLAGS else ():
-        if (successors := _SUCCESSORS.get(old.words[0])) is not None:
-            message = f"SGLang {since} removed {old.words[0]}."
-            fix = f"Use {' '.join(successors) or '--attn-dp-size in place of it and --dp-size'}."
-            yield setting(
-                rules.FLAG_REMOVED, message, ARGS_KEY, [*passed.words_without(old), *successors], fix
-            )
+    yield from _removed_flags(run) if release in history.STOPS_ON_REMOVED_FLAGS else ()
+    if request.workers.copies > 1 and (run.replicas > 1 or request.options.parallel.nodes > 1):
+        beside = "data-parallel attention" if run.replicas > 1 else "several nodes"
+        message, without = f"SGLang cannot run copies with {beside}.", dropping(request, "--dp-size")
+        yield rules.COPIES_REFUSED.found(message, field=ARGS_KEY, fix="Drop --dp-size.", set=without)
     for name in _COUNTS if release in history.PLAIN_COUNTS_ONLY else ():
         if (given := passed.last(name)) and given.value[-1:].isalpha() and (number := count(passed, name)):
             message = f"SGLang {release} cannot read {name} {given.value}."
@@ -211,3 +211,18 @@ def review_flags(run: Run) -> Iterator[Finding]:
     if (flag := passed.last("--config")) and flag.words[0] != flag.name:
         fix = "Move its settings into the profile."
         yield rules.NOT_MODELLED.found(f"SGLang ignores {flag.words[0]}.", field=ARGS_KEY, fix=fix)
+
+
+def _removed_flags(run: Run) -> Iterator[Finding]:
+    """They look like abbreviations of others."""
+    passed, since = run.request.passed, str(history.STOPS_ON_REMOVED_FLAGS.since).removesuffix(".0")
+    successors = {
+        "--disable-cuda-graph": ["--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"],
+        DP_ATTENTION: ["--attn-dp-size", str(run.replicas)],
+    }
+    for old in passed:
+        if new := successors.get(name := old.words[0]):
+            sizes = passed.called("--dp-size", "--attn-dp-size") if name == DP_ATTENTION else []
+            fix = f"Use {' '.join(new)}{''.join(f' in place of it and {size.name}' for size in sizes[:1])}."
+            words = [*passed.words_without(old, *sizes), *new]
+            yield setting(rules.FLAG_REMOVED, f"SGLang {since} removed {name}.", ARGS_KEY, words, fix)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from kvserve.backends.contract.arguments import Passed, PassedFlag
-from kvserve.backends.contract.records import Request, Resolved
+from kvserve.backends.contract.records import Request, Resolved, Workers
 from kvserve.backends.contract.table import as_float, as_suffixed, explicit
 from kvserve.backends.sglang import history
 from kvserve.backends.sglang.kernels import FP8, PLAIN, Kernels, Wish, choose_kernels, major
@@ -15,6 +15,7 @@ from kvserve.core.units import GIB, ceil_div
 from kvserve.model.quirks import Quirk
 
 ARGS_KEY = "backends.sglang.args"
+DP_ATTENTION = "--enable-dp-attention"
 as_count = as_suffixed({"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30})
 
 _DTYPES = {"half": "f16", "float16": "f16", "bfloat16": "bf16", "float": "f32", "float32": "f32"}
@@ -62,8 +63,7 @@ def resolve(request: Request, k: str, v: str) -> Run:
     options, model, passed, split = request.options, request.model, request.passed, request.options.parallel
     wish = wish_of(request)
     kernels = choose_kernels(request, k, wish)
-    legacy = count(passed, "--dp-size") if passed.is_on("--enable-dp-attention") else None
-    replicas = count(passed, "--attn-dp-size") or legacy or 1
+    replicas = count(passed, attention_flag(passed)) or 1
     speculates = bool(passed.last("--speculative-algorithm", "--speculative-draft-model-path"))
     cap = running_cap(request, replicas, speculates=speculates)
     schedule = _schedule(passed, default_schedule(request, cap))
@@ -121,6 +121,21 @@ def count(passed: Passed, *names: str) -> int | None:
 def dropping(request: Request, *names: str) -> Changes:
     flags = request.passed.called(*names)
     return {ARGS_KEY: request.passed.words_without(*flags)} if flags else {}
+
+
+def attention_flag(passed: Passed) -> str:
+    """The flag that counts the groups of data-parallel attention. 1.0 no longer lists the old switch."""
+    is_legacy = passed.is_on(DP_ATTENTION) or any(flag.words[0] == DP_ATTENTION for flag in passed)
+    return "--dp-size" if is_legacy and (count(passed, "--attn-dp-size") or 1) == 1 else "--attn-dp-size"
+
+
+def workers_of(passed: Passed) -> Workers:
+    flags, grouping = ("--dp-size", "--base-gpu-id", "--gpu-id-step"), [attention_flag(passed)]
+    copies, first, step = (None if name in grouping else count(passed, name) for name in flags)
+    # An all-to-all backend can replace the expert-parallel size by the tensor-parallel one.
+    grouping += ["--ep-size"] if passed.value("--moe-a2a-backend") in (None, "none") else []
+    groups = {name: count(passed, name) or 1 for name in grouping}
+    return Workers(copies or 1, first=first or 0, step=step or 1, flags=flags, groups=groups)
 
 
 def wish_of(request: Request) -> Wish:

@@ -283,6 +283,13 @@ FLAG_REMOVED = Rule(
     "The parser of SGLang 1.0.1",
     history.STOPS_ON_REMOVED_FLAGS,
 )
+COPIES_REFUSED = Rule(
+    "sglang-copies",
+    Severity.ERROR,
+    "SGLang refuses these data-parallel copies",
+    "Whole copies of the server run on one machine only, and not beside data-parallel attention.",
+    "SGLang 0.5.9 to 1.0.1 arg_groups/validation_hook.py and arg_groups/parallel_hook.py",
+)
 COUNT_SUFFIX = Rule(
     "sglang-count-suffix",
     Severity.ERROR,
