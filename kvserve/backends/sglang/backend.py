@@ -1,11 +1,11 @@
 """SGLang behind the backend contract."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import ClassVar
 
 from kvserve.backends.contract.arguments import Passed
 from kvserve.backends.contract.backend import Backend
-from kvserve.backends.contract.records import Decision, Engine, Request, Workers
+from kvserve.backends.contract.records import Decision, Request, Workers
 from kvserve.backends.sglang import history, kernels, refusals, rules, variables
 from kvserve.backends.sglang.build import find_build
 from kvserve.backends.sglang.flags import KEY_FILE, TABLE
@@ -38,9 +38,11 @@ class Sglang(Backend[Run]):
         "kv_cache.skip_layers": "it keeps one cache type for all layers",
         "gpu_layers": "it keeps every layer on the GPU",
     }
-
-    def find(self, options: Options) -> Engine | None:
-        return find_build(options)
+    find = staticmethod(find_build)
+    automatic_type = staticmethod(automatic_type)
+    remark = staticmethod(refusals.remark)
+    resolve = staticmethod(resolve)
+    review = staticmethod(review)
 
     def combine(self, read: dict[str, object], passed: Passed, concurrency: int) -> dict[str, object]:
         combined = dict(read)
@@ -60,17 +62,8 @@ class Sglang(Backend[Run]):
     def cache_types(self, request: Request) -> Sequence[str]:
         return (plain_type(request), *kernels.quantized_types(request))
 
-    def automatic_type(self, request: Request) -> str:
-        return automatic_type(request)
-
     def refusal(self, request: Request, k: str, v: str) -> Finding | None:
         return refusals.refusal(request, k)
-
-    def remark(self, request: Request, kind: str) -> str:
-        return refusals.remark(request, kind)
-
-    def resolve(self, request: Request, k: str, v: str) -> Run:
-        return resolve(request, k, v)
 
     def settle(self, run: Run, context: int) -> Settings:
         main, concurrency = run.kernels.main, run.request.options.concurrency
@@ -82,9 +75,6 @@ class Sglang(Backend[Run]):
 
     def memory(self, run: Run, settings: Settings) -> Memory:
         return size_up(run, settings.context).memory
-
-    def review(self, decision: Decision[Run]) -> Iterable[Finding]:
-        return review(decision)
 
     def launch(self, decision: Decision) -> Launch:
         request, key = decision.request, decision.options.server.api_key_env

@@ -5,18 +5,10 @@ from collections.abc import Callable, Iterator
 from kvserve.backends.contract.arguments import PassedFlag
 from kvserve.backends.contract.records import Decision
 from kvserve.backends.contract.table import Flag, above_one, as_float, as_int, as_text, explicit
-from kvserve.backends.sglang import history, rules
+from kvserve.backends.sglang import history, resolve, rules
 from kvserve.backends.sglang.kernels import quantized_types
 from kvserve.backends.sglang.memory import size_up
-from kvserve.backends.sglang.resolve import (
-    ARGS_KEY,
-    DP_ATTENTION,
-    Run,
-    as_count,
-    automatic_type,
-    count,
-    dropping,
-)
+from kvserve.backends.sglang.resolve import ARGS_KEY, Run, as_count, automatic_type, count, dropping
 from kvserve.backends.sglang.rules import setting
 from kvserve.backends.shared import hf_engine
 from kvserve.core.findings import Finding
@@ -33,10 +25,6 @@ def _write_type(decision: Decision[Run]) -> str:
     is_automatic = kind == automatic_type(request)
     is_open = kind not in quantized_types(request) or decision.options.wanted_types == ("auto", "auto")
     return "auto" if is_automatic and is_open else kind
-
-
-def _write_fraction(decision: Decision[Run]) -> float | None:
-    return decision.options.memory_fraction and size_up(decision.resolved, decision.settings.context).fraction
 
 
 def _write_tokens(decision: Decision[Run]) -> int | None:
@@ -60,8 +48,7 @@ def _kept_exact(read: Callable[[PassedFlag], float]) -> Callable[[PassedFlag], N
 
 
 def _write_chunk(decision: Decision[Run]) -> int | None:
-    chunk = decision.options.chunked_prefill
-    return -1 if chunk == "off" else explicit(chunk)
+    return -1 if (chunk := decision.options.chunked_prefill) == "off" else explicit(chunk)
 
 
 def _read_chunk(flag: PassedFlag) -> int | str:
@@ -78,9 +65,7 @@ def _for_nvfp4(phase: str) -> Flag:
         return getattr(decision.resolved.kernels, phase) if decision.settings.k == "nvfp4" else None
 
     note = "For nvfp4, whose two backends later releases pick themselves."
-    return Flag(
-        f"--{phase}-attention-backend", None, write, note=note, releases=history.NVFP4_BACKENDS_BY_HAND
-    )
+    return Flag(f"--{phase}-attention-backend", None, write, None, note, history.NVFP4_BACKENDS_BY_HAND)
 
 
 TABLE = (
@@ -169,7 +154,7 @@ TABLE = (
     Flag(
         "--mem-fraction-static",
         "memory_fraction",
-        _write_fraction,
+        lambda d: d.options.memory_fraction and size_up(d.resolved, d.settings.context).fraction,
         _kept_exact(as_float),
         "Converted: SGLang's fraction leaves out the CUDA context, activations and graphs.",
     ),
@@ -189,15 +174,10 @@ def review_flags(run: Run) -> Iterator[Finding]:
     word = passed.value("--kv-cache-dtype")
     plain = ("auto", "bf16") if run.kernels.decode == "trtllm_mla" else ("auto", "bf16", "bfloat16")
     if word and word not in (*plain, *quantized_types(request)):
-        yield rules.TYPE_SPELLING.found(
-            f"SGLang {release} refuses --kv-cache-dtype {word} here.",
-            field=ARGS_KEY,
-            fix="Set kv_cache.precision in place of the flag.",
-            set={
-                "kv_cache.precision": request.options.wanted_types[0],
-                **dropping(request, "--kv-cache-dtype"),
-            },
-        )
+        message = f"SGLang {release} refuses --kv-cache-dtype {word} here."
+        fix, key = "Set kv_cache.precision in place of the flag.", "kv_cache.precision"
+        changes = {key: request.options.wanted_types[0], **dropping(request, "--kv-cache-dtype")}
+        yield rules.TYPE_SPELLING.found(message, field=ARGS_KEY, fix=fix, set=changes)
     yield from _removed_flags(run) if release in history.STOPS_ON_REMOVED_FLAGS else ()
     if request.workers.copies > 1 and (run.replicas > 1 or request.options.parallel.nodes > 1):
         beside = "data-parallel attention" if run.replicas > 1 else "several nodes"
@@ -218,11 +198,11 @@ def _removed_flags(run: Run) -> Iterator[Finding]:
     passed, since = run.request.passed, str(history.STOPS_ON_REMOVED_FLAGS.since).removesuffix(".0")
     successors = {
         "--disable-cuda-graph": ["--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"],
-        DP_ATTENTION: ["--attn-dp-size", str(run.replicas)],
+        resolve.DP_ATTENTION: ["--attn-dp-size", str(run.replicas)],
     }
     for old in passed:
         if new := successors.get(name := old.words[0]):
-            sizes = passed.called("--dp-size", "--attn-dp-size") if name == DP_ATTENTION else []
+            sizes = passed.called("--dp-size", "--attn-dp-size") if name == resolve.DP_ATTENTION else []
             fix = f"Use {' '.join(new)}{''.join(f' in place of it and {size.name}' for size in sizes[:1])}."
             words = [*passed.words_without(old, *sizes), *new]
             yield setting(rules.FLAG_REMOVED, f"SGLang {since} removed {name}.", ARGS_KEY, words, fix)

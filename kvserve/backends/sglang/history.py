@@ -12,13 +12,13 @@ OVERRIDE_DROPS_TEXT_CONFIG = Change(before="0.5.17", evidence="utils/hf_transfor
 FINDS_PACKAGED_NVCC = Change("1.0.0", evidence="../kernels/jit/utils/compile/toolchain.py")
 
 READS_COMPRESSED_KV = Change("0.5.19", evidence="layers/quantization/compressed_tensors/")
-NVFP4_BACKENDS_BY_HAND = Change("0.5.16", "0.5.21", evidence="arg_groups/kv_cache_hook.py")
+NVFP4_BACKENDS_BY_HAND = Change(before="0.5.21", evidence="arg_groups/kv_cache_hook.py")
 NATIVE_NVFP4 = Change("0.5.21", evidence="arg_groups/kv_cache_hook.py")
 GATED_DELTA_TAKES_PAGES = Change("0.5.10", evidence="arg_groups/overrides.py")
 TRTLLM_PAGES_OF_128 = Change("0.5.17", evidence="arg_groups/overrides.py")
 FA4_PAGES_IN_BOTH_PHASES = Change("0.5.15", evidence="arg_groups/overrides.py")
 SAVES_STATES_BY_DEFAULT = Change("0.5.14", evidence="arg_groups/mamba_hook.py")
-NEMOTRON_LACKS_TRITON = Change(before="0.5.19", evidence="arg_groups/model_hook.py")
+NEMOTRON_NO_TRITON = Change(before="0.5.19", evidence="arg_groups/model_hook.py")
 DEFAULT_FOLLOWS_HEAD_SIZE = Change("1.0.0", evidence="arg_groups/model_override_base.py")
 
 SMALL_DECODE_GRAPHS = Change(before="1.0.0", evidence="arg_groups/memory_hook.py")

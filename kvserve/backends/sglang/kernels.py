@@ -74,9 +74,7 @@ class Kernels(NamedTuple):
 
 
 def has_gated_delta(model: Model) -> bool:
-    return model.is_recurrent and any(
-        each.state and each.state.kind == "gated-delta" for each in model.layers
-    )
+    return model.is_recurrent and any(one.state and one.state.kind == "gated-delta" for one in model.layers)
 
 
 def quantized_types(request: Request) -> list[str]:
@@ -119,9 +117,7 @@ _DEFAULTS = (
     Default("trtllm_mha", (10,), lambda m: m.has(Quirk.TWO_HEAD_SIZES)),
     Default("triton", (), lambda m: m.has(Quirk.TWO_HEAD_SIZES)),
     Default("fa3", (9,)),
-    Default(
-        "flashinfer", (10,), lambda m: m.has(Quirk.SGLANG_TRITON_CAME_LATE), history.NEMOTRON_LACKS_TRITON
-    ),
+    Default("flashinfer", (10,), lambda m: m.has(Quirk.SGLANG_TRITON_CAME_LATE), history.NEMOTRON_NO_TRITON),
     Default("fa4", (10,), lambda m: not _heads(m, int.__eq__), _picked("0.5.17")),
     Default("trtllm_mha", (10,), _trtllm_has_heads),
     Default("fa4", (10,), _fa4_has_heads, history.DEFAULT_FOLLOWS_HEAD_SIZE),
@@ -177,10 +173,8 @@ def choose_kernels(request: Request, kind: str, wish: Wish) -> Kernels:
     page = _page(request, page, main, prefill, decode)
     replaced_fa3 = main == "fa3" and kind == "fp8_e5m2"
     main = "triton" if replaced_fa3 else main
-    if wish.is_deterministic and main == "flashinfer":
-        radix = False
-    if model.is_recurrent and main == "trtllm_mha" and not wish.saves_states:
-        radix = False
+    radix &= not (wish.is_deterministic and main == "flashinfer")
+    radix &= not (model.is_recurrent and main == "trtllm_mha" and not wish.saves_states)
     page = page or (1 if main or not request.gpus else None)
     return Kernels(main, prefill or main, decode or main, page, radix, replaced_fa3)
 
@@ -213,10 +207,8 @@ def _page(request: Request, page: int | None, *backends: str | None) -> int | No
     main, prefill, decode = backends
     for backend, kept in _PAGES.items():
         if backend in (main, decode) or (backend == prefill and backend not in ("flashmla", "trtllm_mla")):
-            also = (
-                (128,) if backend == "trtllm_mha" and request.release in history.TRTLLM_PAGES_OF_128 else ()
-            )
-            page = page if page in (*kept, *also) else kept[0]
+            has_128 = backend == "trtllm_mha" and request.release in history.TRTLLM_PAGES_OF_128
+            page = page if page in kept or (has_128 and page == 128) else kept[0]
     if request.release in history.FA4_PAGES_IN_BOTH_PHASES:
         is_fa4 = "fa4" in backends and major(request) == 10
     else:

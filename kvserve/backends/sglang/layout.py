@@ -27,23 +27,22 @@ class Pool(NamedTuple):
 class Layout:
     """Bytes on one GPU."""
 
+    run: Run
     page: int
     full: float
     """One token in the layers of the full pool."""
     sliding: float
-    sliding_ratio: float
     sliding_cap: int | None
     """Where no prefixes are kept, the sliding pool holds just the running requests."""
     state: int
     """One slot."""
-    state_ratio: float
     slots: int | None
     """Set where a flag fixes the number of slots."""
     needed: Pool
 
     @property
     def cell(self) -> float:
-        return self.full + (0 if self.sliding_cap else self.sliding_ratio * self.sliding)
+        return self.full + (0 if self.sliding_cap else self.run.sliding_ratio * self.sliding)
 
     def bytes_of(self, pool: Pool) -> int:
         capped = min(self.sliding_cap or 0, pool.tokens) * self.sliding
@@ -54,7 +53,7 @@ class Layout:
         if not self.state:
             slots = 0
         elif not (slots := self.slots or slots):
-            slots = max(0, int(room * self.state_ratio / (1 + self.state_ratio) // self.state) - 1)
+            slots = max(0, int(room * self.run.state_ratio / (1 + self.run.state_ratio) // self.state) - 1)
         rest = max(0, room - (slots + 1) * self.state)
         tokens = (rest - (self.sliding_cap or 0) * self.sliding) // self.cell
         if self.sliding_cap and tokens < self.sliding_cap:
@@ -65,8 +64,8 @@ class Layout:
         """The fewest bytes that `fill` turns into the needed pool."""
         if not self.state or self.slots:
             return self.bytes_of(self.needed._replace(slots=self.slots or 0))
-        for_states = (self.needed.slots + 1) * self.state / self.state_ratio
-        return ceil(max(self.needed.tokens * self.cell, for_states) * (1 + self.state_ratio))
+        for_states = (self.needed.slots + 1) * self.state / self.run.state_ratio
+        return ceil(max(self.needed.tokens * self.cell, for_states) * (1 + self.run.state_ratio))
 
     def sized(self, size: int) -> Pool:
         """SGLang's split of `size`, moved where one of the pools would be too small."""
@@ -126,17 +125,10 @@ def layout_of(run: Run, context: int) -> Layout | None:
             longest = context if request.release in history.SLIDING_POOL_CAPS_REQUESTS else 0
             least = max(window + 2 * page, running * min(held, context), longest)
             tokens = max(tokens, round_up(ceil(least / run.sliding_ratio) + 1, page))
-    return Layout(
-        page=page,
-        full=full,
-        sliding=sliding,
-        sliding_ratio=run.sliding_ratio,
-        sliding_cap=sliding_cap,
-        state=_state_bytes(run, tensor) if model.is_recurrent else 0,
-        state_ratio=run.state_ratio,
-        slots=run.per_replica(run.state_cap) if run.state_cap else cap,
-        needed=Pool(tokens, running * run.slots_per_request if model.is_recurrent else 0),
-    )
+    state = _state_bytes(run, tensor) if model.is_recurrent else 0
+    slots = run.per_replica(run.state_cap) if run.state_cap else cap
+    needed = Pool(tokens, running * run.slots_per_request if model.is_recurrent else 0)
+    return Layout(run, page, full, sliding, sliding_cap, state, slots, needed)
 
 
 def _token_bytes(run: Run, tensor: int, is_hybrid: bool) -> tuple[float, float]:

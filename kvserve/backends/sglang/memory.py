@@ -178,6 +178,5 @@ def _with_host_parts(memory: Memory, run: Run) -> Memory:
     tier = run.offload_gb * 10**9 or (run.offload_ratio or 0) * (memory.kv_bytes or 0)
     weights = run.request.model.weights.total_bytes if run.request.model.weights else 0
     memory = memory.with_host_part("prefixes", Role.CACHE, round(tier * run.local_workers))
-    return memory.with_host_part(
-        "weights", Role.WEIGHTS, min(weights, run.offloaded_weights * run.local_workers)
-    )
+    offloaded = min(weights, run.offloaded_weights * run.local_workers)
+    return memory.with_host_part("weights", Role.WEIGHTS, offloaded)

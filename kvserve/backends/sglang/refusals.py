@@ -144,7 +144,7 @@ LIMITS = (
           lambda u: u.model.has(Quirk.SGLANG_NO_FLASHINFER) and not u.is_split, ("flashinfer",)),
     Limit(rules.BACKEND_MODEL, "{backend} cannot run Nemotron-H in SGLang {release}.",
           lambda u: u.model.has(Quirk.SGLANG_TRITON_CAME_LATE), ("triton",),
-          releases=history.NEMOTRON_LACKS_TRITON),
+          releases=history.NEMOTRON_NO_TRITON),
     Limit(rules.BACKEND_MODEL, _GEMMA4, lambda u: u.model.has(Quirk.TWO_HEAD_SIZES),
           ("flashinfer", PLAIN, "flex_attention", "hpc_ops"), releases=_checked("0.5.13")),
     Limit(rules.BACKEND_MODEL, _GEMMA4, lambda u: u.model.has(Quirk.TWO_HEAD_SIZES),

@@ -17,7 +17,7 @@ from kvserve.core.units import format_size, round_up
 from kvserve.model.quirks import Quirk
 
 _BLOCK_SIZE, _OFFLOAD, _SCALES = "kv_cache.block_size", "kv_cache.offload", "kv_cache.scales"
-_BALANCE_CHECK = "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"
+_ENV, _BALANCE_CHECK = "backends.sglang.env", "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"
 
 
 def review(decision: Decision[Run]) -> Iterator[Finding]:
@@ -38,12 +38,9 @@ def review(decision: Decision[Run]) -> Iterator[Finding]:
 
 
 def _build(request: Request) -> Iterator[Finding]:
-    if not request.gpus and "SGLANG_USE_CPU_ENGINE" not in {*request.environment, *request.options.env}:
-        yield rules.CPU_BUILD.found(
-            "On a CPU, SGLang starts only in its CPU build, or with vLLM installed beside it.",
-            field="backend",
-            fix="Use llama.cpp, which is made for CPUs.",
-        )
+    if not request.gpus and not variables.is_set(request, "SGLANG_USE_CPU_ENGINE"):
+        message = "On a CPU, SGLang starts only in its CPU build, or with vLLM installed beside it."
+        yield rules.CPU_BUILD.found(message, field="backend", fix="Use llama.cpp, which is made for CPUs.")
 
 
 def _compiler(run: Run) -> Iterator[Finding]:
@@ -65,9 +62,8 @@ def _attention(run: Run) -> Iterator[Finding]:
     wanted, is_plain = options.flash_attention, kernels.main == PLAIN
     may_be_plain = not run.request.gpus and kernels.main is None
     if (wanted == "off" and not is_plain) or (wanted == "on" and (is_plain or may_be_plain)):
-        cause = (
-            f"the backend is {kernels.main}" if run.wish.names_backend else "this model needs a fused kernel"
-        )
+        named = run.wish.names_backend
+        cause = f"the backend is {kernels.main}" if named else "this model needs a fused kernel"
         cause = "only a CPU with AMX has a fused kernel" if may_be_plain else cause
         message = f"flash_attention: {wanted} is not honoured: {cause}."
         yield setting(rules.FLASH_ATTENTION, message, "flash_attention", None, "Leave it at auto.")
@@ -157,21 +153,16 @@ def _fraction(decision: Decision[Run], sizing: Sizing) -> Iterator[Finding]:
         yield rules.AUTOMATIC_FRACTION.found(message, field=field, fix="Set memory_fraction to give more.")
     if sizing.lacks_headroom:
         lower = round(min(0.9, (share or 1) - 0.05), 4)
-        yield rules.NO_HEADROOM.found(
-            f"At a static fraction of {sizing.fraction:.3f}, graphs and activations may find no room.",
-            field=field,
-            fix="Set a lower memory_fraction, or smaller prefill chunks.",
-            set={field: lower} if lower > 0 else None,
-        )
+        message = f"At a static fraction of {sizing.fraction:.3f}, graphs and activations may find no room."
+        fix = "Set a lower memory_fraction, or smaller prefill chunks."
+        changes = {field: lower} if lower > 0 else None
+        yield rules.NO_HEADROOM.found(message, field=field, fix=fix, set=changes)
     free = [gpu.free_bytes for gpu in request.gpus if gpu.free_bytes]
-    is_checked = _BALANCE_CHECK not in {*request.options.env, *request.environment}
-    if request.options.parallel.tensor > 1 and is_checked and free and min(free) < 0.9 * max(free):
-        yield rules.UNBALANCED.found(
-            f"The GPUs have {format_size(min(free))} to {format_size(max(free))} free.",
-            field="gpus",
-            fix="Use GPUs with equal free memory, or turn SGLang's check off.",
-            set={f"backends.sglang.env.{_BALANCE_CHECK}": "0"},
-        )
+    is_checked = request.options.parallel.tensor > 1 and not variables.is_set(request, _BALANCE_CHECK)
+    if is_checked and free and min(free) < 0.9 * max(free):
+        message = f"The GPUs have {format_size(min(free))} to {format_size(max(free))} free."
+        fix = "Use GPUs with equal free memory, or turn SGLang's check off."
+        yield rules.UNBALANCED.found(message, field="gpus", fix=fix, set={f"{_ENV}.{_BALANCE_CHECK}": "0"})
 
 
 def _pool(decision: Decision[Run], sizing: Sizing) -> Iterator[Finding]:
@@ -211,7 +202,7 @@ def _variables(request: Request) -> Iterator[Finding]:
     if names := variables.cleared(request):
         yield rules.VARIABLE_CLEARED.found(f"SGLang is started without {', '.join(names)}.")
     for name in request.options.env:
-        field = f"backends.sglang.env.{name}"
+        field = f"{_ENV}.{name}"
         if name in variables.removed(request):
             message = f"SGLang {request.release} stops when {name} is set."
             yield setting(rules.VARIABLE_REMOVED, message, field, None, "Remove it.")

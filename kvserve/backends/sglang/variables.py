@@ -31,6 +31,10 @@ REMOVED = (
 """Those of general use, among the many that 1.0 stops on."""
 
 
+def is_set(request: Request, name: str) -> bool:
+    return name in request.environment or name in request.options.env
+
+
 def removed(request: Request) -> tuple[str, ...]:
     return REMOVED if request.release in history.STOPS_ON_REMOVED_VARIABLES else ()
 
@@ -62,7 +66,7 @@ def loopback_variables(run: Run) -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
     }
-    return {name: value for name, value in wanted.items() if name not in {*request.environment, *options.env}}
+    return {name: value for name, value in wanted.items() if not is_set(request, name)}
 
 
 def _is_beyond_config(decision: Decision) -> bool:
