@@ -62,7 +62,7 @@ RANKS_DO_NOT_DIVIDE = Rule(
     "A passed flag cannot divide the tensor-parallel GPUs",
     "Data-parallel attention and expert parallelism take no further GPUs. They form equal groups of the "
     "tensor-parallel ones, so their size must divide `parallel.tensor`.",
-    "SGLang 1.0.1 arg_groups/",
+    "SGLang 0.5.9 server_args.py; 1.0.1 arg_groups/parallel_hook.py and distributed/parallel_state.py",
 )
 
 

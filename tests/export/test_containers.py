@@ -365,6 +365,7 @@ def test_probe_follows_tls_and_a_prefix(tmp_path, backend, args, path):
     [
         ("vllm", {"args": ["--data-parallel-size", "4"], "parallel": {"tensor": 2}}, 8),
         ("sglang", {"args": ["--dp-size", "2"]}, 2),
+        ("sglang", {"args": ["--attn-dp-size", "8"], "parallel": {"tensor": 8}}, 8),
         ("llamacpp", {}, 1),
     ],
 )

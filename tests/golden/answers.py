@@ -18,6 +18,7 @@ import typer
 from kvserve import KvserveError, load_profile
 from kvserve.backends import get_backend
 from kvserve.backends.llamacpp.build import Build as LlamaBuild
+from kvserve.backends.shared.cuda_tools import CudaTools
 from kvserve.core.releases import release
 from kvserve.hardware.catalogue import named_machine
 from kvserve.model.config import describe_config
@@ -91,7 +92,7 @@ def _engine(backend, case):
         release_is_known=build.get("release_is_known", True),
         accelerator=build.get("accelerator"),
         cuda=(build["cuda"], 0) if "cuda" in build else None,
-        traits=build.get("traits", {}),
+        traits=build.get("traits", {}) | {"cuda_tools": CudaTools(**build.get("cuda_tools", {}))},
     )
 
 
