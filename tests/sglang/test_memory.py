@@ -159,3 +159,12 @@ def test_a_longer_context_never_fits_where_a_shorter_one_does_not(name, changes)
     ranks = [(True, None, False).index(plan.backend.memory(resolved, each).fits) for each in settings]
     assert ranks == sorted(ranks)
     assert (ranks[0], ranks[-1]) == (0, 2)
+
+
+def test_the_prefill_cap_matters_only_with_chunking_off():
+    def capacity(args, chunk):
+        return plan_args(args, {"chunked_prefill": chunk}).memory.capacity_tokens
+
+    capped = "--max-prefill-tokens 32768"
+    assert capacity(capped, "auto") == capacity("", "auto")
+    assert 0 < capacity(capped, "off") < capacity("", "off")

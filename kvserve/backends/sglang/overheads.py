@@ -47,7 +47,7 @@ def runtime(run: Run, context: int, running: int) -> Span:
     )
     width = hidden + (model.ffn_size or 4 * hidden) / run.request.options.parallel.tensor
     in_graphs = schedule.prefill_graphs and schedule.chunk is not None
-    tokens = schedule.chunk or context
+    tokens = schedule.chunk or max(context, run.prefill_cap or 0)
     activations = tokens * width * (_ACTIVATION_BYTES_IN_GRAPHS if in_graphs else _ACTIVATION_BYTES)
     held = (
         _LIBRARY_BUFFERS + schedule.decode_graphs * min(schedule.batch, running) * _PER_DECODE_GRAPH_REQUEST
@@ -67,7 +67,8 @@ def automatic_fraction(run: Run, context: int, pool_cap: int | None) -> float | 
         return None
     split, release = run.request.options.parallel, run.request.release
     schedule = run.schedule if release in history.RESERVES_AFTER_BACKEND_CHOICE else run.asked_schedule
-    reserve = 512 + 1.5 * max(schedule.chunk or _UNCHUNKED_TOKENS, 2048) + 128 * split.tensor * split.pipeline
+    tokens = schedule.chunk or run.prefill_cap or _UNCHUNKED_TOKENS
+    reserve = 512 + 1.5 * max(tokens, 2048) + 128 * split.tensor * split.pipeline
     if schedule.decode_graphs or release in history.RESERVES_FOR_UNUSED_GRAPHS:
         reserve += 2 * schedule.batch
     if run.replicas > 1:

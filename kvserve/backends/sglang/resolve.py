@@ -32,6 +32,8 @@ class Run(Resolved):
     asked_schedule: Schedule
     """Before the attention backend has turned any graphs off."""
     schedule: Schedule
+    prefill_cap: int | None
+    """The tokens of one batch, where chunked prefill is off."""
     running_cap: int | None
     replicas: int
     """Groups of GPUs that each keep the cache of their own requests."""
@@ -84,6 +86,7 @@ def resolve(request: Request, k: str, v: str) -> Run:
         sampler=passed.value("--sampling-backend") or "flashinfer",
         asked_schedule=schedule,
         schedule=with_kernels(request, schedule, kernels),
+        prefill_cap=count(passed, "--max-prefill-tokens"),
         running_cap=cap,
         replicas=replicas,
         local_workers=workers,
