@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from kvserve.backends import get_backend
-from kvserve.backends.llamacpp import build, helptext, library
+from kvserve.backends.llamacpp import build, helptext
 from kvserve.core.releases import release
 from kvserve.profile.loading import load_profile
 from tests import support
@@ -90,7 +90,7 @@ def test_a_program_that_is_no_llama_server_has_an_unknown_release(tmp_path):
 )
 def test_the_cuda_library_tells_which_pairs_it_keeps(content, expected, tmp_path):
     (tmp_path / "libggml-cuda.so").write_bytes(content)
-    assert library.read_traits(library.libraries_in([tmp_path])) == expected
+    assert build.read_traits(build.libraries_in([tmp_path])) == expected
 
 
 @pytest.mark.slow

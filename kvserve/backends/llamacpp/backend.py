@@ -9,7 +9,7 @@ from kvserve.backends.contract.arguments import Passed, PassedFlag
 from kvserve.backends.contract.backend import Backend, device_environment
 from kvserve.backends.contract.effects import Effect, Kind
 from kvserve.backends.contract.records import Decision, Engine, Request
-from kvserve.backends.contract.table import write_flags
+from kvserve.backends.contract.table import Flag, write_flags
 from kvserve.backends.llamacpp import build, flags, history, kernels, layout, memory, refusals, review, rules
 from kvserve.backends.llamacpp.resolve import LATER_FLAGS, Runtime, Server, has_flag, resolve_server
 from kvserve.core.findings import Finding, rules_in
@@ -67,6 +67,13 @@ class LlamaEngine(Backend[R]):
     def memory(self, resolved: R, settings: Settings) -> Memory:
         return memory.predict(resolved, settings)
 
+    def _launch(self, decision: Decision[R], rows: Iterable[Flag], key_variable: str, *unset: str) -> Launch:
+        request, key, env = decision.request, decision.options.server.api_key_env, decision.options.env
+        secrets = {key_variable: key} if key else {}
+        withheld = tuple(sorted({*decision.resolved.inherited, *unset} - secrets.keys() - env.keys()))
+        argv = (*request.engine.command, *write_flags(rows, decision), *decision.options.args)
+        return Launch(argv, env=device_environment(request) | env, unset_env=withheld, env_from=secrets)
+
 
 class LlamaCpp(LlamaEngine[Server]):
     name = "llamacpp"
@@ -93,22 +100,16 @@ class LlamaCpp(LlamaEngine[Server]):
         return (*review.review_engine(decision, self.name), *review.review_server(decision))
 
     def launch(self, decision: Decision[Server]) -> Launch:
-        request, server, key = decision.request, decision.resolved, decision.options.server.api_key_env
-        has_config = server.build.user_config and server.release in history.CONFIG_FILES
-        no_config = {"XDG_CONFIG_HOME": os.devnull} if has_config else {}
-        secrets = {"LLAMA_API_KEY": key} if key else {}
         # Whether the build has a flag outranks the release that it is taken for.
         rows = [
             replace(row, releases=ALL_RELEASES) if row.name in LATER_FLAGS else row
             for row in self.table
-            if has_flag(request, row.name)
+            if has_flag(decision.request, row.name)
         ]
-        return Launch(
-            argv=(*request.engine.command, *write_flags(rows, decision), *decision.options.args),
-            env=device_environment(request) | no_config | decision.options.env,
-            unset_env=tuple(name for name in server.inherited if name not in secrets),
-            env_from=secrets,
-        )
+        launch = self._launch(decision, rows, "LLAMA_API_KEY")
+        has_config = decision.resolved.build.user_config and decision.resolved.release in history.CONFIG_FILES
+        env = device_environment(decision.request) | {"XDG_CONFIG_HOME": os.devnull} | decision.options.env
+        return replace(launch, env=env) if has_config else launch
 
 
 BACKEND = LlamaCpp()

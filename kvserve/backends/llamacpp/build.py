@@ -1,17 +1,18 @@
 """Find llama-server, and learn what the build can do."""
 
+import mmap
 import os
 import re
 import shutil
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kvserve.backends.contract.arguments import Catalogue, Grammar, known_flag
 from kvserve.backends.contract.records import Engine
-from kvserve.backends.llamacpp import helptext, library
+from kvserve.backends.llamacpp import helptext
 from kvserve.backends.shared.python_engine import find_program
 from kvserve.core.releases import Release, release
 from kvserve.core.storage import fingerprint, recall, remember
@@ -23,6 +24,9 @@ _ASK_SECONDS = 30
 # Which devices a build sees depends on these too. A driver that is loaded anew makes new device files.
 _DEVICE_FILES = (Path("/dev/nvidiactl"), Path("/dev/kfd"), Path("/dev/dri"))
 _DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "LD_LIBRARY_PATH")
+_ACCELERATORS = {"cuda": "cuda", "hip": "rocm", "metal": "metal", "vulkan": "vulkan", "sycl": "sycl"}
+_PAIR = rb"(?:b?f16|f32|f8_e4m3|q[458]_[01])-(?:b?f16|f32|f8_e4m3|q[458]_[01])"
+_NEAR = 2**16
 _USUAL_NATIVE_PAIRS = tuple(f"{kind}-{kind}" for kind in ("f16", "q8_0", "q4_0", "bf16", "f8_e4m3"))
 
 
@@ -50,9 +54,8 @@ def find_server(command: Sequence[str], catalogue: Catalogue) -> Engine | None:
         return None
     words, real = (program, *command[1:]), Path(program).resolve()
     prefix = real.parent.parent
-    libraries = library.libraries_in([real.parent]) or library.libraries_in(
-        [prefix / "lib", prefix / "lib64", prefix / "lib/ggml"]
-    )
+    elsewhere = [prefix / "lib", prefix / "lib64", prefix / "lib/ggml"]
+    libraries = libraries_in([real.parent]) or libraries_in(elsewhere)
     # Behind a wrapper, the files nearby may be another build's.
     own_files = libraries if _is_binary(real) and len(words) == 1 else None
     key = " ".join([*words, *(os.environ.get(name, "-") for name in _DEVICE_VARIABLES)])
@@ -109,7 +112,7 @@ def _examine(
     packaged = None
     if libraries is not None:
         program = Path(command[0]).resolve()
-        traits |= library.read_traits(libraries, program)
+        traits |= read_traits(libraries, program)
         packaged = _packaged_release(program)
     return {
         "release": packaged or str(helptext.release_of(flags, _ask(command, "--version"), catalogue)),
@@ -144,3 +147,68 @@ def _packaged_release(program: Path) -> str | None:
     names.append(f"{prefix.parent.name}-{prefix.name}-")
     found = (re.match(r"llama\.cpp-(\d{4,5}|\d+\.\d+\.\d+)[-_]", name) for name in names)
     return next((match[1] for match in found if match), None)
+
+
+def libraries_in(folders: Iterable[Path]) -> list[Path]:
+    """llama.cpp's libraries, each once, whatever links lead to it."""
+    found = (
+        path.resolve()
+        for folder in folders
+        for pattern in ("libggml*", "libllama.*")
+        for path in sorted(folder.glob(pattern))
+        if path.suffix != ".a"
+    )
+    return list(dict.fromkeys(found))
+
+
+def accelerator_of(libraries: Sequence[Path]) -> str | None:
+    """The GPU library that is among them. None where the devices were not split into libraries."""
+    present = (kind for name, kind in _ACCELERATORS.items() if _named(libraries, f"libggml-{name}"))
+    return next(present, "cpu" if _named(libraries, "libggml-cpu") else None)
+
+
+def read_traits(libraries: Sequence[Path], program: Path | None = None) -> dict[str, Any]:
+    """What only the libraries' bytes tell. A static build holds everything in the program."""
+    cuda = _named(libraries, "libggml-cuda") or _named(libraries, "libggml.") or program
+    core = _named(libraries, "libllama.") or program
+    traits: dict[str, Any] = {}
+    with _mapped(cuda) as content:
+        if content.find(b"ggml_cuda_init") >= 0:
+            traits |= _cuda_traits(content)
+    with _mapped(core) as content:
+        # Without this old name, the file is not the one that holds the list of architectures.
+        if content.find(b"gptneox\0") >= 0:
+            absent = (name for name in ARCHITECTURES if content.find(f"{name}\0".encode()) < 0)
+            traits["absent_architectures"] = sorted(absent)
+    return traits
+
+
+def _cuda_traits(content: "mmap.mmap | bytes") -> dict[str, Any]:
+    traits: dict[str, Any] = {}
+    if (at := content.find(b"FA_QUANTS\0")) >= 0:
+        listed = re.search(rb"(?:%s,)+%s\0" % (_PAIR, _PAIR), content[max(0, at - _NEAR) : at + _NEAR])
+        traits["cuda_pairs"] = "any"
+        traits["native_pairs"] = listed[0][:-1].decode().split(",") if listed else None
+    else:
+        traits["cuda_pairs"] = "all-quants" if content.find(b"FA_ALL_QUANTS\0") >= 0 else "equal"
+    at = content.find(b"libcudart.so.")
+    if at >= 0 and (runtime := re.match(rb"libcudart\.so\.(\d+)", content[at : at + 20])):
+        traits["cuda_major"] = int(runtime[1])
+    return traits
+
+
+def _named(libraries: Sequence[Path], start: str) -> Path | None:
+    return next((path for path in libraries if path.name.startswith(start)), None)
+
+
+@contextmanager
+def _mapped(path: Path | None) -> Iterator["mmap.mmap | bytes"]:
+    """A CUDA library can be a gigabyte. One that cannot be read tells nothing."""
+    try:
+        with (path or Path()).open("rb") as file:
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except (OSError, ValueError):
+        yield b""
+        return
+    with content:
+        yield content

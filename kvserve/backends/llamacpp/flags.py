@@ -1,15 +1,17 @@
 """Profile keys as flags of llama-server."""
 
 import re
+from collections.abc import Callable
 
 from kvserve.backends.contract.arguments import Passed, PassedFlag
 from kvserve.backends.contract.records import Decision, Request
-from kvserve.backends.contract.table import Flag, as_float, as_int, as_switch, as_text, explicit
+from kvserve.backends.contract.table import Flag, Written, as_float, as_int, as_switch, as_text, explicit
 from kvserve.backends.llamacpp import history
 from kvserve.backends.llamacpp.layout import BLOCK_BYTES, ggml_name
 from kvserve.backends.llamacpp.resolve import EVERY_LAYER, Server
 from kvserve.core.names import parse_precision
 from kvserve.core.units import MIB, ceil_div
+from kvserve.profile.schema import RopeScaling
 
 _SIZELESS_OVERRIDE = re.compile(r"[\w-]+\.context_length=int:\d|tokenizer\.[\w.]+=(int|float|bool|str):")
 _TYPES = tuple(map(ggml_name, BLOCK_BYTES))
@@ -103,6 +105,14 @@ def _write_trained_length(decision: Decision[Server]) -> str | None:
 def _write_repo(decision: Decision) -> str | None:
     source = decision.request.source
     return None if source.is_local else source.repo if source.file_to_name else source.text
+
+
+def if_scaled(write: Callable[[RopeScaling], Written]) -> Callable[[Decision], Written]:
+    return lambda decision: write(scaling) if (scaling := decision.options.model.rope_scaling) else None
+
+
+def unscaled_context(decision: Decision) -> int | None:
+    return decision.request.unscaled_context if decision.options.model.rope_scaling else None
 
 
 def _write_unified(decision: Decision[Server]) -> bool:
@@ -216,24 +226,9 @@ TABLE = (
         lambda flag: as_int(flag) if as_int(flag) >= 0 else None,
     ),
     Flag("--ubatch-size", "chunked_prefill", lambda d: explicit(d.options.chunked_prefill), as_int),
-    Flag(
-        "--rope-scaling",
-        "model.rope_scaling.type",
-        lambda d: scaling.type if (scaling := d.options.model.rope_scaling) else None,
-        as_text,
-    ),
-    Flag(
-        "--rope-scale",
-        "model.rope_scaling.factor",
-        lambda d: scaling.factor if (scaling := d.options.model.rope_scaling) else None,
-        as_float,
-    ),
-    Flag(
-        "--yarn-orig-ctx",
-        "model.rope_scaling.original_context",
-        lambda d: d.request.unscaled_context if d.options.model.rope_scaling else None,
-        as_int,
-    ),
+    Flag("--rope-scaling", "model.rope_scaling.type", if_scaled(lambda scaling: scaling.type), as_text),
+    Flag("--rope-scale", "model.rope_scaling.factor", if_scaled(lambda scaling: scaling.factor), as_float),
+    Flag("--yarn-orig-ctx", "model.rope_scaling.original_context", unscaled_context, as_int),
     Flag(
         "--batch-size",
         None,

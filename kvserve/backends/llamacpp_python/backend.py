@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import ClassVar
 
 from kvserve.backends.contract.arguments import Passed
-from kvserve.backends.contract.backend import device_environment
 from kvserve.backends.contract.records import Decision, Engine, Request
 from kvserve.backends.llamacpp import layout, review, rules
 from kvserve.backends.llamacpp.backend import LlamaEngine
@@ -75,22 +74,12 @@ class LlamaCppPython(LlamaEngine[PythonServer]):
                 fix="Use `up`, or download the files and name the first as model.gguf.",
             )
         if not request.passed.last("--logits_all", "--draft_model"):
-            yield rules.NO_LOGPROBS.found(
-                "Requests for logprobs fail, since the logits of the context are not kept.",
-                fix="If clients need them, add --logits_all true to args.",
-            )
+            message = "Requests for logprobs fail, since the logits of the context are not kept."
+            yield rules.NO_LOGPROBS.found(message, fix="If clients need them, add --logits_all true to args.")
         yield from self._review_outside_settings(decision.resolved)
 
     def launch(self, decision: Decision[PythonServer]) -> Launch:
-        request, key = decision.request, decision.options.server.api_key_env
-        secrets = {"API_KEY": key} if key else {}
-        unset = {*decision.resolved.inherited, *flags.BEAT_THE_FLAGS} - secrets.keys()
-        return Launch(
-            argv=(*request.engine.command, *self._flags(decision)),
-            env=device_environment(request) | decision.options.env,
-            unset_env=tuple(sorted(unset - decision.options.env.keys())),
-            env_from=secrets,
-        )
+        return self._launch(decision, self.table, "API_KEY", *flags.BEAT_THE_FLAGS)
 
     def _review_outside_settings(self, server: PythonServer) -> Iterator[Finding]:
         request, section = server.request, f"backends.{self.name}"

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from kvserve.backends.contract.records import Engine
-from kvserve.backends.llamacpp import build, library
+from kvserve.backends.llamacpp import build
 from kvserve.backends.llamacpp_python.history import NEWEST
 from kvserve.backends.shared import python_engine
 from kvserve.core.storage import fingerprint, recall, remember
@@ -23,11 +23,11 @@ def find_server(command: Sequence[str]) -> Engine | None:
     is_bare_python = python_engine.is_python(program) and len(words) == 1
     if package is None:
         return None if is_bare_python else Engine(NEWEST, words, is_installed=True, release_is_known=False)
-    libraries = library.libraries_in([package.folder / "llama_cpp/lib"])
+    libraries = build.libraries_in([package.folder / "llama_cpp/lib"])
     key, stamp = str(package.folder), fingerprint(libraries) + " ".join(ARCHITECTURES)
     traits = recall("llama-cpp-python", key, stamp)
     if traits is None:
-        traits = library.read_traits(libraries)
+        traits = build.read_traits(libraries)
         remember("llama-cpp-python", key, traits, stamp)
     words += MODULE if is_bare_python else ()
-    return build.installed(package.release, words, accelerator=library.accelerator_of(libraries), **traits)
+    return build.installed(package.release, words, accelerator=build.accelerator_of(libraries), **traits)

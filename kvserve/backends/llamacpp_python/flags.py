@@ -3,7 +3,7 @@
 from kvserve.backends.contract.arguments import Passed, PassedFlag
 from kvserve.backends.contract.records import Decision
 from kvserve.backends.contract.table import Flag, as_float, as_int, as_text, explicit
-from kvserve.backends.llamacpp.flags import read_gpu_layers
+from kvserve.backends.llamacpp.flags import if_scaled, read_gpu_layers, unscaled_context
 from kvserve.core.units import GIB, size_literal
 from kvserve.model.files import DEFAULT_QUANT
 
@@ -101,21 +101,21 @@ TABLE = (
     Flag(
         "--rope_scaling_type",
         "model.rope_scaling.type",
-        lambda d: _ROPE_TYPE_IDS[scaling.type] if (scaling := d.options.model.rope_scaling) else None,
+        if_scaled(lambda scaling: _ROPE_TYPE_IDS[scaling.type]),
         _read_rope_type,
         "1 is linear, 2 is YaRN.",
     ),
     Flag(
         "--rope_freq_scale",
         "model.rope_scaling.factor",
-        lambda d: 1 / scaling.factor if (scaling := d.options.model.rope_scaling) else None,
+        if_scaled(lambda scaling: 1 / scaling.factor),
         _read_rope_factor,
         "1 / factor.",
     ),
     Flag(
         "--yarn_orig_ctx",
         "model.rope_scaling.original_context",
-        lambda d: d.request.unscaled_context if d.options.model.rope_scaling else None,
+        unscaled_context,
         lambda flag: as_int(flag) or None,
     ),
     Flag(
