@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from kvserve.backends.contract.commandline import CommandLine, command_line
-from kvserve.backends.shared.python_engine import is_python
 from kvserve.core.engines import BACKENDS
+from kvserve.core.pythons import is_python
 from kvserve.core.releases import Release, release
 from kvserve.importing.records import Place, Server
 from kvserve.importing.variables import shown

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from kvserve.backends.shared.python_engine import is_python
+from kvserve.core.pythons import is_python
 from kvserve.importing import docker, engines
 from kvserve.importing.lexer import POSIX, Command, Dialect, Lexer, ShellError, split_words
 from kvserve.importing.records import Note, Place, Reading, Server, info, warning

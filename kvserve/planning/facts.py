@@ -13,8 +13,8 @@ from kvserve.backends.contract.arguments import Passed
 from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Engine
 from kvserve.backends.shared.loading import loading_of
-from kvserve.backends.shared.python_engine import is_python
 from kvserve.core.errors import UsageError
+from kvserve.core.pythons import is_python
 from kvserve.core.releases import Release, release
 from kvserve.core.storage import cache_dir
 from kvserve.hardware.machine import Machine

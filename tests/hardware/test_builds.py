@@ -6,7 +6,8 @@ import pytest
 
 from kvserve.backends import get_backend
 from kvserve.backends.contract.monitor import new_monitor
-from kvserve.backends.shared import cuda_tools, python_engine
+from kvserve.backends.shared import cuda_tools
+from kvserve.core import pythons
 from kvserve.hardware.catalogue import named_machine
 from kvserve.profile.loading import load_profile
 from tests.support import LLAMA_8B, codes, planned
@@ -24,7 +25,7 @@ def installed(tmp_path, monkeypatch):
     for name in ("CUDA_HOME", "CUDA_PATH", cuda_tools.SAMPLER_SWITCH, cuda_tools.COMPATIBILITY_SWITCH):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(cuda_tools, "_DEFAULT_TOOLKIT", tmp_path / "default")
-    monkeypatch.setattr(python_engine, "folders_of", lambda program: [tmp_path / "lib"])
+    monkeypatch.setattr(pythons, "folders_of", lambda program: [tmp_path / "lib"])
 
     def plan(name, files=(), changes=None, env=None, gpu="rtx4090", cuda="13.0"):
         backend, version = name.split()

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from kvserve.backends import get_backend
-from kvserve.backends.shared import python_engine
+from kvserve.core import pythons
 from kvserve.planning.planner import make_plan
 from tests.support import codes, planned
 
@@ -22,7 +22,7 @@ def test_its_torch_tells_what_hardware_it_can_use(tmp_path, monkeypatch, version
     (tmp_path / "torch").mkdir()
     lines = f"__version__ = {version!r}\ncuda: Optional[str] = {cuda!r}\nhip: Optional[str] = {hip!r}\n"
     (tmp_path / "torch/version.py").write_text(lines)
-    monkeypatch.setattr(python_engine, "folders_of", lambda _: [tmp_path / "absent", tmp_path])
+    monkeypatch.setattr(pythons, "folders_of", lambda _: [tmp_path / "absent", tmp_path])
     backend, assumed = get_backend("sglang"), planned("sglang", gpu="h100")
     engine = backend.find(assumed.decision.options)
     assert engine.accelerator == accelerator

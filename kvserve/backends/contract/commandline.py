@@ -108,9 +108,9 @@ class CommandLine:
         spelt = next((name for name in (f"--{key}", f"-{key}") if name in self.grammar), None)
         return spelt or self.grammar.full_name(f"--{key}") or f"--{key}"
 
-    def setting_words(self, key: str, value: object) -> list[str]:
+    def setting_words(self, key: str, value: str) -> list[str]:
         """A config file's or variable's setting, as a flag."""
-        name, value = self.flag_for(key), str(value)
+        name = self.flag_for(key)
         known = self.grammar.by_name.get(name)
         is_switch = known.arity == "0" if known else value.lower() in ("true", "false")
         if is_switch and (is_on := truth(value)) is not None:

@@ -12,6 +12,7 @@ from kvserve.core.memory import Memory
 from kvserve.core.releases import Release
 from kvserve.core.settings import Settings
 from kvserve.hardware.machine import Gpu, Machine
+from kvserve.hardware.vendor import Accelerator
 from kvserve.model.description import Model
 from kvserve.model.source import Source
 from kvserve.profile.schema import Options
@@ -26,8 +27,8 @@ class Engine:
     is_installed: bool = False
     release_is_known: bool = True
     """False where the program was found, but nothing tells its release."""
-    accelerator: str | None = None
-    """cuda, rocm, vulkan, metal or cpu. None is unknown."""
+    accelerator: Accelerator | None = None
+    """None is unknown."""
     cuda: tuple[int, int] | None = None
     """The CUDA release that it was built for."""
     grammar: Grammar | None = None

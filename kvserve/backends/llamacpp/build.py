@@ -13,9 +13,10 @@ from typing import Any
 from kvserve.backends.contract.arguments import Catalogue, Grammar, known_flag
 from kvserve.backends.contract.records import Engine
 from kvserve.backends.llamacpp import helptext
-from kvserve.backends.shared.python_engine import find_program
+from kvserve.core.pythons import find_program
 from kvserve.core.releases import Release, release
 from kvserve.core.storage import fingerprint, recall, remember
+from kvserve.hardware.vendor import Accelerator
 from kvserve.model.gguf import ARCHITECTURES
 
 SYSTEM_CONFIG = Path("/etc/llama.cpp/config.ini")
@@ -24,7 +25,13 @@ _ASK_SECONDS = 30
 # Which devices a build sees depends on these too. A driver that is loaded anew makes new device files.
 _DEVICE_FILES = (Path("/dev/nvidiactl"), Path("/dev/kfd"), Path("/dev/dri"))
 _DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "LD_LIBRARY_PATH")
-_ACCELERATORS = {"cuda": "cuda", "hip": "rocm", "metal": "metal", "vulkan": "vulkan", "sycl": "sycl"}
+_ACCELERATORS = {
+    "cuda": Accelerator.CUDA,
+    "hip": Accelerator.ROCM,
+    "metal": Accelerator.METAL,
+    "vulkan": Accelerator.VULKAN,
+    "sycl": Accelerator.SYCL,
+}
 _PAIR = rb"(?:b?f16|f32|f8_e4m3|q[458]_[01])-(?:b?f16|f32|f8_e4m3|q[458]_[01])"
 _NEAR = 2**16
 _USUAL_NATIVE_PAIRS = tuple(f"{kind}-{kind}" for kind in ("f16", "q8_0", "q4_0", "bf16", "f8_e4m3"))
@@ -70,7 +77,7 @@ def find_server(command: Sequence[str], catalogue: Catalogue) -> Engine | None:
     return installed(
         release(build["release"]),
         words,
-        accelerator=build["accelerator"],
+        accelerator=build["accelerator"] and Accelerator(build["accelerator"]),
         grammar=Grammar(tuple(map(known_flag, build["flags"])), is_argparse=False),
         user_config=_config_keys(user_config()),
         system_config=_config_keys(SYSTEM_CONFIG),
@@ -161,10 +168,10 @@ def libraries_in(folders: Iterable[Path]) -> list[Path]:
     return list(dict.fromkeys(found))
 
 
-def accelerator_of(libraries: Sequence[Path]) -> str | None:
+def accelerator_of(libraries: Sequence[Path]) -> Accelerator | None:
     """The GPU library that is among them. None where the devices were not split into libraries."""
     present = (kind for name, kind in _ACCELERATORS.items() if _named(libraries, f"libggml-{name}"))
-    return next(present, "cpu" if _named(libraries, "libggml-cpu") else None)
+    return next(present, Accelerator.CPU if _named(libraries, "libggml-cpu") else None)
 
 
 def read_traits(libraries: Sequence[Path], program: Path | None = None) -> dict[str, Any]:

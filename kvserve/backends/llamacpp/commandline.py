@@ -59,7 +59,7 @@ class LlamaCppCommandLine(CommandLine):
         stem = variable.removeprefix(_PREFIX)
         return None if stem == variable else _IRREGULAR.get(stem, stem.lower().replace("_", "-"))
 
-    def setting_words(self, key: str, value: object) -> list[str]:
+    def setting_words(self, key: str, value: str) -> list[str]:
         words = super().setting_words(self._key_of(key) or key, value)
         if words[:1] in (["--flash-attn"], ["-fa"]) and (is_on := truth(words[-1])) is not None:
             return [words[0], "on" if is_on else "off"]

@@ -4,15 +4,16 @@ import re
 
 from kvserve.backends.contract.arguments import Catalogue, KnownFlag
 from kvserve.core.releases import Release, release
+from kvserve.hardware.vendor import Accelerator
 
 _OPTION = re.compile(r"(?m)^((?:-[\w.-]+, *)*--?[A-Za-z][\w.-]*)(?: (\S+(?: \S+)*))?")
 _DEVICES = {
-    "CUDA": "cuda",
-    "ROCm": "rocm",
-    "MTL": "metal",
-    "Metal": "metal",
-    "Vulkan": "vulkan",
-    "SYCL": "sycl",
+    "CUDA": Accelerator.CUDA,
+    "ROCm": Accelerator.ROCM,
+    "MTL": Accelerator.METAL,
+    "Metal": Accelerator.METAL,
+    "Vulkan": Accelerator.VULKAN,
+    "SYCL": Accelerator.SYCL,
 }
 _HOST_DEVICES = ("BLAS", "CPU", "Accelerate")
 
@@ -32,12 +33,12 @@ def cache_types_in(help_text: str) -> tuple[str, ...]:
     return tuple(re.findall(r"\w+", listed[1])) if listed else ()
 
 
-def accelerator_in(device_list: str) -> str | None:
+def accelerator_in(device_list: str) -> Accelerator | None:
     if "Available devices:" not in device_list:
         return None
     names = re.findall(r"(?m)^ +([A-Za-z]+)\d*: .*MiB free\)", device_list)
     gpus = [name for name in names if name not in _HOST_DEVICES]
-    return next((kind for name, kind in _DEVICES.items() if name in gpus), None if gpus else "cpu")
+    return next((kind for name, kind in _DEVICES.items() if name in gpus), None if gpus else Accelerator.CPU)
 
 
 def release_of(flags: tuple[KnownFlag, ...], version_text: str, catalogue: Catalogue) -> Release:

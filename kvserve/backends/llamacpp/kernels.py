@@ -5,6 +5,7 @@ from typing import NamedTuple
 from kvserve.backends.llamacpp import history
 from kvserve.backends.llamacpp.layout import BLOCK, ggml_name, is_quantized
 from kvserve.backends.llamacpp.resolve import Runtime
+from kvserve.hardware.vendor import Accelerator
 from kvserve.model.description import Attention
 from kvserve.model.quirks import Quirk
 
@@ -31,13 +32,15 @@ def flash_attention(runtime: Runtime) -> bool | None:
     gap = kernel_gap(runtime)
     if (gap and gap.is_certain) or odd_head(runtime):
         return False
-    is_sure = not runtime.gpus or (runtime.accelerator == "cuda" and bool(model.layers) and not gap)
+    is_sure = not runtime.gpus or (runtime.accelerator == Accelerator.CUDA and bool(model.layers) and not gap)
     return True if is_sure else None if runtime.chooses_attention else False
 
 
 def keeps_mixed_pair(runtime: Runtime) -> bool:
     needs_equal = (
-        runtime.accelerator == "cuda" and not runtime.model.is_mla and _cuda_pairs(runtime) == "equal"
+        runtime.accelerator == Accelerator.CUDA
+        and not runtime.model.is_mla
+        and _cuda_pairs(runtime) == "equal"
     )
     return not (needs_equal and flash_attention(runtime))
 
@@ -66,7 +69,7 @@ def kernel_gap(runtime: Runtime) -> Gap | None:
         return None
     model, k = runtime.model, runtime.k
     v = k if model.is_mla and runtime.release in history.MLA_STORES_ONLY_KEYS else runtime.v
-    if runtime.accelerator != "cuda":
+    if runtime.accelerator != Accelerator.CUDA:
         return None if k == v and k in _ALWAYS_COMPILED else Gap(_pair(k, v), is_certain=False)
     gaps = [_type_gap(runtime, k, v), *(_head_gap(runtime, each) for each in model.attentions)]
     return max(filter(None, gaps), key=lambda gap: gap.is_certain, default=None)
@@ -74,7 +77,7 @@ def kernel_gap(runtime: Runtime) -> Gap | None:
 
 def is_converted(runtime: Runtime) -> bool:
     """It stays on the GPU, but decoding has to convert it to f16."""
-    if runtime.accelerator != "cuda" or _cuda_pairs(runtime) != "any" or runtime.model.is_mla:
+    if runtime.accelerator != Accelerator.CUDA or _cuda_pairs(runtime) != "any" or runtime.model.is_mla:
         return False
     pair, native = ggml_name(f"{runtime.k}-{runtime.v}").replace("f32", "f16"), runtime.build.native_pairs
     return native is not None and pair != "f16-f16" and pair not in native

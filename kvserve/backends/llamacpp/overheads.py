@@ -11,6 +11,7 @@ from kvserve.core.memory import Span
 from kvserve.core.settings import Settings
 from kvserve.core.units import MIB
 from kvserve.hardware.machine import Gpu
+from kvserve.hardware.vendor import Accelerator
 from kvserve.model.description import Model
 
 # The CUDA context and libraries, by compute capability. It grows with the number of multiprocessors.
@@ -45,7 +46,7 @@ def sizes_of(model: Model) -> tuple[Sizes, Sizes, Sizes]:
 
 
 def driver(runtime: Runtime, gpu: Gpu) -> Span:
-    if runtime.accelerator != "cuda":
+    if runtime.accelerator != Accelerator.CUDA:
         return _OTHER_PROCESS * MIB
     return _CUDA_PROCESS.get(gpu.capability or (0, 0), _OTHER_CUDA_PROCESS) * MIB
 

@@ -12,6 +12,8 @@ from kvserve.backends.llamacpp.build import Build
 from kvserve.core.releases import Release
 from kvserve.core.units import GIB
 from kvserve.hardware.machine import Gpu
+from kvserve.hardware.vendor import Accelerator
+from kvserve.hardware.vendors import vendor_of
 from kvserve.model.description import Model
 from kvserve.model.families import gguf_architecture
 
@@ -76,11 +78,10 @@ class Runtime(Resolved):
         return engine if isinstance(engine, Build) else Build(engine.release, engine.command)
 
     @property
-    def accelerator(self) -> str:
+    def accelerator(self) -> Accelerator:
         if not self.gpus:
-            return "cpu"
-        usual = {"nvidia": "cuda", "amd": "rocm", "apple": "metal"}
-        return self.request.engine.accelerator or usual.get(self.gpus[0].vendor, "unknown")
+            return Accelerator.CPU
+        return self.request.engine.accelerator or vendor_of(self.gpus[0]).accelerators[0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -204,7 +205,7 @@ def gpu_layers(request: Request, flag: str) -> int:
 
 def gpus_with_layers(request: Request, layers: int, only: Iterable[int]) -> tuple[Gpu, ...]:
     """`only` holds positions among the request's GPUs."""
-    if not layers or request.engine.accelerator == "cpu":
+    if not layers or request.engine.accelerator == Accelerator.CPU:
         return ()
     return tuple(request.gpus[at] for at in only if 0 <= at < len(request.gpus)) or request.gpus
 

@@ -8,6 +8,7 @@ from kvserve.backends.llamacpp.resolve import LATER_FLAGS, Runtime, Server, has_
 from kvserve.core.findings import Changes, Finding, Severity
 from kvserve.core.settings import Settings
 from kvserve.core.units import format_size
+from kvserve.hardware.vendor import Accelerator
 from kvserve.model.quirks import Quirk
 
 _SLOT_KEYS = ("concurrency", "max_requests")
@@ -104,7 +105,7 @@ def _why_unfused(runtime: Runtime, settings: Settings, gap: kernels.Gap | None) 
 def _review_build(runtime: Runtime) -> Iterator[Finding]:
     request, model = runtime.request, runtime.model
     if (
-        runtime.accelerator == "vulkan"
+        runtime.accelerator == Accelerator.VULKAN
         and len(request.gpus) < len(request.machine.gpus)
         and not runtime.names_devices
     ):

@@ -8,6 +8,7 @@ from kvserve.backends.contract.records import Engine
 from kvserve.backends.llamacpp import build
 from kvserve.backends.llamacpp_python.history import NEWEST
 from kvserve.backends.shared import python_engine
+from kvserve.core import pythons
 from kvserve.core.storage import fingerprint, recall, remember
 from kvserve.model.gguf import ARCHITECTURES
 
@@ -19,8 +20,8 @@ def find_server(command: Sequence[str]) -> Engine | None:
     if program is None:
         return None
     words = (program, *command[1:])
-    package = python_engine.find_package("llama_cpp_python", python_engine.folders_of(program))
-    is_bare_python = python_engine.is_python(program) and len(words) == 1
+    package = python_engine.find_package("llama_cpp_python", pythons.folders_of(program))
+    is_bare_python = pythons.is_python(program) and len(words) == 1
     if package is None:
         return None if is_bare_python else Engine(NEWEST, words, is_installed=True, release_is_known=False)
     libraries = build.libraries_in([package.folder / "llama_cpp/lib"])

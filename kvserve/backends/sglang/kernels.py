@@ -8,6 +8,8 @@ from kvserve.backends.contract.records import Request
 from kvserve.backends.contract.table import explicit
 from kvserve.backends.sglang import history
 from kvserve.core.releases import ALL_RELEASES, Change, Releases
+from kvserve.hardware.amd import AMD
+from kvserve.hardware.vendors import vendor_of
 from kvserve.model.description import Model
 from kvserve.model.quirks import Quirk
 
@@ -142,7 +144,7 @@ _PAGES = {
 
 
 def is_on_amd(request: Request) -> bool:
-    return bool(request.gpus) and request.gpus[0].vendor == "amd"
+    return bool(request.gpus) and vendor_of(request.gpus[0]) is AMD
 
 
 def major(request: Request) -> int | None:

@@ -10,6 +10,7 @@ from kvserve.backends.sglang.layout import Layout, Pool, layout_of, stages, with
 from kvserve.backends.sglang.resolve import Run
 from kvserve.core.memory import Memory, Place, Role, Span
 from kvserve.core.units import round_up
+from kvserve.hardware.vendors import vendor_of
 
 _AITER_FACTOR = 0.85
 
@@ -115,7 +116,7 @@ def _totals(request: Request) -> tuple[int | None, int | None]:
     """Every rank takes the figures of the one that has least."""
     if not request.gpus:
         return request.machine.ram_bytes, request.machine.free_ram_bytes
-    if any(gpu.total_bytes is None or gpu.vendor == "apple" for gpu in request.gpus):
+    if any(gpu.total_bytes is None or not vendor_of(gpu).runs_checkpoints for gpu in request.gpus):
         return None, None
     totals = [gpu.total_bytes or 0 for gpu in request.gpus]
     frees = [gpu.free_bytes for gpu in request.gpus if gpu.free_bytes is not None]

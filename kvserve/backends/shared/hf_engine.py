@@ -9,6 +9,7 @@ from kvserve.backends.contract.arguments import PassedFlag
 from kvserve.backends.contract.records import Decision, Engine
 from kvserve.backends.shared import python_engine
 from kvserve.backends.shared.cuda_tools import find_tools
+from kvserve.core import pythons
 from kvserve.core.releases import Release
 from kvserve.profile.schema import Options
 
@@ -19,13 +20,13 @@ _ROPE_CONSTANTS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrop
 def find_engine(options: Options, distribution: str, module: Sequence[str], newest: Release) -> Engine | None:
     """`module` follows a bare Python; `serve` follows the engine's own script."""
     command = options.command
-    program = shutil.which(command[0]) if command else python_engine.find_program(distribution)
+    program = shutil.which(command[0]) if command else pythons.find_program(distribution)
     if command and program is None:
         return None
-    folders = python_engine.folders_of(program or sys.executable)
+    folders = pythons.folders_of(program or sys.executable)
     package = python_engine.find_package(distribution, folders)
     words = (program or sys.executable, *command[1:])
-    if python_engine.is_python(words[0]) and len(words) == 1:
+    if pythons.is_python(words[0]) and len(words) == 1:
         if package is None:
             return None
         words += tuple(module)
