@@ -8,6 +8,7 @@ from kvserve.export import findings as export_findings
 from kvserve.planning import (
     builds,
     cache_types,
+    companions,
     context,
     devices,
     fit,
@@ -22,7 +23,17 @@ def rules_by_owner() -> dict[str, tuple[Rule, ...]]:
     """A rule that two engines share stands under the first."""
     owners = {
         "Every engine": rules_in(
-            general, cache_types, context, fit, offload, workers, builds, devices, cuda_tools, passed_args
+            general,
+            companions,
+            cache_types,
+            context,
+            fit,
+            offload,
+            workers,
+            builds,
+            devices,
+            cuda_tools,
+            passed_args,
         )
     }
     for backend in map(get_backend, BACKENDS):

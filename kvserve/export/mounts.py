@@ -30,6 +30,11 @@ def with_mounts(plan: Plan) -> tuple[Plan, tuple[Mount, ...]]:
     if plan.decision.request.source.is_local:
         path, mounts = _model_mounts(plan)
         plan = plan.with_weights_at(path)
+    # Under their own paths, so that a flag in args that names one stays right.
+    local = [known.source for known in plan.decision.request.companions.values() if known.source.is_local]
+    for source in local:
+        paths = source.files if source.is_gguf and source.files else (source.text,)
+        mounts += [Mount(path, path, is_file=source.is_gguf) for path in paths]
     request = plan.decision.request
     cache = request.options.kv_cache
     if (
@@ -53,7 +58,8 @@ def review_paths(plan: Plan) -> Iterator[Finding]:
             field="model.gguf",
             fix="Run `kvserve up` once and copy that file to the target, or name a GGUF as model.gguf.",
         )
-    for value in dict.fromkeys(_passed_values(plan)):
+    mounted = {known.source.text for known in plan.decision.request.companions.values()}
+    for value in dict.fromkeys(each for each in _passed_values(plan) if each not in mounted):
         # A bare word such as `auto` is a path only if a file has that name.
         looks_like_path = value.startswith(("./", "../", "~/")) or (value.startswith("/") and _exists(value))
         if (looks_like_path or os.path.isfile(value)) and not _is_whole_file(value):  # noqa: PTH113

@@ -55,10 +55,14 @@ class _ImageGatherer(Gatherer):
             else replace(engine, accelerator=Accelerator.CPU)
         )
 
-    def facts(self, backend: Backend, options: Options) -> Facts:
-        facts = replace(super().facts(backend, options), environment=images_of(backend).variables)
+    def facts(self, backend: Backend, profile: Profile) -> Facts:
+        facts = replace(super().facts(backend, profile), environment=images_of(backend).variables)
         is_unknown = self.machine is _UNKNOWN_MACHINE
-        return replace(facts, machine=_unknown_gpus(backend, options)) if is_unknown else facts
+        return (
+            replace(facts, machine=_unknown_gpus(backend, profile.options(backend.name)))
+            if is_unknown
+            else facts
+        )
 
 
 def plan_target(profile: Profile, gpu: str | None, engine_version: str | None, image: str | None) -> Target:

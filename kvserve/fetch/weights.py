@@ -17,7 +17,16 @@ _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "tokenize
 
 
 def fetch_weights(plan: Plan, report: Report) -> Plan:
-    """The plan, with a GGUF engine pointed at the local file."""
+    """The plan, with a GGUF engine pointed at the local files."""
+    for key, known in plan.decision.request.companions.items():
+        source = known.source
+        if source.files and not source.is_local and known.loading.takes_hub_files:
+            snapshot = _downloaded(known, report)
+            plan = plan.with_companion_at(key, str(snapshot / source.files[0])) if source.is_gguf else plan
+    return _fetch_model(plan, report)
+
+
+def _fetch_model(plan: Plan, report: Report) -> Plan:
     known, conversion = plan.facts.model, plan.facts.conversion
     source = known.source
     if conversion:

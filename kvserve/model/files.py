@@ -17,6 +17,7 @@ ReadJson = Callable[[str], dict[str, Any]]
 _SHARDS = (r"(?!consolidated|adapter)[^/]*\.safetensors", "model.safetensors.index.json")
 _CONSOLIDATED = (r"consolidated[^/]*\.safetensors", "consolidated.safetensors.index.json")
 _PICKLES = (r"pytorch_model[^/]*\.bin", "pytorch_model.bin.index.json")
+_ADAPTER = (r"adapter_model\.(safetensors|bin)", "")
 # The rules for GGUF files are those of llama.cpp 1.0, common/download.cpp.
 _NOT_A_MODEL = re.compile("mmproj|imatrix|mtp-|dflash-|eagle3-|dspark-")
 
@@ -24,7 +25,7 @@ _NOT_A_MODEL = re.compile("mmproj|imatrix|mtp-|dflash-|eagle3-|dspark-")
 def weight_files(names: Collection[str], read: ReadJson, *, prefers_consolidated: bool) -> list[str]:
     """The one set that an engine loads. Repositories often hold the same weights twice."""
     forms = (_CONSOLIDATED, _SHARDS) if prefers_consolidated else (_SHARDS, _CONSOLIDATED)
-    for pattern, index in (*forms, _PICKLES):
+    for pattern, index in (*forms, _PICKLES, _ADAPTER):
         found = sorted(name for name in names if re.fullmatch(pattern, name))
         # An index can take megabytes, and says nothing new about a single series of shards.
         if index in names and len({re.sub(r"\d+(?=-of-)", "", name) for name in found}) != 1:

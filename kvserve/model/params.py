@@ -24,6 +24,8 @@ _USUAL_CONTEXT = 128_000
 def read_config(names: Collection[str], read: ReadJson, where: str) -> dict[str, Any]:
     if "config.json" in names:
         return read("config.json")
+    if "adapter_config.json" in names:
+        return read("adapter_config.json")
     if "params.json" in names and any(name.endswith(".safetensors") for name in names):
         return _from_params(Metadata(read("params.json")))
     if "params.json" in names:

@@ -18,7 +18,7 @@ from kvserve.model.gguf_header import read_header, shard_headers
 from kvserve.model.loading import USUAL_LOADING, Loading
 from kvserve.model.params import read_config
 from kvserve.model.shape import describe_shape
-from kvserve.profile.schema import ModelOptions
+from kvserve.profile.schema import ModelFiles
 
 _FRESH_SECONDS = 24 * 3600
 _ENTRY_VERSION = "2"
@@ -84,13 +84,13 @@ class ModelFacts:
     loading: Loading = USUAL_LOADING
 
 
-def source_for(options: ModelOptions, *, prefers_gguf: bool) -> Source:
+def source_for(options: ModelFiles, *, prefers_gguf: bool) -> Source:
     is_gguf = bool(options.gguf) and (prefers_gguf or not options.hf)
     return Source((options.gguf if is_gguf else options.hf) or "", is_gguf, options.revision)
 
 
 def read_model(
-    options: ModelOptions,
+    options: ModelFiles,
     *,
     prefers_gguf: bool,
     loading: Loading = USUAL_LOADING,

@@ -31,7 +31,7 @@ def plan_with(profile: Profile, gatherer: Gatherer) -> Plan:
     """With `backend: auto`: the first engine that passes, or else the first one's refusal."""
     refused: list[Plan] = []
     for backend in candidate_backends(profile, gatherer):
-        tried = make_plan(profile, backend, gatherer.facts(backend, profile.options(backend.name)))
+        tried = make_plan(profile, backend, gatherer.facts(backend, profile))
         if tried.ok:
             return _with_reasons_for_choice(tried, refused, gatherer)
         refused.append(tried)

@@ -1,8 +1,8 @@
 """Gather what planning needs to know. This is its only I/O."""
 
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.util import find_spec
 from itertools import pairwise
@@ -19,8 +19,12 @@ from kvserve.core.releases import Release, release
 from kvserve.core.storage import cache_dir
 from kvserve.hardware.machine import Machine
 from kvserve.model.conversion import Conversion, plan_conversion
-from kvserve.model.source import ModelFacts, Outages, read_model
-from kvserve.profile.schema import Options
+from kvserve.model.description import Model
+from kvserve.model.shape import describe_shape
+from kvserve.model.source import ModelFacts, Outages, read_model, source_for
+from kvserve.planning.passed_args import absorb
+from kvserve.profile.loading import Profile
+from kvserve.profile.schema import ModelFiles, Options
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,14 @@ class Facts:
     can_convert: bool = True
     """The gguf package is installed."""
     environment: frozenset[str] = frozenset()
+    companions: Mapping[ModelFiles, ModelFacts] = field(default_factory=dict)
+
+    def companion(self, files: ModelFiles, *, prefers_gguf: bool) -> ModelFacts:
+        """A change to the profile may name one that was not gathered."""
+        if known := self.companions.get(files):
+            return known
+        model = describe_shape(files.shape) if files.shape else Model(unknown_reason="it was not read")
+        return ModelFacts(source_for(files, prefers_gguf=prefers_gguf), model, from_shape=bool(files.shape))
 
 
 class Gatherer:
@@ -94,14 +106,25 @@ class Gatherer:
             )
         return self._models[key]
 
-    def facts(self, backend: Backend, options: Options) -> Facts:
+    def _companion(self, backend: Backend, files: ModelFiles, main: ModelFacts) -> ModelFacts:
+        loading = replace(main.loading, takes_projector=False)
+        key = (files, backend.loads_gguf, loading)
+        if key not in self._models:
+            self._models[key] = read_model(
+                files, prefers_gguf=backend.loads_gguf, loading=loading, outages=self._outages
+            )
+        return self._models[key]
+
+    def facts(self, backend: Backend, profile: Profile) -> Facts:
+        options = profile.options(backend.name)
+        engine = self.engine(backend, options)
         model = self.model(backend, options)
         converts = backend.loads_gguf and not model.source.is_gguf
         conversion = plan_conversion(model, cache_dir()) if converts else None
         can_convert = not conversion or conversion.target.exists() or find_spec("gguf") is not None
-        return Facts(
-            self.machine, self.engine(backend, options), model, conversion, can_convert, frozenset(os.environ)
-        )
+        named = absorb(backend, engine, profile).options.companions.values()
+        companions = {files: self._companion(backend, files, model) for files in named}
+        return Facts(self.machine, engine, model, conversion, can_convert, frozenset(os.environ), companions)
 
 
 def _completed(given: tuple[str, ...], usual: tuple[str, ...]) -> tuple[str, ...]:

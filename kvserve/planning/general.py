@@ -211,7 +211,10 @@ def review_model(backend: Backend, facts: Facts) -> Iterator[Finding]:
         severity = Severity.INFO if known.from_shape and not is_local else None
         fix = "Check the connection, or name a local copy."
         yield HUB_UNREACHABLE.found(str(known.problem), field=field, fix=fix, severity=severity)
-    elif known.problem or not source.files:
+    elif "peft_type" in model.config:
+        fix = "Name its base model as the model, and the adapter under model.adapters."
+        yield MODEL_UNAVAILABLE.found(f"{source.text} is a LoRA adapter, not a model.", field=field, fix=fix)
+    elif known.problem or (not source.files and known.loading.takes_hub_files):
         message = str(known.problem or f"{source.text} holds no weight files.")
         severity = None if is_local else Severity.INFO
         yield MODEL_UNAVAILABLE.found(

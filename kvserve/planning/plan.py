@@ -77,6 +77,13 @@ class Plan:
         request = replace(request, options=options, source=replace(request.source, text=path))
         return replace(self, decision=self.decision.with_request(request))
 
+    def with_companion_at(self, key: str, path: str) -> "Plan":
+        """The same plan, with the draft, projector or adapter of this key loaded from a path."""
+        request = self.decision.request
+        known = request.companions[key]
+        companions = {**request.companions, key: replace(known, source=replace(known.source, text=path))}
+        return replace(self, decision=self.decision.with_request(replace(request, companions=companions)))
+
     def as_json(self) -> dict[str, Any]:
         memory = self.memory
         on_host = [part for part in memory.parts if part.place is Place.HOST and memory.place is Place.GPU]

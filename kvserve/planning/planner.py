@@ -8,6 +8,7 @@ from kvserve.backends.contract.records import Decision, Request
 from kvserve.core.findings import Changes, Finding, Severity
 from kvserve.planning import builds, devices, fit, general, unsized
 from kvserve.planning.cache_types import choose_types
+from kvserve.planning.companions import review_companions
 from kvserve.planning.context import choose_context, longest_context
 from kvserve.planning.facts import Facts
 from kvserve.planning.offload import choose_offload
@@ -35,6 +36,10 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
         environment=facts.environment,
         unsized=unsized.find_unsized(backend, absorbed.others),
         workers=workers,
+        companions={
+            key: facts.companion(files, prefers_gguf=backend.loads_gguf)
+            for key, files in absorbed.options.companions.items()
+        },
     )
     (k, v), type_findings = choose_types(backend, request)
     decide = decider(backend, request, k, v)
@@ -60,6 +65,7 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
         by_release = [_softened(finding) for finding in by_release]
     findings = [
         *general.review_model(backend, facts),
+        *review_companions(backend, request),
         *review_workers(backend, request),
         *devices.review_devices(backend, request),
         *general.review_options(backend, request),

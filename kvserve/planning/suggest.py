@@ -37,7 +37,7 @@ def suggest(wishes: Profile, gatherer: Gatherer) -> Suggestion:
     refusals = []
     for backend in candidate_backends(wishes, gatherer):
         profile = wishes.with_changes({"backend": backend.name})
-        facts = gatherer.facts(backend, profile.options(backend.name))
+        facts = gatherer.facts(backend, profile)
         base = make_plan(profile, backend, facts)
         trials = (
             make_plan(profile.with_changes(each), backend, facts, thorough=False) for each in _trials(base)

@@ -12,8 +12,12 @@ def profile_json_schema() -> dict[str, Any]:
     for section in definitions.values():
         # A key may come from `extends`, so no single file has to hold it.
         section.pop("required", None)
-    for key in ("model", "restart"):
-        keys[key] = {"anyOf": [{"type": "string"}, keys[key]], "description": keys[key]["description"]}
+    draft = definitions["Speculation"]["properties"]
+    for section, key in ((keys, "model"), (keys, "restart"), (keys, "speculation"), (draft, "model")):
+        section[key] = {
+            "anyOf": [{"type": "string"}, section[key]],
+            "description": section[key]["description"],
+        }
     per_engine = {key: value for key, value in keys.items() if key not in ("version", "backend")}
     definitions["Backend"] = _closed(per_engine)
     shared = {key: value for key, value in keys.items() if key not in ENGINE_KEYS}

@@ -10,12 +10,12 @@ from typing import Any
 from kvserve.core.engines import BACKENDS, parse_backend
 from kvserve.core.errors import ProfileError
 from kvserve.profile.schema import ENGINE_KEYS
+from kvserve.profile.values import HUB_GGUF, looks_like_gguf
 from kvserve.profile.yamltext import Document, KeyPath
 
 Tree = dict[str, Any]
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_HUB_GGUF = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w./-]+)?", re.ASCII)
 
 
 class _Replacement(Tree):
@@ -85,24 +85,19 @@ def _canonical_key(key: str, parent: KeyPath, where: str) -> str:
         if name == "auto":
             raise ProfileError(f"{where}: backends.auto: settings for every engine go at the top level")
         return name
-    if parent[-1:] == ("env",):
+    if parent[-1:] in (("env",), ("adapters",)):
         return key
     return re.sub(r"[\s-]+", "_", key.strip().lower())
 
 
 def _anchored(tree: Tree, folder: Path) -> Tree:
     """Expand the one-string forms, and make paths absolute while their folder is still known."""
-    if isinstance(model := tree.get("model"), str):
-        tree["model"] = _Replacement({"gguf" if _names_gguf(model.strip(), folder) else "hf": model})
-    if isinstance(tree.get("restart"), str | bool):
-        tree["restart"] = {"policy": tree["restart"]}
-    if isinstance(model := tree.get("model"), dict):
-        for key, hub_form in (("hf", _HUB_ID), ("gguf", _HUB_GGUF)):
-            if isinstance(model.get(key), str) and (text := model[key].strip()):
-                text = re.sub(r"^(https://)?(huggingface\.co|hf\.co)/(.+?)(/tree/main)?/?$", r"\3", text)
-                is_file = text.lower().endswith(".gguf") and ":" not in text
-                on_hub = hub_form.fullmatch(text) and not is_file and not _exists(folder / text)
-                model[key] = text if on_hub else _absolute(text, folder)
+    for key, field in (("restart", "policy"), ("speculation", "method")):
+        if isinstance(tree.get(key), str | bool):
+            tree[key] = {field: tree[key]}
+    _anchor_model(tree, folder)
+    if isinstance(speculation := tree.get("speculation"), dict):
+        _anchor_model(speculation, folder)
     cache = tree.get("kv_cache")
     scales = cache.get("scales") if isinstance(cache, dict) else None
     if isinstance(scales, str) and scales.strip().lower() not in ("", "checkpoint", "calculate"):
@@ -115,18 +110,39 @@ def _anchored(tree: Tree, folder: Path) -> Tree:
     return tree
 
 
+def _anchor_model(section: Tree, folder: Path) -> None:
+    if isinstance(model := section.get("model"), str):
+        section["model"] = _Replacement({"gguf" if _names_gguf(model.strip(), folder) else "hf": model})
+    if not isinstance(model := section.get("model"), dict):
+        return
+    for key, hub_form in (("hf", _HUB_ID), ("gguf", HUB_GGUF)):
+        if key in model:
+            model[key] = _located(model[key], hub_form, folder)
+    if isinstance(vision := model.get("vision"), str) and re.search(r"[./]", vision):
+        model["vision"] = _located(vision, HUB_GGUF, folder)
+    if isinstance(adapters := model.get("adapters"), dict):
+        model["adapters"] = {name: _located(place, HUB_GGUF, folder) for name, place in adapters.items()}
+
+
+def _located(value: object, hub_form: re.Pattern[str], folder: Path) -> object:
+    """A hub id, or else a whole path."""
+    if not isinstance(value, str) or not value.strip():
+        return value
+    text = re.sub(r"^(https://)?(huggingface\.co|hf\.co)/(.+?)(/tree/main)?/?$", r"\3", value.strip())
+    is_file = text.lower().endswith(".gguf") and ":" not in text
+    on_hub = hub_form.fullmatch(text) and not is_file and not _exists(folder / text)
+    return text if on_hub else _absolute(text, folder)
+
+
 def looks_like_model(text: str, folder: Path) -> bool:
     if text.lower().endswith((".yaml", ".yml", ".json")):
         return False
-    is_hub_id = _HUB_GGUF.fullmatch(text) and not _exists(folder / text.partition("/")[0])
+    is_hub_id = HUB_GGUF.fullmatch(text) and not _exists(folder / text.partition("/")[0])
     return bool(is_hub_id) or text.lower().endswith(".gguf") or _exists(folder / text / "config.json")
 
 
 def _names_gguf(text: str, folder: Path) -> bool:
-    if text.lower().endswith(".gguf"):
-        return True
-    is_repo = _HUB_GGUF.fullmatch(text) and (":" in text or text.lower().endswith("-gguf"))
-    return bool(is_repo) and not _exists(folder / text)
+    return looks_like_gguf(text) and (text.lower().endswith(".gguf") or not _exists(folder / text))
 
 
 def _exists(path: Path) -> bool:

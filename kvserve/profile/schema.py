@@ -82,15 +82,37 @@ class RopeScaling(Section):
     )
 
 
-class ModelOptions(Section):
+class ModelFiles(Section):
     hf: Annotated[str | None, *values.TEXT] = _key(None, "A hub id or a folder.")
     gguf: Annotated[str | None, *values.TEXT] = _key(None, "`repo:quant` or a file. llama.cpp prefers it.")
     revision: Annotated[str, *values.TEXT] = _key("main", "A branch, tag or commit on the hub.")
+    shape: Shape | None = _key(None, "Used only when the model's own metadata cannot be read.")
+
+
+class ModelOptions(ModelFiles):
     served_name: Annotated[str | None, *values.TEXT] = _key(
         None, "What clients send. Default: the model's id."
     )
-    shape: Shape | None = _key(None, "Used only when the model's own metadata cannot be read.")
     rope_scaling: RopeScaling | None = _key(None, "Raises the model's context limit.")
+    vision: Annotated[str | None, *values.choice("on", "off", off="off", otherwise=values.parse_text)] = _key(
+        None, "Image input: on, off, or a projector's GGUF. Default: on, if the model has it."
+    )
+    adapters: Annotated[dict[str, str], *values.ADAPTERS] = _key(
+        {}, "LoRA adapters by name: each a folder, a hub id or a GGUF."
+    )
+
+
+class Speculation(Section):
+    method: Annotated[str | None, *values.choice("mtp", "draft", "eagle3", "ngram")] = _key(
+        None, "mtp, draft, eagle3 or ngram. Default: draft, if a model is named."
+    )
+    model: ModelFiles | None = _key(None, "For draft and eagle3, in the forms that `model` takes.")
+    tokens: Annotated[int | None, *values.whole(1, 1024)] = _key(None, "Tokens guessed in one step.")
+
+    @property
+    def chosen(self) -> str | None:
+        """The method in use, or None for no speculation."""
+        return self.method or ("draft" if self.model else None)
 
 
 class CacheOptions(Section):
@@ -133,6 +155,11 @@ class Parallel(Section):
     tensor: Annotated[int, *values.whole(1, 1024)] = _key(1, "GPUs that share each layer.")
     pipeline: Annotated[int, *values.whole(1, 1024)] = _key(1, "Stages that the layers are split into.")
     nodes: Annotated[int, *values.whole(1, 1024)] = _key(1, "Machines that the GPUs are spread over.")
+    data: Annotated[int, *values.whole(1, 1024)] = _key(1, "Copies of the whole split, each on its own GPUs.")
+    expert: Annotated[bool, *values.SWITCH] = _key(False, "Give each GPU whole experts, not a slice of each.")
+    context: Annotated[int, *values.whole(1, 1024)] = _key(
+        1, "Tensor-parallel GPUs that share out a request's cache."
+    )
 
 
 class Server(Section):
@@ -191,6 +218,13 @@ class Options(Section):
     gpu_layers: Annotated[
         int | Literal["all"], *values.choice("all", otherwise=lambda value: units.parse_tokens(value, 0))
     ] = _key("all", "Layers that llama.cpp puts on the GPU.")
+    cpu_experts: Annotated[
+        int | Literal["all", "auto"],
+        *values.choice("all", "auto", otherwise=lambda value: units.parse_tokens(value, 0)),
+    ] = _key(0, "Layers whose experts stay in host RAM; all, or auto for the fewest that fit.")
+    speculation: Speculation = Field(
+        default_factory=Speculation.model_construct, description="Speculative decoding."
+    )
     parallel: Parallel = Field(default_factory=Parallel.model_construct, description="Several GPUs.")
     server: Server = Field(default_factory=Server.model_construct, description="Where it listens.")
     health: Health = Field(default_factory=Health.model_construct, description="Probes and deadlines.")
@@ -209,6 +243,18 @@ class Options(Section):
         """The K and V precision as the profile asks for them: classes, `auto` or exact types."""
         cache = self.kv_cache
         return cache.k or cache.precision, cache.v or cache.precision
+
+    @property
+    def companions(self) -> dict[str, ModelFiles]:
+        """The models that are loaded beside the main one, by the key that names each."""
+        named = {f"model.adapters.{name}": text for name, text in self.model.adapters.items()}
+        if self.model.vision not in (None, "on", "off"):
+            named["model.vision"] = self.model.vision or ""
+        files = {
+            key: ModelFiles(**{"gguf" if values.looks_like_gguf(text) else "hf": text})
+            for key, text in named.items()
+        }
+        return files | ({"speculation.model": self.speculation.model} if self.speculation.model else {})
 
     def sets(self, key: str) -> bool:
         """Whether the profile gives this dotted key a value, even one equal to the default."""

@@ -12,6 +12,8 @@ from kvserve.core import engines, names, units
 Parser = Callable[[object], object]
 Kind = tuple[PlainValidator, WithJsonSchema]
 
+HUB_GGUF = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w./-]+)?", re.ASCII)
+
 _YES = ("true", "yes", "on", "y", "1", "enabled")
 _NO = ("false", "no", "off", "n", "0", "disabled")
 _MOST_LAYERS = 4096
@@ -137,6 +139,23 @@ def _environment(value: object) -> dict[str, str]:
     return {name: _verbatim(text) for name, text in value.items()}
 
 
+def _adapters(value: object) -> dict[str, str]:
+    if not isinstance(value, dict):
+        raise ValueError("expected names and places; write it like {sql: ./lora/sql}")
+    for name, place in value.items():
+        if not re.fullmatch(r"[^\s=,]+", name) or isinstance(place, list | dict):
+            raise ValueError(
+                f"{name!r} needs one word as its name and one place; write it like sql: ./lora/sql"
+            )
+    return {name: parse_text(place) for name, place in value.items()}
+
+
+def looks_like_gguf(text: str) -> bool:
+    """A file's name, or a repository with a quantization or the usual suffix."""
+    is_repo = HUB_GGUF.fullmatch(text) and (":" in text or text.lower().endswith("-gguf"))
+    return text.lower().endswith(".gguf") or bool(is_repo)
+
+
 def _gpus(value: object) -> tuple[int | str, ...]:
     items = _items(value)
     if [item.lower() for item in items] in ([], ["none"], ["cpu"]):
@@ -212,6 +231,7 @@ VARIABLE = _kind(
 )
 WORDS = _kind(_words, {"type": ["array", "string"]}, scalar=False)
 ENVIRONMENT = _kind(_environment, {"type": "object"}, scalar=False)
+ADAPTERS = _kind(_adapters, {"type": "object"}, scalar=False)
 GPUS = _kind(_gpus, _LIST_OR_TEXT, scalar=False)
 LAYER_NUMBERS = _kind(_layer_numbers, _LIST_OR_TEXT, scalar=False)
 SKIPPED_LAYERS = _kind(_skipped_layers, _LIST_OR_TEXT, scalar=False)

@@ -49,7 +49,7 @@ def plan_here(model, changes=None, backend="llamacpp"):
     support.program("llama-server") if backend == "llamacpp" else support.needs_module("llama_cpp")
     keys = {"backend": backend, "model": str(model), "backends": {backend: {"args": _ONE_THREAD[backend]}}}
     profile, chosen = load_profile(keys, changes), get_backend(backend)
-    facts = Gatherer(Machine(is_local=True)).facts(chosen, profile.options(backend))
+    facts = Gatherer(Machine(is_local=True)).facts(chosen, profile)
     return make_plan(profile, chosen, facts, thorough=False)
 
 

@@ -18,6 +18,12 @@ from kvserve.core.settings import Settings
 from kvserve.hardware.visibility import listed_gpus, pin
 from kvserve.profile.schema import Options
 
+_FURTHER_KEYS = "speculation.method speculation.model model.vision model.adapters cpu_experts"
+NOT_TRANSLATED = dict.fromkeys(
+    (*_FURTHER_KEYS.split(), "parallel.data", "parallel.expert", "parallel.context"),
+    "kvserve has no flags for it on this engine",
+)
+
 
 class Backend(ABC, Generic[R]):
     """Only `find` does I/O. Planning calls the rest many times, to search for what fits."""

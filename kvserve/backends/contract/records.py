@@ -14,7 +14,7 @@ from kvserve.core.settings import Settings
 from kvserve.hardware.machine import Gpu, Machine
 from kvserve.hardware.vendor import Accelerator
 from kvserve.model.description import Model
-from kvserve.model.source import Source
+from kvserve.model.source import ModelFacts, Source
 from kvserve.profile.schema import Options
 
 
@@ -71,11 +71,23 @@ class Request:
     """Names of the variables that the engine would inherit."""
     unsized: Mapping[Effect, str] = field(default_factory=dict)
     """What passed flags do to memory beyond what is sized, each with its flag."""
+    companions: Mapping[str, ModelFacts] = field(default_factory=dict)
+    """The draft, projector and adapters, by the key that names each. Flags take `source.text` from here."""
     workers: Workers = field(default_factory=Workers)
 
     @property
     def release(self) -> Release:
         return self.engine.release
+
+    @property
+    def draft(self) -> ModelFacts | None:
+        return self.companions.get("speculation.model")
+
+    @property
+    def adapters(self) -> dict[str, ModelFacts]:
+        """By the name that clients use."""
+        named = {name: self.companions.get(f"model.adapters.{name}") for name in self.options.model.adapters}
+        return {name: known for name, known in named.items() if known}
 
     @property
     def served_name(self) -> str:

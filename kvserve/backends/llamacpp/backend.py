@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import ClassVar, TypeVar
 
 from kvserve.backends.contract.arguments import Passed, PassedFlag
-from kvserve.backends.contract.backend import Backend, device_environment
+from kvserve.backends.contract.backend import NOT_TRANSLATED, Backend, device_environment
 from kvserve.backends.contract.effects import Effect, Kind
 from kvserve.backends.contract.records import Decision, Engine, Request
 from kvserve.backends.contract.table import Flag, write_flags
@@ -30,6 +30,7 @@ class LlamaEngine(Backend[R]):
     rules = rules_in(rules)
     classes: ClassVar = {"16bit": ("f16",), "8bit": ("q8_0", "fp8_e4m3"), "4bit": ("q4_0",)}
     unsupported: ClassVar[Mapping[str, str]] = {
+        **NOT_TRANSLATED,
         "kv_cache.block_size": "its cache has no blocks",
         "kv_cache.skip_layers": "it keeps one cache type for all layers",
         "kv_cache.scales": "it computes a scale for each block of 32 values",

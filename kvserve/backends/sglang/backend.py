@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from kvserve.backends.contract.arguments import Passed
-from kvserve.backends.contract.backend import Backend
+from kvserve.backends.contract.backend import NOT_TRANSLATED, Backend
 from kvserve.backends.contract.records import Decision, Request, Workers
 from kvserve.backends.sglang import history, kernels, refusals, rules, variables
 from kvserve.backends.sglang.build import find_build
@@ -33,6 +33,7 @@ class Sglang(Backend[Run]):
     rules = rules_in(rules)
     classes = kernels.CLASSES
     unsupported: ClassVar = {
+        **NOT_TRANSLATED,
         "kv_cache.overflow": "it ends a request at the end of its context",
         "kv_cache.keep_tokens": "it never shifts the context",
         "kv_cache.skip_layers": "it keeps one cache type for all layers",
