@@ -44,6 +44,7 @@ def test_the_shipped_32b_profile_is_judged_from_its_shape(changes, fits):
     assert plan.memory.weights.low <= 18508 * MIB <= plan.memory.weights.high
 
 
+@pytest.mark.slow
 def test_partial_offload_is_as_measured(qwen32b):
     memory = planned("llamacpp", LONG | {"gpu_layers": 54}, model=qwen32b).memory
     assert memory.weights.likely / MIB == pytest.approx(15305.59, abs=0.1)

@@ -118,6 +118,7 @@ def test_every_shipped_profile_is_listed():
     assert {path.stem for path in (ROOT / "profiles").glob("*.yaml")} == set(SHIPPED)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", ["shipped", "keys"])
 def test_sglang_takes_the_rendered_command_and_resolves_it_as_planned(resolved, group):
     for plan, result in resolved[group]:
@@ -127,17 +128,20 @@ def test_sglang_takes_the_rendered_command_and_resolves_it_as_planned(resolved, 
             assert not differences(plan, result.resolved), plan.launch.argv
 
 
+@pytest.mark.slow
 def test_the_cases_use_every_flag_of_the_newest_release(resolved):
     written = {word for plan, _ in resolved["keys"] + resolved["shipped"] for word in plan.launch.argv}
     assert {flag.name for flag in TABLE if release("1.0.1") in flag.releases} <= written
 
 
+@pytest.mark.slow
 def test_the_key_arrives_through_its_file(resolved):
     ((plan, result),) = [each for each in resolved["keys"] if KEY_FILE in each[0].launch.files]
     assert result.resolved["api_key"] in ("s3cret: #1", "<redacted>")
     assert "s3cret" not in " ".join(plan.launch.argv)
 
 
+@pytest.mark.slow
 def test_the_rules_agree_with_sglang_on_random_combinations(resolved):
     found = [
         (plan.launch.argv, why) for plan, result in resolved["random"] if (why := disagreement(plan, result))
@@ -146,6 +150,7 @@ def test_the_rules_agree_with_sglang_on_random_combinations(resolved):
     assert 30 < sum(result.error is None for _, result in resolved["random"]) < 130
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("version", ["0.5.9", "0.5.16", "0.5.23", "1.0.1"])
 def test_each_release_has_the_flags_and_values_rendered_for_it(version):
     dump = json.loads(recorded(f"sglang/flags-{version}.json").read_text())
@@ -159,6 +164,7 @@ def test_each_release_has_the_flags_and_values_rendered_for_it(version):
             assert not flag["choices"] or each.value in flag["choices"]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("version", ["0.5.9", "0.5.16", "0.5.23"])
 def test_the_catalogue_of_each_older_release_has_the_flags_rendered_for_it(version):
     for plan in rendered_for(version):

@@ -5,7 +5,13 @@ from tests.accuracy import sglang
 
 @pytest.mark.parametrize(
     "measure",
-    [sglang.matrix_row, sglang.outcome_row, sglang.cache_row, sglang.verdict_row, sglang.field_row],
+    [
+        pytest.param(sglang.matrix_row, marks=pytest.mark.slow),
+        sglang.outcome_row,
+        sglang.cache_row,
+        sglang.verdict_row,
+        sglang.field_row,
+    ],
 )
 def test_the_bar_holds(measure):
     row = measure()

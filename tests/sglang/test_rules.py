@@ -10,7 +10,7 @@ from kvserve.model.description import Model, Weights
 from kvserve.planning.planner import make_plan
 from tests.sglang.configs import CONFIGS
 from tests.sglang.retelling import ARGS, BACKEND, model, plan_args
-from tests.support import codes, planned
+from tests.support import codes, few_then_all, planned
 
 UNKNOWN = Model(unknown_reason="it is not named")
 
@@ -243,5 +243,6 @@ def steps_to_a_pass(plan):
     return steps
 
 
-def test_the_fixes_lead_to_a_pass():
-    assert sum(bool(steps_to_a_pass(random_plan(seed))) for seed in range(100)) > 30
+@pytest.mark.parametrize("seeds", few_then_all(5, 100))
+def test_the_fixes_lead_to_a_pass(seeds):
+    assert sum(bool(steps_to_a_pass(random_plan(seed))) for seed in range(seeds)) > 0.3 * seeds

@@ -29,7 +29,7 @@ def output_of(*command):
 
 def require_release(found, wanted):
     if release(found) != wanted:
-        raise ValueError(f"the installed copy is {found}, not {wanted}")
+        raise ValueError(f"the installed copy is {release(found)}, not {wanted}")
 
 
 def ask_parser(engine, python, wanted):
