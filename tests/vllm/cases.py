@@ -4,7 +4,8 @@ from dataclasses import replace
 from functools import cache
 
 from kvserve.backends import get_backend
-from kvserve.backends.vllm.pages import layout_of
+from kvserve.backends.vllm.layout import layout_of
+from kvserve.backends.vllm.resolve import resolve
 from kvserve.hardware.catalogue import named_machine
 from kvserve.hardware.machine import Machine
 from kvserve.model.description import Model
@@ -147,5 +148,5 @@ def recorded_model(name):
 
 def pool_blocks(planned):
     request = planned.decision.request
-    layout = layout_of(request, planned.settings.k, planned.settings.attention_backend)
+    layout = layout_of(resolve(request, planned.settings.k, planned.settings.v))
     return planned.memory.kv_bytes // layout.block_bytes

@@ -1,29 +1,25 @@
 """vLLM behind the backend contract."""
 
-import platform
 import sys
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
 from typing import ClassVar
 
 from kvserve.backends.contract.arguments import Grammar, KnownFlag, Passed
 from kvserve.backends.contract.backend import Backend, device_environment
-from kvserve.backends.contract.records import Decision, Engine, Request, Resolved, Workers
-from kvserve.backends.shared import hf_engine
-from kvserve.backends.vllm import choices, kernels, memory, refusals, rules
+from kvserve.backends.contract.records import Decision, Engine, Request, Workers
+from kvserve.backends.vllm import build, history, kernels, memory, refusals, resolve, rules
+from kvserve.backends.vllm.arguments import review_arguments
 from kvserve.backends.vllm.flags import TABLE
-from kvserve.backends.vllm.pages import layout_of
-from kvserve.backends.vllm.review import computes_in_fp8, review_settings
-from kvserve.backends.vllm.review_memory import review_memory
-from kvserve.backends.vllm.review_passed import CPU_CACHE_VARIABLE, KEY_VARIABLE, neutralised, review_passed
+from kvserve.backends.vllm.layout import layout_of
+from kvserve.backends.vllm.resolve import Run
+from kvserve.backends.vllm.review import computes_in_fp8, review_memory, review_settings
+from kvserve.backends.vllm.variables import CPU_CACHE_VARIABLE, KEY_VARIABLE, neutralised, review_variables
 from kvserve.core.findings import Finding, rules_in
 from kvserve.core.launch import Launch
 from kvserve.core.memory import Memory
 from kvserve.core.names import NOMINAL_BITS
-from kvserve.core.releases import release
 from kvserve.core.settings import Settings
 from kvserve.core.units import GIB, ceil_div
 from kvserve.profile.schema import Options
@@ -39,11 +35,11 @@ _DISTRIBUTED_FLAGS = (
 )
 
 
-class Vllm(Backend[Resolved]):
+class Vllm(Backend[Run]):
     name = "vllm"
     title = "vLLM"
-    oldest = release("0.13.0")
-    newest = release("0.35.0")
+    oldest = history.OLDEST
+    newest = history.NEWEST
     command = ("vllm", "serve")
     install_advice = "Install kvserve's vllm extra"
     splits_by_layer = False
@@ -66,9 +62,7 @@ class Vllm(Backend[Resolved]):
     }
 
     def find(self, options: Options) -> Engine | None:
-        module = ("-m", "vllm.entrypoints.cli.main", "serve")
-        engine = hf_engine.find_engine(options, "vllm", module, self.newest)
-        return replace(engine, traits=_cpu_traits()) if engine and engine.accelerator == "cpu" else engine
+        return build.find(options)
 
     def grammar(self, engine: Engine) -> Grammar:
         listed = super().grammar(engine)
@@ -90,52 +84,56 @@ class Vllm(Backend[Resolved]):
         return Workers(max(1, passed.number(name) or 1), is_placed, flags=(name,))
 
     def cache_types(self, request: Request) -> Sequence[str]:
-        return (choices.model_dtype(request), *choices.quantized_types(request))
+        return (resolve.model_dtype(request), *resolve.quantized_types(request))
 
     def automatic_type(self, request: Request) -> str:
-        return choices.automatic_type(request)
+        return resolve.automatic_type(request)
 
     def refusal(self, request: Request, k: str, v: str) -> Finding | None:
         return refusals.refusal(request, k)
 
     def remark(self, request: Request, kind: str) -> str:
-        backend = choices.attention_backend(request, kind)
+        backend = resolve.attention_backend(request, kind)
         if backend is None or NOMINAL_BITS[kind] >= 16:
             return backend or ""
         is_native = kind in kernels.FP8 or (
-            kind.startswith("nvfp4") and choices.capabilities(request)[:1] >= [100]
+            kind.startswith("nvfp4") and resolve.capabilities(request)[:1] >= [100]
         )
         return f"{'native' if is_native and computes_in_fp8(request, backend) else 'storage only'}, {backend}"
 
-    def resolve(self, request: Request, k: str, v: str) -> Resolved:
-        return Resolved(request, k, v)
+    def resolve(self, request: Request, k: str, v: str) -> Run:
+        return resolve.resolve(request, k, v)
 
-    def settle(self, resolved: Resolved, context: int) -> Settings:
+    def settle(self, resolved: Run, context: int) -> Settings:
         request, k, v = resolved.request, resolved.k, resolved.v
-        backend = choices.attention_backend(request, k)
-        layout = layout_of(request, k, backend)
+        layout = layout_of(resolved)
         return Settings(
             context=context,
             concurrency=request.options.concurrency,
             k=k,
             v=v,
             flash_attention=True,
-            prefix_caching=choices.caches_prefixes(request),
-            attention_backend=backend,
-            block_size=layout.block_size if layout else choices.given_block(request),
-            offload_bytes=choices.offload_bytes(request),
+            prefix_caching=resolved.caches_prefixes,
+            attention_backend=resolved.backend,
+            block_size=layout.block_size if layout else resolve.given_block(request),
+            offload_bytes=resolved.offload_bytes,
         )
 
-    def memory(self, resolved: Resolved, settings: Settings) -> Memory:
-        return memory.forecast(resolved.request, settings).memory
+    def memory(self, resolved: Run, settings: Settings) -> Memory:
+        return memory.forecast(resolved, settings).memory
 
-    def review(self, decision: Decision) -> Iterable[Finding]:
-        return chain(review_settings(decision), review_memory(decision), review_passed(decision.request))
+    def review(self, decision: Decision[Run]) -> Iterable[Finding]:
+        return chain(
+            review_settings(decision),
+            review_memory(decision),
+            review_variables(decision.request),
+            review_arguments(decision.resolved),
+        )
 
-    def launch(self, decision: Decision) -> Launch:
+    def launch(self, decision: Decision[Run]) -> Launch:
         request, key = decision.request, decision.options.server.api_key_env
         env = device_environment(request)
-        if memory.sizes_cpu_cache_by_variable(request) and decision.cache_size:
+        if resolve.sizes_cpu_cache_by_variable(request) and decision.cache_size:
             env[CPU_CACHE_VARIABLE] = str(ceil_div(decision.cache_size, GIB))
         return Launch(
             argv=(*request.engine.command, request.source.text, *self._flags(decision)),
@@ -144,16 +142,6 @@ class Vllm(Backend[Resolved]):
             env_from={KEY_VARIABLE: key} if key else {},
             local_env=_loopback_variables(request),
         )
-
-
-def _cpu_traits() -> dict[str, object]:
-    """Whether this CPU can run an FP8 cache. Left out where that cannot be told."""
-    if platform.machine().lower() not in ("x86_64", "amd64"):
-        return {"avx512": False}
-    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
-        flags = next((line.split() for line in lines if line.startswith("flags")), [])
-        return {"avx512": "avx512f" in flags}
-    return {}
 
 
 def _loopback_variables(request: Request) -> dict[str, str]:

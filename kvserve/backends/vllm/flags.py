@@ -13,10 +13,10 @@ from kvserve.backends.contract.table import (
     explicit,
 )
 from kvserve.backends.shared import hf_engine
-from kvserve.backends.vllm import choices, memory
+from kvserve.backends.vllm import history, memory, resolve
+from kvserve.backends.vllm.resolve import Run
 from kvserve.backends.vllm.review import calculates_scales
 from kvserve.core.names import parse_precision
-from kvserve.core.releases import Releases
 from kvserve.core.units import GIB
 
 _count = as_suffixed({"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30})
@@ -26,9 +26,11 @@ def _read_context(flag: PassedFlag) -> int | str:
     return "max" if flag.value in ("auto", "-1") else _count(flag)
 
 
-def _write_override(decision: Decision) -> str | None:
+def _write_override(decision: Decision[Run]) -> str | None:
     # From 0.30 YaRN no longer multiplies the limit, so the limit itself is raised.
-    return hf_engine.write_rope_override(decision, states_limit=decision.request.release.at_least("0.30"))
+    return hf_engine.write_rope_override(
+        decision, states_limit=decision.request.release in history.YARN_KEEPS_LIMIT
+    )
 
 
 def _read_skipped(flag: PassedFlag) -> list[str]:
@@ -37,34 +39,33 @@ def _read_skipped(flag: PassedFlag) -> list[str]:
     return list(flag.values)
 
 
-def _write_size(decision: Decision) -> int | None:
-    return None if memory.sizes_cpu_cache_by_variable(decision.request) else decision.cache_size
+def _write_size(decision: Decision[Run]) -> int | None:
+    return None if resolve.sizes_cpu_cache_by_variable(decision.request) else decision.cache_size
 
 
-def _write_requests(decision: Decision) -> int | None:
-    request = decision.request
-    requests = memory.forecast(request, decision.settings).batch.requests
-    default = choices.default_batch(request).requests
-    is_default = requests == min(default, choices.given_chunk(request) or default)
+def _write_requests(decision: Decision[Run]) -> int | None:
+    requests = memory.forecast(decision.resolved, decision.settings).batch.requests
+    default = decision.resolved.default_batch.requests
+    is_default = requests == min(default, decision.resolved.chunk or default)
     return None if is_default and not decision.options.max_requests else requests
 
 
-def _write_chunk(decision: Decision) -> int | None:
-    request, context = decision.request, decision.settings.context
-    tokens = choices.batch_limits(request, context).tokens
+def _write_chunk(decision: Decision[Run]) -> int | None:
+    context = decision.settings.context
+    tokens = decision.resolved.batch(context).tokens
     default = max(
-        choices.default_batch(request).tokens, context * (decision.options.chunked_prefill == "off")
+        decision.resolved.default_batch.tokens, context * (decision.options.chunked_prefill == "off")
     )
     return explicit(decision.options.chunked_prefill) or (tokens if tokens > default else None)
 
 
-def _write_prefix_caching(decision: Decision) -> bool:
+def _write_prefix_caching(decision: Decision[Run]) -> bool:
     """The flag also forces it on embedding and speech models, which can then crash or answer wrongly."""
     needs_flag = decision.options.sets("kv_cache.prefix_caching") or decision.request.model.is_recurrent
     return decision.settings.prefix_caching and needs_flag
 
 
-def _write_backend(decision: Decision) -> str | None:
+def _write_backend(decision: Decision[Run]) -> str | None:
     name = (decision.options.attention_backend or "auto").upper()
     return None if name == "AUTO" else name
 
@@ -85,7 +86,7 @@ TABLE = (
     Flag(
         "--kv-cache-dtype",
         "kv_cache.precision",
-        lambda d: choices.own_spelling(d.request, d.settings.k),
+        lambda d: resolve.own_spelling(d.request, d.settings.k),
         lambda flag: parse_precision(flag.value),
         "One type for K and V. `16bit` overrules a checkpoint that asks for FP8, which halves the tokens.",
     ),
@@ -94,14 +95,14 @@ TABLE = (
         "kv_cache.skip_layers",
         lambda d: [str(layer) for layer in d.options.kv_cache.skip_layers],
         _read_skipped,
-        releases=Releases(since="0.19"),
+        releases=history.SKIP_LAYERS,
     ),
     Flag(
         "--calculate-kv-scales",
         "kv_cache.scales",
         calculates_scales,
         lambda flag: "checkpoint" if flag.is_negated else "calculate",
-        releases=Releases(before="0.28"),
+        releases=history.CALCULATES_SCALES,
     ),
     Flag(
         "--enable-prefix-caching",
@@ -117,14 +118,14 @@ TABLE = (
     Flag(
         "--kv-offloading-size",
         "kv_cache.offload",
-        lambda d: choices.offload_bytes(d.request) / GIB or None,
+        lambda d: d.resolved.offload_bytes / GIB or None,
         lambda flag: f"{round(as_float(flag) * GIB)}B",
         "In GiB.",
     ),
     Flag(
         "--kv-offloading-backend",
         None,
-        lambda d: "native" if choices.offload_bytes(d.request) else None,
+        lambda d: "native" if d.resolved.offload_bytes else None,
         note="Only with an offload. 0.13 has no default for it.",
     ),
     Flag(

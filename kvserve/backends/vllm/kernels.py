@@ -8,7 +8,8 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
-from kvserve.core.releases import Release, Releases
+from kvserve.backends.vllm import history
+from kvserve.core.releases import ALL_RELEASES, Change, Release, Releases
 
 FLASH, FLASHINFER, TRITON, TRITON_MLA = "FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "TRITON_MLA"
 FLASHMLA_SPARSE, SPARSE_SM120 = "FLASHMLA_SPARSE", "FLASHINFER_MLA_SPARSE_SM120"
@@ -54,8 +55,7 @@ class Grant:
 
     caches: Container[str] | None = None
     gpus: Container[int] = ANY
-    since: str | None = None
-    before: str | None = None
+    releases: Releases = ALL_RELEASES
     heads: Container[int] = ANY
 
     def covers(self, case: Case) -> bool:
@@ -63,7 +63,7 @@ class Grant:
             (self.caches is None or case.cache in self.caches)
             and case.gpu in self.gpus
             and case.head in self.heads
-            and case.release in Releases(self.since, self.before)
+            and case.release in self.releases
         )
 
 
@@ -80,14 +80,18 @@ class Kernel:
     dtypes: tuple[str, ...] = ("bf16", "f16")
 
 
+def _during(since: str | None = None, before: str | None = None) -> Change:
+    return Change(since, before, evidence="platforms/cuda.py and v1/attention/backends/")
+
+
 _ALWAYS = (Grant(),)
-_LATENTS = (Grant(heads=(576,)), Grant(heads=(320, 512), since="0.18"))
-_SPARSE_LATENTS = (Grant(heads=(576,)), Grant(heads=(512,), since="0.20"))
+_LATENTS = (Grant(heads=(576,)), Grant(heads=(320, 512), releases=_during("0.18")))
+_SPARSE_LATENTS = (Grant(heads=(576,)), Grant(heads=(512,), releases=_during("0.20")))
 _UP_TO_256 = range(8, 257, 8)
 
 
 def _on(gpus: Container[int], since: str | None = None) -> tuple[Grant, ...]:
-    return (Grant(gpus=gpus, since=since),)
+    return (Grant(gpus=gpus, releases=_during(since)),)
 
 
 def _taking(*caches: str) -> tuple[Grant, ...]:
@@ -101,32 +105,40 @@ KERNELS = {
         caches=(
             Grant(_PLAIN),
             Grant(E4M3, HOPPER, heads=_UP_TO_256),
-            Grant(E4M3, HOPPER, before="0.27"),
-            Grant(E4M3, HOPPER, since="0.31", heads=(512,)),
-            Grant(E4M3, BLACKWELL, since="0.27", heads=(*range(8, 129, 8), 256)),
+            Grant(E4M3, HOPPER, releases=_during(before="0.27")),
+            Grant(E4M3, HOPPER, releases=_during("0.31"), heads=(512,)),
+            Grant(E4M3, BLACKWELL, releases=_during("0.27"), heads=(*range(8, 129, 8), 256)),
             # These releases wave every quantized name through on Hopper.
-            Grant(("fp8_e5m2", "fp8_inc", "fp8_ds_mla"), HOPPER, before="0.22"),
-            Grant((*PER_TOKEN, "nvfp4"), HOPPER, since="0.20", before="0.22"),
+            Grant(("fp8_e5m2", "fp8_inc", "fp8_ds_mla"), HOPPER, releases=_during(before="0.22")),
+            Grant((*PER_TOKEN, "nvfp4"), HOPPER, releases=_during("0.20", before="0.22")),
         ),
-        heads=(Grant(heads=_UP_TO_256), Grant(gpus=FLASH_4, since="0.20", heads=range(8, 513, 8))),
-        sinks=(Grant(gpus=HOPPER), Grant(gpus=BLACKWELL, since="0.20")),
+        heads=(
+            Grant(heads=_UP_TO_256),
+            Grant(gpus=FLASH_4, releases=_during("0.20"), heads=range(8, 513, 8)),
+        ),
+        sinks=(Grant(gpus=HOPPER), Grant(gpus=BLACKWELL, releases=_during("0.20"))),
         image_prefix=_on(FLASH_4, "0.24"),
     ),
     FLASHINFER: Kernel(
         DENSE,
-        (Grant(gpus=range(80, 122)), Grant(gpus=(75,), before="0.24")),
+        (Grant(gpus=range(80, 122)), Grant(gpus=(75,), releases=_during(before="0.24"))),
         caches=(
             Grant((*_PLAIN, *FP8)),
-            Grant(("nvfp4", "nvfp4_4over6"), BLACKWELL, since="0.21"),
-            Grant(("nvfp4",), (*range(80, 100), *BLACKWELL_12), since="0.32", heads=(128, 256, 512)),
+            Grant(("nvfp4", "nvfp4_4over6"), BLACKWELL, releases=_during("0.21")),
+            Grant(
+                ("nvfp4",), (*range(80, 100), *BLACKWELL_12), releases=_during("0.32"), heads=(128, 256, 512)
+            ),
         ),
-        heads=(Grant(heads=(64, 128, 256)), Grant(heads=(512,), since="0.22")),
+        heads=(Grant(heads=(64, 128, 256)), Grant(heads=(512,), releases=_during("0.22"))),
         sinks=(
             Grant(gpus=BLACKWELL),
-            Grant((*_PLAIN, *FP8), BLACKWELL_12, since="0.28"),
-            Grant((*_PLAIN, *FP8), HOPPER, since="0.30"),
+            Grant((*_PLAIN, *FP8), BLACKWELL_12, releases=_during("0.28")),
+            Grant((*_PLAIN, *FP8), HOPPER, releases=_during("0.30")),
         ),
-        image_prefix=(Grant((*_PLAIN, *E4M3, "nvfp4"), since="0.35"), Grant(gpus=BLACKWELL, since="0.30")),
+        image_prefix=(
+            Grant((*_PLAIN, *E4M3, "nvfp4"), releases=_during("0.35")),
+            Grant(gpus=BLACKWELL, releases=_during("0.30")),
+        ),
     ),
     TRITON: Kernel(
         DENSE,
@@ -147,7 +159,10 @@ KERNELS = {
     "TOKENSPEED_MLA": Kernel(MLA, _on(BLACKWELL, "0.21"), _taking(*E4M3), _LATENTS, block=32),
     "CUTLASS_MLA": Kernel(MLA, _on(BLACKWELL), _taking(*_PLAIN, *E4M3), _LATENTS, block=128),
     TRITON_MLA: Kernel(
-        MLA, _ALWAYS, (Grant(_PLAIN), Grant(E4M3, since="0.18")), (*_LATENTS, Grant(since="0.18"))
+        MLA,
+        _ALWAYS,
+        (Grant(_PLAIN), Grant(E4M3, releases=_during("0.18"))),
+        (*_LATENTS, Grant(releases=_during("0.18"))),
     ),
     "FLASH_ATTN_MLA_SPARSE": Kernel(SPARSE, _on(HOPPER, "0.25"), _taking(*_PLAIN), _ALWAYS, block=64),
     FLASHMLA_SPARSE: Kernel(
@@ -155,7 +170,7 @@ KERNELS = {
         _on(range(90, 110)),
         caches=(
             Grant(("auto", "bfloat16", "fp8_ds_mla")),
-            Grant(("fp8",), since="0.18"),
+            Grant(("fp8",), releases=_during("0.18")),
             Grant(("nvfp4_ds_mla",), BLACKWELL),
         ),
         heads=_SPARSE_LATENTS,
@@ -168,7 +183,7 @@ KERNELS = {
     "FLASHINFER_MLA_SPARSE": Kernel(
         SPARSE,
         _on(BLACKWELL, "0.17"),
-        (Grant((*_PLAIN, *E4M3)), Grant(("nvfp4_ds_mla",), since="0.35")),
+        (Grant((*_PLAIN, *E4M3)), Grant(("nvfp4_ds_mla",), releases=_during("0.35"))),
         _SPARSE_LATENTS,
         block=32,
     ),
@@ -191,12 +206,12 @@ KERNELS = {
 }
 """In the order of preference on most GPUs; `_order` has the exceptions."""
 
-_NAMED_16_BITS = {"bfloat16": "0.15", "float16": "0.18"}
+_NAMED_16_BITS = {"bfloat16": history.BFLOAT16_NAME, "float16": history.FLOAT16_NAME}
 """Before these releases no backend took the name, and `auto` was the only spelling."""
 
 
 def takes_name(release: Release, cache: str) -> bool:
-    return release.at_least(_NAMED_16_BITS.get(cache, "0"))
+    return release in _NAMED_16_BITS.get(cache, ALL_RELEASES)
 
 
 def _order(case: Case) -> list[str]:
@@ -204,7 +219,7 @@ def _order(case: Case) -> list[str]:
     first: tuple[str, ...] = ()
     if case.gpu in BLACKWELL and case.attention == DENSE:
         first = (FLASHINFER,)
-    elif case.gpu in BLACKWELL and case.attention == MLA and not case.release.at_least("0.15"):
+    elif case.gpu in BLACKWELL and case.attention == MLA and case.release not in history.FLASHINFER_MLA_FIRST:
         first = ("CUTLASS_MLA",)
     elif case.gpu in BLACKWELL and case.attention == SPARSE:
         few_heads = case.query_heads <= 16
@@ -236,7 +251,7 @@ def objections(name: str, case: Case) -> Iterator[str]:
         yield "two-way attention over images"
     if case.dtype not in kernel.dtypes:
         yield f"a model in {case.dtype}"
-    takes_any_block = name == "FLEX_ATTENTION" and not case.release.at_least("0.21")
+    takes_any_block = name == "FLEX_ATTENTION" and case.release not in history.FLEX_BLOCKS_OF_16
     if case.block and case.block % kernel.block and not takes_any_block:
         yield f"a block size of {case.block}"
 

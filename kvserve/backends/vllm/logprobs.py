@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from kvserve.backends.contract import sampler
 from kvserve.backends.contract.records import Decision
 from kvserve.backends.contract.sampler import BatchingSampler, Control, Post, Prompt, Scored, Step, Token
-from kvserve.backends.vllm.choices import model_dtype
-from kvserve.backends.vllm.refusals import ARGS
+from kvserve.backends.vllm.resolve import ARGS, Run
 
 
 class VllmSampler(BatchingSampler):
@@ -22,12 +21,13 @@ class VllmSampler(BatchingSampler):
         ]
         return Scored(steps, scored.prompt_tokens)
 
-    def controls(self, decision: Decision) -> Sequence[Control]:
+    def controls(self, decision: Decision[Run]) -> Sequence[Control]:
         """Its CPU kernels can give the same bits for any batch or chunk. A wider type cannot."""
         request, usual = decision.request, super().controls(decision)
-        if request.gpus or decision.settings.k != model_dtype(request):
+        if request.gpus or decision.settings.k != decision.resolved.dtype:
             return usual
-        kept = request.passed.words_without(*request.passed.called("--dtype"))
+        flags = decision.resolved.flags
+        kept = flags.words_without(*flags.called("--dtype"))
         wider = {ARGS: [*kept, "--dtype", "float32"], "backends.vllm.kv_cache.precision": "auto"}
         return [Control("32-bit arithmetic", wider), *usual]
 

@@ -3,32 +3,14 @@
 from dataclasses import dataclass, replace
 from math import ceil
 
-from kvserve.backends.contract.records import Request
-from kvserve.backends.vllm import choices, overheads
-from kvserve.backends.vllm.choices import Batch
+from kvserve.backends.vllm import history, overheads, resolve
+from kvserve.backends.vllm.layout import Layout, layout_of
 from kvserve.backends.vllm.overheads import Overheads
-from kvserve.backends.vllm.pages import Layout, layout_of
+from kvserve.backends.vllm.resolve import Run
+from kvserve.backends.vllm.scheduler import Batch
 from kvserve.core.memory import Memory, Place, Role, Span
 from kvserve.core.settings import Settings
 from kvserve.core.units import GIB, round_up
-
-
-def is_extensible(request: Request) -> bool:
-    """From 0.34 the cache is sized after warm-up from what is really free, and the fraction is only a cap."""
-    switch = request.passed.last("--enable-extensible-kv-cache")
-    is_fixed = request.options.kv_cache.size or request.passed.last("--num-gpu-blocks-override")
-    is_off = switch and switch.is_negated
-    return bool(request.gpus) and request.release.at_least("0.34") and not is_fixed and not is_off
-
-
-def fraction(request: Request) -> float:
-    default = 1.0 if is_extensible(request) else 0.92 if request.release.at_least("0.20") else 0.9
-    return request.options.memory_fraction or default
-
-
-def sizes_cpu_cache_by_variable(request: Request) -> bool:
-    """Before 0.20 the CPU build read only VLLM_CPU_KVCACHE_SPACE, in whole GiB."""
-    return not request.gpus and not request.release.at_least("0.20")
 
 
 @dataclass(frozen=True)
@@ -43,71 +25,72 @@ class Forecast:
     """The cache fills the share, and a workspace that vLLM did not count may not fit beside it."""
 
 
-def forecast(request: Request, settings: Settings) -> Forecast:
-    layout = layout_of(request, settings.k, settings.attention_backend)
-    result = _forecast(request, settings, layout, choices.batch_limits(request, settings.context))
+def forecast(run: Run, settings: Settings) -> Forecast:
+    layout = layout_of(run)
+    result = _forecast(run, settings, layout, run.batch(settings.context))
     # Fewer requests also free memory, so the pool is worked out anew.
-    while not request.options.max_requests and lacks_state_blocks(request, result):
+    while not run.request.options.max_requests and lacks_state_blocks(run, result):
         memory, most = result.memory, result.batch.requests - 1
         if memory.kv_is_fixed or (memory.weights and memory.weights.high > (memory.budget_bytes or 0)):
             most = result.fewest_blocks or most  # here no memory that is freed can grow the pool
         requests = max(settings.concurrency, 1 << most.bit_length() >> 1)
         if requests >= result.batch.requests:
             break
-        result = _forecast(request, settings, layout, replace(result.batch, requests=requests))
+        result = _forecast(run, settings, layout, replace(result.batch, requests=requests))
     return result
 
 
-def lacks_state_blocks(request: Request, result: Forecast) -> bool:
+def lacks_state_blocks(run: Run, result: Forecast) -> bool:
     """CUDA graphs of a recurrent model need a block for each request that may run."""
-    applies = request.model.is_recurrent and request.gpus and request.release.at_least("0.20")
+    applies = (
+        run.request.model.is_recurrent
+        and run.request.gpus
+        and run.request.release in history.STATE_BLOCK_PER_REQUEST
+    )
     is_short = 0 < (result.fewest_blocks or 0) < result.batch.requests
-    return bool(applies) and is_short and not choices.is_eager(request)
+    return bool(applies) and is_short and not run.is_eager
 
 
-def _in_flight(request: Request, batch: Batch) -> int:
+def _in_flight(run: Run, batch: Batch) -> int:
     """Tokens that are scheduled and not yet done. Local layers hold them on top of their window."""
-    if not request.release.at_least("0.26"):
+    if run.request.release not in history.WINDOWS_HOLD_EVERY_BATCH:
         return batch.tokens
-    switch = request.passed.last("--async-scheduling")
-    is_async = bool(request.gpus) and not (switch and switch.is_negated)
-    return batch.tokens * (request.options.parallel.pipeline + is_async)
+    return batch.tokens * (run.request.options.parallel.pipeline + run.is_async)
 
 
-def _fixed_size(request: Request, layout: Layout | None, needed: int | None) -> int | None:
-    size, blocks = request.options.kv_cache.size, request.passed.number("--num-gpu-blocks-override")
+def _fixed_size(run: Run, layout: Layout | None, needed: int | None) -> int | None:
+    size, blocks = run.request.options.kv_cache.size, run.blocks_override
     if blocks and blocks > 0 and layout:
         return blocks * layout.block_bytes
     size = needed if size == "needed" else size
-    if sizes_cpu_cache_by_variable(request):
-        return round_up(size, GIB) if size else (request.machine.ram_bytes or 0) // 2 or None
+    if resolve.sizes_cpu_cache_by_variable(run.request):
+        return round_up(size, GIB) if size else (run.request.machine.ram_bytes or 0) // 2 or None
     return size
 
 
-def _forecast(request: Request, settings: Settings, layout: Layout | None, batch: Batch) -> Forecast:
-    options, in_flight = request.options, _in_flight(request, batch)
+def _forecast(run: Run, settings: Settings, layout: Layout | None, batch: Batch) -> Forecast:
+    request = run.request
+    options, in_flight = request.options, _in_flight(run, batch)
     needed = None
     if layout:
         # One block is never handed out. Releases before 0.29 start without it, if the size leaves it out.
-        reserved = request.release.at_least("0.29") or options.kv_cache.size == "needed"
+        reserved = request.release in history.NULL_BLOCK_COUNTED or options.kv_cache.size == "needed"
         blocks = layout.request_blocks(settings.context, in_flight) * settings.concurrency + reserved
         needed = blocks * layout.block_bytes
-    size = _fixed_size(request, layout, needed)
+    size = _fixed_size(run, layout, needed)
     memory = Memory(
         place=Place.GPU if request.gpus else Place.HOST,
         kv_needed_bytes=needed,
         kv_is_fixed=size is not None,
         bytes_per_token=layout.bytes_per_token if layout else None,
     )
-    memory = memory.with_weights(overheads.weights(request)).with_cache(size)
-    memory = memory.with_host_part("prefixes", Role.CACHE, choices.offload_bytes(request))
-    memory = memory.with_host_part(
-        "weights", Role.WEIGHTS, overheads.offloaded_weights(request) * len(request.gpus)
-    )
+    memory = memory.with_weights(overheads.weights(run)).with_cache(size)
+    memory = memory.with_host_part("prefixes", Role.CACHE, run.offload_bytes)
+    memory = memory.with_host_part("weights", Role.WEIGHTS, run.offloaded_weights * len(request.gpus))
     if request.gpus:
-        result = _on_gpu(request, settings, Forecast(memory, batch, layout))
+        result = _on_gpu(run, settings, Forecast(memory, batch, layout))
     else:
-        result = Forecast(_on_cpu(request, settings, memory, batch), batch, layout)
+        result = Forecast(_on_cpu(run, settings, memory, batch), batch, layout)
     memory = result.memory
     if layout is None or memory.kv_bytes is None:
         return result
@@ -131,27 +114,27 @@ def _filled(memory: Memory, overhead: Span, budget: int | None) -> Memory:
     return memory.with_cache(max(0, budget - memory.weights.likely - overhead.likely))
 
 
-def _on_cpu(request: Request, settings: Settings, memory: Memory, batch: Batch) -> Memory:
-    total, budget = request.machine.ram_bytes, request.machine.free_ram_bytes
+def _on_cpu(run: Run, settings: Settings, memory: Memory, batch: Batch) -> Memory:
+    total, budget = run.request.machine.ram_bytes, run.request.machine.free_ram_bytes
     if total and budget and not memory.kv_is_fixed:
-        budget = min(budget, ceil(total * fraction(request)))
-    return _filled(memory, overheads.on_cpu(request, batch, settings.context), budget)
+        budget = min(budget, ceil(total * run.fraction))
+    return _filled(memory, overheads.on_cpu(run, batch, settings.context), budget)
 
 
-def _on_gpu(request: Request, settings: Settings, start: Forecast) -> Forecast:
-    taken = overheads.on_gpu(request, start.batch, settings.context, settings.attention_backend)
+def _on_gpu(run: Run, settings: Settings, start: Forecast) -> Forecast:
+    taken = overheads.on_gpu(run, start.batch, settings.context)
     memory, result = start.memory, replace(start, overheads=taken)
-    totals = [gpu.total_bytes for gpu in request.gpus if gpu.total_bytes]
-    if len(totals) < len(request.gpus):
+    totals = [gpu.total_bytes for gpu in run.request.gpus if gpu.total_bytes]
+    if len(totals) < len(run.request.gpus):
         return replace(result, memory=_filled(memory, taken.profiled, None))
     free = min(
         total if gpu.free_bytes is None else gpu.free_bytes
-        for gpu, total in zip(request.gpus, totals, strict=True)
+        for gpu, total in zip(run.request.gpus, totals, strict=True)
     )
-    share = min(free, ceil(min(totals) * fraction(request)))
+    share = min(free, ceil(min(totals) * run.fraction))
     if memory.kv_is_fixed:
         return replace(result, memory=_filled(memory, taken.total, free))
-    if is_extensible(request):
+    if run.is_extensible:
         margin = overheads.largest(Span.exactly(GIB), taken.transient * 0.75)
         within_share = overheads.largest(taken.profiled, taken.resident + taken.transient)
         limits = ((taken.total + margin, free), (within_share, share))

@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 from kvserve.backends.contract.monitor import COMPLETIONS, EMBEDDINGS, SHRINK, Ask, Monitor, Samples, whole
+from kvserve.backends.vllm import history
 from kvserve.core.names import NOMINAL_BITS
 from kvserve.core.observation import Counters, Observed
+from kvserve.core.releases import release
 from kvserve.core.units import GIB
 
 _NAMES = {"fp8": "fp8_e4m3", "bfloat16": "bf16", "float16": "f16", "float32": "f32"}
@@ -17,8 +19,6 @@ _OWN_NAMES = {"ROCM_AITER_FA": "FLASH_ATTN", "ROCM_AITER_TRITON_MLA": "AITER_TRI
 """Backends that call themselves by another name than the one that selects them."""
 # Such a server takes requests from its router, and some connectors raise on any other.
 _HALF_OF_A_PAIR = re.compile(r"\b(?:kv_producer|kv_consumer|ec_producer)\b")
-# From here on a block that holds no prefix is the first to be reused (v1/core/block_pool.py).
-_PROBES_EVICT_NOTHING = (0, 26)
 _OTHER_TYPE = "Choose another kv_cache.precision, or leave attention_backend and kv_cache.block_size unset."
 
 
@@ -163,8 +163,8 @@ class VllmMonitor(Monitor):
 
     def may_probe(self, clients_wait: Callable[[], bool]) -> bool:
         """Older releases take the probe's block from a cached prefix, so there it needs a reason."""
-        releases = [(int(match[1]), int(match[2])) for match in self._all("release")]
-        is_harmless = all(release >= _PROBES_EVICT_NOTHING for release in releases)
+        releases = [release(f"{match[1]}.{match[2]}") for match in self._all("release")]
+        is_harmless = all(each in history.EMPTY_BLOCKS_REUSED_FIRST for each in releases)
         return bool(self.routes) and (is_harmless or clients_wait())
 
     def is_paused(self, ask: Ask) -> bool:

@@ -3,15 +3,16 @@
 The figures are fitted to runs of 0.26 on an H100 and an H200, and widened by public logs of other cards.
 """
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from kvserve.backends.contract.records import Request
-from kvserve.backends.vllm import choices, kernels
-from kvserve.backends.vllm.choices import Batch
-from kvserve.backends.vllm.pages import stage_sizes
+from kvserve.backends.vllm import history, kernels, resolve
+from kvserve.backends.vllm.layout import stage_sizes
+from kvserve.backends.vllm.resolve import Run
+from kvserve.backends.vllm.scheduler import Batch
 from kvserve.core.memory import Span
-from kvserve.core.units import GIB, MIB
+from kvserve.core.units import MIB
+from kvserve.model.quirks import Quirk
 
 NOTHING = Span.exactly(0)
 
@@ -36,14 +37,9 @@ def _scaled(span: Span, low: float, likely: float, high: float) -> Span:
     return Span(round(span.low * low), round(span.likely * likely), round(span.high * high))
 
 
-def offloaded_weights(request: Request) -> int:
-    with suppress(ValueError, OverflowError):
-        return max(0, int(float(request.passed.value("--cpu-offload-gb") or 0) * GIB))
-    return 0
-
-
-def weights(request: Request) -> Span | None:
+def weights(run: Run) -> Span | None:
     """On the fullest GPU; or on the CPU, where all workers share the RAM."""
+    request = run.request
     model, split = request.model, request.options.parallel
     if model.weights is None:
         return None
@@ -51,13 +47,13 @@ def weights(request: Request) -> Span | None:
     if model.quantization or model.weight_type:
         # Kernels repack quantized weights, with wider scales and padding.
         size = _scaled(size, 1, 1.02, 1.08 if model.weight_type == "mxfp4" else 1.03)
-    elif request.passed.last("--quantization"):
+    elif run.quantizes_on_load:
         size = _scaled(size, 0.25, 0.57, 1)
-    elif (model.dtype == "f32") != (choices.model_dtype(request) == "f32"):
+    elif (model.dtype == "f32") != (run.dtype == "f32"):
         size *= 0.5 if model.dtype == "f32" else 2
     # The files may hold an image encoder or draft layers that are not loaded.
     has_draft = model.config.get("num_nextn_predict_layers") or model.config.get("mtp_num_hidden_layers")
-    if model.multimodal and request.passed.is_on("--language-model-only"):
+    if model.multimodal and run.is_text_only:
         size = _scaled(size, 0.85, 0.985, 1)
     elif has_draft and not model.weights.error:
         size = _scaled(size, 0.95, 0.98, 1)
@@ -75,7 +71,7 @@ def weights(request: Request) -> Span | None:
         )
     if split.tensor > 1:
         size = _scaled(size * (1 / split.tensor), 1, 1, 1.03)
-    return largest(size + -offloaded_weights(request), NOTHING) + Span(0, _BUFFERS, 2 * _BUFFERS)
+    return largest(size + -run.offloaded_weights, NOTHING) + Span(0, _BUFFERS, 2 * _BUFFERS)
 
 
 @dataclass(frozen=True)
@@ -102,12 +98,14 @@ def _uses_second_runner(request: Request) -> bool:
     model, release = request.model, request.release
     if forced := request.options.env.get("VLLM_USE_V2_MODEL_RUNNER"):
         return forced != "0"
-    if release.at_least("0.29") or not release.at_least("0.22"):
-        return release.at_least("0.29")
-    early = ("qwen3", "llama", "mistral") if release.at_least("0.23") else ("qwen3",)
-    is_dense = release.at_least("0.25") and not model.experts and not model.is_recurrent
-    is_listed = release.at_least("0.24") and model.family in ("deepseek_v2", "qwen2_moe", "granitemoe")
-    return is_dense or is_listed or model.family in early
+    is_dense = not model.experts and not model.is_recurrent
+    return (
+        release in history.V2_RUNNER
+        or (is_dense and release in history.V2_RUNNER_DENSE)
+        or (model.has(Quirk.VLLM_V2_RUNNER_THIRD_WAVE) and release in history.V2_RUNNER_THIRD_WAVE)
+        or (model.has(Quirk.VLLM_V2_RUNNER_SECOND_WAVE) and release in history.V2_RUNNER_SECOND_WAVE)
+        or (model.has(Quirk.VLLM_V2_RUNNER_FIRST_WAVE) and release in history.V2_RUNNER_FIRST_WAVE)
+    )
 
 
 def _widths(request: Request) -> tuple[Span, Span, Span]:
@@ -128,9 +126,9 @@ def _times(one: Span, other: Span) -> Span:
     return Span(one.low * other.low, one.likely * other.likely, one.high * other.high)
 
 
-def forward_pass(request: Request, batch: Batch, context: int) -> Span:
-    model, tensor = request.model, request.options.parallel.tensor
-    hidden, ffn, _ = _widths(request)
+def forward_pass(run: Run, batch: Batch, context: int) -> Span:
+    model, tensor = run.request.model, run.request.options.parallel.tensor
+    hidden, ffn, _ = _widths(run.request)
     peak = _scaled((hidden + ffn * (1 / tensor)) * (6 * batch.tokens), 0.9, 1, 1.6 if model.experts else 1.15)
     if model.is_mla:
         # Prefill expands up to 64k cached latents into whole keys and values.
@@ -138,7 +136,7 @@ def forward_pass(request: Request, batch: Batch, context: int) -> Span:
         peak += expanded * (model.attentions[0].heads // tensor) * 512
     if model.is_sparse:
         peak += _mib(200, 1500, 5000)
-    if model.multimodal and not request.passed.is_on("--language-model-only"):
+    if model.multimodal and not run.is_text_only:
         peak = largest(peak, _mib(200, 1500, 3500))
     return peak + 32 * MIB
 
@@ -147,7 +145,7 @@ def _triton_workspace(request: Request, batch: Batch, context: int) -> Span:
     """Partial results for each request, head and split of the longest context, in float32."""
     gpu, attention = request.gpus[0], request.model.attentions[0]
     is_h20 = "H20" in gpu.name.split()
-    fewest, most = (78, 78) if is_h20 else _MULTIPROCESSORS.get(choices.capabilities(request)[0], (36, 188))
+    fewest, most = (78, 78) if is_h20 else _MULTIPROCESSORS.get(resolve.capabilities(request)[0], (36, 188))
     splits = 1 << (max(1, context // 512) - 1).bit_length()
     each = (
         batch.requests
@@ -158,16 +156,21 @@ def _triton_workspace(request: Request, batch: Batch, context: int) -> Span:
     return Span(min(splits, 2 * fewest), min(splits, 2 * most), min(splits, 2 * most)) * each
 
 
-def on_gpu(request: Request, batch: Batch, context: int, backend: str | None) -> Overheads:
-    release, split, gpus = request.release, request.options.parallel, choices.capabilities(request)
+def on_gpu(run: Run, batch: Batch, context: int) -> Overheads:
+    request = run.request
+    release, split, gpus = request.release, request.options.parallel, resolve.capabilities(request)
     hidden, _, vocabulary = _widths(request)
-    is_eager, is_second = choices.is_eager(request), _uses_second_runner(request)
+    is_eager, is_second = run.is_eager, _uses_second_runner(request)
     logits = vocabulary * batch.requests
-    forward = forward_pass(request, batch, context)
-    per_logit = _PROFILED_SAMPLER_BYTES if release.at_least("0.21") else _SORTING_SAMPLER_BYTES
+    forward = forward_pass(run, batch, context)
+    per_logit = _PROFILED_SAMPLER_BYTES if release in history.LEAN_SAMPLER else _SORTING_SAMPLER_BYTES
     peak = largest(forward, logits * 2 + 32 * MIB if is_second else _times(logits, per_logit))
     # The sampler of later releases was not measured, and may be leaner.
-    warmed = replace(_WARMED_SAMPLER_BYTES, low=4) if release.at_least("0.27") else _WARMED_SAMPLER_BYTES
+    warmed = (
+        replace(_WARMED_SAMPLER_BYTES, low=4)
+        if release in history.UNMEASURED_SAMPLER
+        else _WARMED_SAMPLER_BYTES
+    )
     transient = largest(peak, _times(logits, warmed)) if is_second else peak
     if is_second and not is_eager:
         # A first start compiles the model, and tunes kernels on a copy of the embedding.
@@ -180,15 +183,20 @@ def on_gpu(request: Request, batch: Batch, context: int, backend: str | None) ->
         if is_eager
         else _mib(100, 130 + 2 * min(batch.requests, 230), 400 + 4 * min(batch.requests, 220))
     )
-    counts_graphs = release.at_least("0.29" if is_second else "0.20") and not is_eager
+    counts_graphs = (
+        release in (history.V2_PROFILES_GRAPHS if is_second else history.PROFILES_GRAPHS) and not is_eager
+    )
     is_triton_mla = (
-        backend == kernels.TRITON_MLA and release.at_least("0.25") and request.model.is_mla and gpus
+        run.backend == kernels.TRITON_MLA
+        and release in history.TRITON_MLA_WORKSPACE
+        and request.model.is_mla
+        and gpus
     )
     workspace = _triton_workspace(request, batch, context) if is_triton_mla else NOTHING
     context_bytes = _mib(450, 527, 650) if is_recent else _mib(250, 420, 530)
     if split.tensor * split.pipeline > 1:
         context_bytes += _mib(100, 500, 1800)
-    flashinfer = _mib(0, 394, 394) if backend == kernels.FLASHINFER else NOTHING
+    flashinfer = _mib(0, 394, 394) if run.backend == kernels.FLASHINFER else NOTHING
     return Overheads(
         profiled=peak + libraries + (graphs + workspace if counts_graphs else NOTHING),
         context=context_bytes,
@@ -199,8 +207,8 @@ def on_gpu(request: Request, batch: Batch, context: int, backend: str | None) ->
     )
 
 
-def on_cpu(request: Request, batch: Batch, context: int) -> Span:
+def on_cpu(run: Run, batch: Batch, context: int) -> Span:
     """Four Python processes with torch came to 2.4 GiB in a run of 0.32."""
-    split = request.options.parallel
-    worker = _mib(500, 800, 1500) + forward_pass(request, batch, context)
+    split = run.request.options.parallel
+    worker = _mib(500, 800, 1500) + forward_pass(run, batch, context)
     return _mib(1000, 1550, 1900) + worker * (split.tensor * split.pipeline)

@@ -3,37 +3,23 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kvserve.backends.contract.arguments import PassedFlag
 from kvserve.backends.contract.records import Request
-from kvserve.backends.vllm import choices, kernels, rules
-from kvserve.backends.vllm.choices import Pick
+from kvserve.backends.vllm import history, kernels, resolve, rules
 from kvserve.backends.vllm.kernels import BLACKWELL, E4M3, FLASH, FLASHINFER, HOPPER, TRITON, TRITON_MLA, Case
-from kvserve.core.findings import Changes, Finding, Severity
+from kvserve.backends.vllm.resolve import ARGS, Pick, dropping, unforcing
+from kvserve.core.findings import Finding, Severity
 from kvserve.core.names import NOMINAL_BITS
 
-ARGS = "backends.vllm.args"
 _FIELD = "kv_cache.precision"
 _OLD_BLOCK_SIZES = (1, 8, 16, 32, 64, 128, 256)
 _USUAL_LAYERS = ((kernels.DENSE, 128), (kernels.DENSE, 96), (kernels.MLA, 576), (kernels.SPARSE, 576))
-
-
-def dropping(request: Request, flag: PassedFlag) -> Changes:
-    return {ARGS: request.passed.words_without(flag)}
-
-
-def unforcing(request: Request) -> Changes:
-    changes: dict[str, object] = {"backends.vllm.attention_backend": None}
-    if choices.BACKEND_VARIABLE in request.options.env:
-        changes[f"backends.vllm.env.{choices.BACKEND_VARIABLE}"] = None
-    configured = choices.attention_config(request, "backend")
-    return {**changes, **dropping(request, configured[0])} if configured else changes
 
 
 def refusal(request: Request, kind: str) -> Finding | None:
     error = _error(request, kind)
     if error is None:
         # A type that the profile names gets the benefit of the doubt. One that stands in for it does not.
-        is_wanted = kind in request.options.wanted_types or kind == choices.automatic_type(request)
+        is_wanted = kind in request.options.wanted_types or kind == resolve.automatic_type(request)
         doubt = None if is_wanted or NOMINAL_BITS[kind] >= 16 else next(doubts(request, kind), None)
         return doubt and replace(doubt, severity=Severity.ERROR)
     return error if error.set else _with_cure(request, kind, error)
@@ -41,7 +27,7 @@ def refusal(request: Request, kind: str) -> Finding | None:
 
 def _with_cure(request: Request, kind: str, error: Finding) -> Finding:
     """Giving up a block size or a forced backend is milder than giving up the cache type."""
-    has_block, is_forced = bool(choices.given_block(request)), bool(choices.forced_backend(request))
+    has_block, is_forced = bool(resolve.given_block(request)), bool(resolve.forced_backend(request))
     cures = (
         [(False, True)] * has_block + [(True, False)] * is_forced + [(True, True)] * (has_block and is_forced)
     )
@@ -49,11 +35,11 @@ def _with_cure(request: Request, kind: str, error: Finding) -> Finding:
         (
             pair
             for pair in cures
-            if not _error(choices.without(request, backend=pair[0], block=pair[1]), kind)
+            if not _error(resolve.without(request, backend=pair[0], block=pair[1]), kind)
         ),
         None,
     )
-    if cure is None and cures and _error(request, choices.model_dtype(request)):
+    if cure is None and cures and _error(request, resolve.model_dtype(request)):
         cure = cures[-1]
     if cure is None:
         return error
@@ -75,22 +61,22 @@ def _error(request: Request, kind: str) -> Finding | None:
 
 
 def _name_errors(request: Request, kind: str) -> Iterator[Finding]:
-    name, engine = choices.spelling(request, kind), f"vLLM {request.release}"
-    is_old_gpu = any(gpu < 80 for gpu in choices.capabilities(request))
-    if is_old_gpu and choices.passed_dtype(request) == "bf16" and (flag := request.passed.last("--dtype")):
+    name, engine = resolve.spelling(request, kind), f"vLLM {request.release}"
+    is_old_gpu = any(gpu < 80 for gpu in resolve.capabilities(request))
+    if is_old_gpu and resolve.passed_dtype(request) == "bf16" and (flag := resolve.dtype_flag(request)):
         message = f"{request.gpus[0].name} cannot compute in bfloat16."
         yield rules.BFLOAT16_OLD_GPU.found(
             message, field=ARGS, fix="Drop --dtype.", set=dropping(request, flag)
         )
     if name not in ("bfloat16", "float16"):
         return
-    is_passed = name != choices.own_spelling(request, kind)
-    is_other = name != {"bf16": "bfloat16", "f16": "float16"}.get(choices.model_dtype(request))
+    is_passed = name != resolve.own_spelling(request, kind)
+    is_other = name != {"bf16": "bfloat16", "f16": "float16"}.get(resolve.model_dtype(request))
     if not kernels.takes_name(request.release, name):
         error = rules.TYPE_NAME.found(f"{engine} does not start with a cache named {name}.")
-    elif is_old_gpu and name == "bfloat16" and request.release.at_least("0.24"):
+    elif is_old_gpu and name == "bfloat16" and request.release in history.BFLOAT16_CACHE_NEEDS_AMPERE:
         error = rules.BFLOAT16_OLD_GPU.found(f"{request.gpus[0].name} cannot keep a cache of bfloat16.")
-    elif is_other and request.release.at_least("0.33"):
+    elif is_other and request.release in history.CACHE_MATCHES_MODEL_TYPE:
         error = rules.TYPE_NAME.found(f"{engine} refuses a cache of {name} for a model in another type.")
     else:
         return
@@ -99,20 +85,20 @@ def _name_errors(request: Request, kind: str) -> Iterator[Finding]:
 
 
 def _block_errors(request: Request, _kind: str) -> Iterator[Finding]:
-    block, release = choices.given_block(request), request.release
+    block, release = resolve.given_block(request), request.release
     if not block:
         return
-    if not release.at_least("0.18"):
+    if release not in history.ANY_BLOCK_SIZE:
         takes = None if block in _OLD_BLOCK_SIZES else "a power of two up to 256"
     elif not request.gpus:
         takes = (
             "a multiple of 32 on the CPU"
-            if release.at_least("0.29") and block % 32 and not request.model.is_mla
+            if release in history.CPU_BLOCKS_OF_32 and block % 32 and not request.model.is_mla
             else None
         )
     else:
-        is_sparse = request.model.is_sparse and choices.capabilities(request)
-        takes = "a multiple of 64 for sparse MLA" if is_sparse and block % choices.SPARSE_BLOCK else None
+        is_sparse = request.model.is_sparse and resolve.capabilities(request)
+        takes = "a multiple of 64 for sparse MLA" if is_sparse and block % resolve.SPARSE_BLOCK else None
     if takes:
         yield rules.BLOCK_REFUSED.found(
             f"vLLM {release} refuses a block size of {block}: it takes {takes}.",
@@ -129,14 +115,14 @@ def _checkpoint_errors(request: Request, kind: str) -> Iterator[Finding]:
     if (
         is_compressed
         and model.checkpoint_kv
-        and release in rules.CHECKPOINT_FORCES.releases
+        and release in history.CHECKPOINT_FORCES_FP8
         and kind != "fp8_e4m3"
     ):
         yield rules.CHECKPOINT_FORCES.found(
             f"vLLM {release} gives this checkpoint an FP8 cache, whatever is asked."
         )
     carries_scales = method.startswith(("fp8", "modelopt", "quark")) or (
-        is_compressed and (model.checkpoint_kv or not release.at_least("0.24"))
+        is_compressed and (model.checkpoint_kv or release not in history.E5M2_WITH_UNSCALED_CHECKPOINT)
     )
     if kind == "fp8_e5m2" and carries_scales:
         yield rules.E5M2_CHECKPOINT.found(
@@ -146,11 +132,11 @@ def _checkpoint_errors(request: Request, kind: str) -> Iterator[Finding]:
 
 def _cpu_errors(request: Request, kind: str) -> Iterator[Finding]:
     model, release, is_quantized = request.model, request.release, NOMINAL_BITS[kind] < 16
-    if model.is_sparse or (model.is_mla and not release.at_least("0.28")):
+    if model.is_sparse or (model.is_mla and release not in history.CPU_MLA):
         lack = "sparse MLA" if model.is_sparse else "MLA"
     elif not is_quantized:
         return
-    elif kind not in kernels.FP8 or not release.at_least("0.21"):
+    elif kind not in kernels.FP8 or release not in history.CPU_FP8:
         lack = f"{kind} cache"
     elif request.engine.traits.get("avx512") is False:
         lack = "FP8 cache without AVX-512"
@@ -163,17 +149,17 @@ def _cpu_errors(request: Request, kind: str) -> Iterator[Finding]:
 
 def _gpu_errors(request: Request, kind: str) -> Iterator[Finding]:
     if request.model.layers:
-        yield from filter(None, (_pick_error(request, pick) for pick in choices.picks(request, kind)))
+        yield from filter(None, (_pick_error(request, pick) for pick in resolve.picks(request, kind)))
         return
     # Of an unknown model, only what holds for every usual kind of layer is known.
     forced, cache, dtype = (
-        choices.forced_backend(request),
-        choices.spelling(request, kind),
-        choices.model_dtype(request),
+        resolve.forced_backend(request),
+        resolve.spelling(request, kind),
+        resolve.model_dtype(request),
     )
-    for gpu in choices.capabilities(request) if forced in (None, *kernels.KERNELS) else ():
+    for gpu in resolve.capabilities(request) if forced in (None, *kernels.KERNELS) else ():
         cases = (
-            Case(request.release, gpu, *layer, cache, dtype, block=choices.given_block(request))
+            Case(request.release, gpu, *layer, cache, dtype, block=resolve.given_block(request))
             for layer in _USUAL_LAYERS
         )
         errors = [_pick_error(request, Pick(case, forced)) for case in cases]
@@ -195,7 +181,7 @@ def _pick_error(request: Request, pick: Pick) -> Finding | None:
         why = f", as FLASHINFER does not take {others[0]}" if others else ""
         origin = (
             "The checkpoint asks for an FP8 cache. "
-            if choices.checkpoint_type(request) and case.cache in E4M3
+            if resolve.checkpoint_type(request) and case.cache in E4M3
             else ""
         )
         return rules.TRITON_FP8.found(
@@ -226,17 +212,17 @@ def _pick_error(request: Request, pick: Pick) -> Finding | None:
 def _quantizes_queries(request: Request, case: Case, backend: str) -> bool:
     if backend != FLASHINFER:
         return True
-    switch = choices.attention_config(request, "disable_flashinfer_q_quantization")
+    switch = resolve.attention_config(request, "disable_flashinfer_q_quantization")
     if switch and str(switch[1]).lower() not in ("false", "0"):
         return False
-    return case.gpu in BLACKWELL or (case.gpu in HOPPER and case.release.at_least("0.25"))
+    return case.gpu in BLACKWELL or (case.gpu in HOPPER and case.release in history.FLASHINFER_FP8_ON_HOPPER)
 
 
 def _unselected(request: Request, pick: Pick) -> Finding:
     case, where = pick.case, f"vLLM {request.release} on {_gpu_name(request, pick.case)}"
     if pick.forced:
         reasons = " or ".join(kernels.objections(pick.forced, case))
-        if choices.forced_backend(request):
+        if resolve.forced_backend(request):
             return rules.FORCED_BACKEND.found(f"In {where}, {pick.forced} does not take {reasons}.")
         return rules.NO_BACKEND.found(
             f"{where} runs this model on {pick.forced}, which does not take {reasons}."
@@ -252,12 +238,12 @@ def _unselected(request: Request, pick: Pick) -> Finding:
 
 def doubts(request: Request, kind: str) -> Iterator[Finding]:
     """What passes vLLM's own checks, and may fail all the same."""
-    messages = [_pick_doubt(pick) for pick in choices.picks(request, kind)]
+    messages = [_pick_doubt(pick) for pick in resolve.picks(request, kind)]
     if not request.gpus and kind in kernels.FP8 and "avx512" not in request.engine.traits:
         messages.append("On the CPU an FP8 cache needs AVX-512, and that machine's CPU is not known.")
     # Triton's types run on any make of GPU.
     is_portable = NOMINAL_BITS[kind] >= 16 or kind in (*kernels.FP8, *kernels.PER_TOKEN)
-    if request.gpus and not choices.capabilities(request) and not is_portable:
+    if request.gpus and not resolve.capabilities(request) and not is_portable:
         messages.append(f"It is not known whether {request.gpus[0].name} runs a cache of {kind}.")
     for message in dict.fromkeys(filter(None, messages)):
         yield rules.DOUBTFUL_KERNEL.found(

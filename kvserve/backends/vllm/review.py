@@ -1,20 +1,28 @@
-"""Findings on the settings that vLLM ignores, overrules or refuses, once the cache type is settled."""
+"""Findings on a resolved plan: what vLLM ignores or refuses, its build, and its ways to run out of memory."""
 
 from collections.abc import Iterator
+from math import floor
 
+from kvserve.backends.contract.backend import device_environment
 from kvserve.backends.contract.records import Decision, Request
-from kvserve.backends.vllm import choices, kernels, refusals, rules
-from kvserve.backends.vllm.pages import keeps_every_state
-from kvserve.backends.vllm.review_build import review_build
+from kvserve.backends.shared.cuda_tools import SAMPLER_SWITCH, review_missing, tools_of
+from kvserve.backends.vllm import history, kernels, memory, refusals, resolve, rules
+from kvserve.backends.vllm.memory import Forecast
+from kvserve.backends.vllm.resolve import Run
 from kvserve.core.findings import Changes, Finding, Severity
 from kvserve.core.names import NOMINAL_BITS
+from kvserve.core.units import MIB, format_size
+from kvserve.model.quirks import Quirk
 
+_BUILT_KERNELS = "Or install flashinfer-jit-cache beside vLLM"
+_FRACTION = "memory_fraction"
+_SPARE = 256 * MIB
 _SCALED_TYPES = ("fp8_e4m3", "fp8_e5m2")
 
 
-def review_settings(decision: Decision) -> Iterator[Finding]:
+def review_settings(decision: Decision[Run]) -> Iterator[Finding]:
     request, kind = decision.request, decision.settings.k
-    yield from review_build(decision)
+    yield from _review_build(decision)
     if not refusals.refusal(request, kind):
         yield from refusals.doubts(request, kind)
         yield from _review_type(decision)
@@ -23,7 +31,7 @@ def review_settings(decision: Decision) -> Iterator[Finding]:
     yield from _review_skipped(decision)
     yield from _review_reuse(decision)
     yield from _review_batch(decision)
-    if not request.gpus and not request.passed.last("--enforce-eager"):
+    if not request.gpus and not decision.resolved.flags.last("--enforce-eager"):
         yield rules.NOT_COMPILED.found(
             "The model is not compiled, so it starts minutes sooner and may generate more slowly.",
             fix="To compile it, add --no-enforce-eager to args.",
@@ -49,50 +57,55 @@ def computes_in_fp8(request: Request, backend: str | None) -> bool:
     """Whether attention multiplies in FP8, rather than widening the cache as it reads it."""
     if backend != kernels.FLASHINFER:
         return backend not in ("CPU_ATTN", kernels.TRITON_MLA, kernels.FLASHMLA_SPARSE, kernels.SPARSE_SM120)
-    native = (*kernels.BLACKWELL, *(kernels.HOPPER if request.release.at_least("0.25") else ()))
-    return all(gpu in native for gpu in choices.capabilities(request))
+    native = (
+        *kernels.BLACKWELL,
+        *(kernels.HOPPER if request.release in history.FLASHINFER_FP8_ON_HOPPER else ()),
+    )
+    return all(gpu in native for gpu in resolve.capabilities(request))
 
 
-def _review_type(decision: Decision) -> Iterator[Finding]:
+def _review_type(decision: Decision[Run]) -> Iterator[Finding]:
     request, kind, backend = decision.request, decision.settings.k, decision.settings.attention_backend
     field = "kv_cache.precision"
-    if declared := choices.checkpoint_type(request):
+    if declared := resolve.checkpoint_type(request):
         effect = "which is used" if declared == kind else f"and {kind} overrules it"
         yield rules.AUTO_IS_QUANTIZED.found(
             f"The checkpoint declares a cache of {declared}, {effect}.", field=field
         )
-    if choices.stored_type(kind, backend) != kind:
+    if resolve.stored_type(kind, backend) != kind:
         yield rules.PACKED_FP8.found(f"{backend} stores FP8 as fp8_ds_mla.", field=field)
     elif kind in _SCALED_TYPES and not computes_in_fp8(request, backend):
         yield rules.STORAGE_ONLY.found(f"{backend} stores FP8 here, and computes in 16 bits.", field=field)
 
 
-def _review_block(decision: Decision) -> Iterator[Finding]:
+def _review_block(decision: Decision[Run]) -> Iterator[Finding]:
     request, settings = decision.request, decision.settings
-    given, field = choices.given_block(request), "kv_cache.block_size"
+    given, field = resolve.given_block(request), "kv_cache.block_size"
     if not given:
         return
     fix, changes = "Let vLLM choose the block size.", {field: "auto"}
     if settings.block_size not in (None, given):
         message = f"vLLM uses blocks of {settings.block_size} tokens for this model, not {given}."
         yield rules.BLOCK_CHANGED.found(message, field=field, fix=fix, set=changes)
-    preferred = choices.attention_backend(choices.without(request, block=True), settings.k)
+    preferred = resolve.attention_backend(resolve.without(request, block=True), settings.k)
     if preferred and settings.attention_backend not in (None, preferred):
         message = f"A block size of {given} rules out {preferred}, so {settings.attention_backend} is used."
         yield rules.BLOCK_DEMOTES.found(message, field=field, fix=fix, set=changes)
 
 
-def calculates_scales(decision: Decision) -> bool:
+def calculates_scales(decision: Decision[Run]) -> bool:
     request = decision.request
-    is_dropped = request.release.at_least("0.19" if request.model.is_recurrent else "0.28")
+    releases = (
+        history.CALCULATES_RECURRENT_SCALES if request.model.is_recurrent else history.CALCULATES_SCALES
+    )
     return (
         decision.options.kv_cache.scales == "calculate"
         and decision.settings.k in _SCALED_TYPES
-        and not is_dropped
+        and request.release in releases
     )
 
 
-def _review_scales(decision: Decision) -> Iterator[Finding]:
+def _review_scales(decision: Decision[Run]) -> Iterator[Finding]:
     request, kind, key = decision.request, decision.settings.k, "kv_cache.scales"
     model, scales = request.model, decision.options.kv_cache.scales
     if calculates_scales(decision):
@@ -105,11 +118,13 @@ def _review_scales(decision: Decision) -> Iterator[Finding]:
     elif scales == "calculate" and kind not in _SCALED_TYPES:
         yield _ignored(key, f"a cache of {kind} takes no such scales")
     elif scales == "calculate":
-        whom = "" if request.release.at_least("0.28") else " for a model with recurrent layers"
+        whom = (
+            "" if request.release not in history.CALCULATES_SCALES else " for a model with recurrent layers"
+        )
         yield _ignored(key, f"vLLM {request.release} does not calculate scales{whom}")
     if kind in _SCALED_TYPES and not model.checkpoint_kv:
         message = "The checkpoint has no cache scales, so vLLM uses 1.0."
-        if not (model.family or "").startswith("qwen2"):
+        if not model.has(Quirk.NEEDS_FP8_SCALES):
             yield rules.UNSCALED.found(message, field=key)
             return
         yield rules.UNSCALED.found(
@@ -120,7 +135,7 @@ def _review_scales(decision: Decision) -> Iterator[Finding]:
         )
 
 
-def _review_skipped(decision: Decision) -> Iterator[Finding]:
+def _review_skipped(decision: Decision[Run]) -> Iterator[Finding]:
     request, kind, key = decision.request, decision.settings.k, "kv_cache.skip_layers"
     model, listed = request.model, decision.options.kv_cache.skip_layers
     if not listed:
@@ -130,8 +145,8 @@ def _review_skipped(decision: Decision) -> Iterator[Finding]:
     idle = [
         entry for entry in listed if not (is_sliding if entry == "sliding_window" else entry in attending)
     ]
-    if not request.release.at_least("0.19"):
-        yield _ignored(key, "vLLM skips layers only from 0.19")
+    if request.release not in history.SKIP_LAYERS:
+        yield _ignored(key, f"vLLM skips layers only from {history.SKIP_LAYERS.since}")
     elif NOMINAL_BITS[kind] >= 16:
         yield _ignored(key, "no layer is quantized")
     elif model.is_mla:
@@ -145,7 +160,7 @@ def _review_skipped(decision: Decision) -> Iterator[Finding]:
         )
 
 
-def _review_reuse(decision: Decision) -> Iterator[Finding]:
+def _review_reuse(decision: Decision[Run]) -> Iterator[Finding]:
     request, cache, settings = decision.request, decision.options.kv_cache, decision.settings
     model, key = request.model, "kv_cache.prefix_caching"
     if cache.prefix_caching and not settings.prefix_caching:
@@ -153,8 +168,10 @@ def _review_reuse(decision: Decision) -> Iterator[Finding]:
             key, f"vLLM {request.release} cannot reuse the state of gated-delta layers", {key: False}
         )
     elif settings.prefix_caching and model.is_recurrent:
-        cost = "the state of every block" if keeps_every_state(request) else "spare copies of its state"
-        is_usual = request.release.at_least("0.26") and model.attentions
+        cost = (
+            "the state of every block" if decision.resolved.keeps_every_state else "spare copies of its state"
+        )
+        is_usual = request.release in history.HYBRID_PREFIXES_BY_DEFAULT and model.attentions
         yield rules.HYBRID_PREFIX.found(
             f"Prefixes are reused in blocks of {settings.block_size} tokens, and a request keeps {cost}.",
             field=key,
@@ -171,33 +188,210 @@ def _review_reuse(decision: Decision) -> Iterator[Finding]:
         yield _ignored(key, "the cache is in host RAM already")
     elif not settings.prefix_caching:
         yield _ignored(key, "it would reuse prefixes, and prefix caching is off")
-    elif request.release in rules.RECURRENT_OFFLOAD.releases and (model.is_recurrent or model.has_window):
+    elif request.release in history.OFFLOAD_DROPS_WINDOWS and (model.is_recurrent or model.has_window):
         effect = (
             "cannot run recurrent layers" if model.is_recurrent else "keeps sliding layers at full length"
         )
         yield rules.RECURRENT_OFFLOAD.found(
             f"With offloading, vLLM {request.release} {effect}.",
             field=key,
-            fix="Remove the key, or use vLLM 0.22 or later.",
+            fix=f"Remove the key, or use vLLM {history.OFFLOAD_DROPS_WINDOWS.before} or later.",
             set={key: None},
             severity=Severity.ERROR if model.is_recurrent else None,
         )
 
 
-def _review_batch(decision: Decision) -> Iterator[Finding]:
+def _review_batch(decision: Decision[Run]) -> Iterator[Finding]:
     request, options, context = decision.request, decision.options, decision.settings.context
-    chunk, is_whole = choices.given_chunk(request), options.chunked_prefill == "off"
+    chunk, is_whole = decision.resolved.chunk, options.chunked_prefill == "off"
     requests = options.max_requests or options.concurrency
     aligns_state = (
-        request.model.is_recurrent and decision.settings.prefix_caching and not keeps_every_state(request)
+        request.model.is_recurrent
+        and decision.settings.prefix_caching
+        and not decision.resolved.keeps_every_state
     )
     if chunk and chunk < requests:
         message = f"A chunk of {chunk} tokens is too small for {requests} requests."
     elif is_whole and chunk and chunk < context:
         message = f"With chunking off, a batch of {chunk:,} tokens cannot hold a context of {context:,}."
-    elif is_whole and aligns_state and not request.release.at_least("0.33"):
+    elif is_whole and aligns_state and request.release not in history.UNCHUNKED_STATE_PREFIXES:
         message = "Prefix caching for recurrent layers needs chunked prefill."
     else:
         return
     fix, key = "Let vLLM choose the chunk size.", "chunked_prefill"
     yield rules.BATCH_LIMITS.found(message, field=key, fix=fix, set={key: "auto"})
+
+
+def _review_build(decision: Decision[Run]) -> Iterator[Finding]:
+    request = decision.request
+    yield from _review_generation(request)
+    yield from _review_accelerator(request)
+    yield from _review_compiler(decision)
+    has_uuid = "-" in device_environment(request).get("CUDA_VISIBLE_DEVICES", "")
+    if has_uuid and request.machine.cards and request.release in history.REFUSES_UUID:
+        yield rules.UUID_REFUSED.found(
+            f"{request.gpus[0].name} can be named only by its UUID, on which vLLM {request.release} stops.",
+            fix=f"Use vLLM {history.REFUSES_UUID.before} or later, "
+            "or a container that is given only this GPU.",
+        )
+
+
+def _review_generation(request: Request) -> Iterator[Finding]:
+    cuda = request.engine.cuda
+    is_own_build = cuda < (12, 8) if cuda else request.engine.traits.get("is_own_build")
+    lacks_volta = (cuda and cuda[0] >= 13) or (
+        request.release in history.WHEELS_DROP_VOLTA and not is_own_build
+    )
+    oldest = 75 if lacks_volta else 70
+    if too_old := [gpu for gpu in resolve.capabilities(request) if gpu < oldest]:
+        yield rules.GPU_TOO_OLD.found(
+            f"This vLLM needs compute capability {oldest / 10}, and the GPU has {too_old[0] / 10}.",
+            fix="Use llama.cpp, or vLLM 0.19 for CUDA 12." if too_old[0] >= 70 else "Use llama.cpp.",
+        )
+
+
+def _review_compiler(decision: Decision[Run]) -> Iterator[Finding]:
+    request, backend = decision.request, decision.settings.attention_backend or ""
+    tools = tools_of(request)
+    if backend.startswith(kernels.FLASHINFER):
+        yield from review_missing(tools.missing_for_flashinfer, backend, f"{_BUILT_KERNELS}.")
+        return
+    # Newer releases fall back on another sampler, unless the cubins make FlashInfer look complete.
+    falls_back = request.release in history.SAMPLER_FALLS_BACK and not tools.has_flashinfer_cubins
+    by_default = request.release in history.FLASHINFER_SAMPLER and not falls_back
+    if tools.switches.get(SAMPLER_SWITCH, by_default):
+        yield from review_missing(
+            tools.missing_for_flashinfer,
+            "FlashInfer's sampler",
+            f"{_BUILT_KERNELS}, or turn that sampler off.",
+            {f"backends.vllm.env.{SAMPLER_SWITCH}": "0"},
+        )
+
+
+def _review_accelerator(request: Request) -> Iterator[Finding]:
+    built_for, on_cpu = request.engine.accelerator, {"gpus": "none"}
+    if request.gpus:
+        return
+    if built_for not in (None, "cpu"):
+        has_gpu = bool(request.machine.gpus)
+        yield rules.WRONG_BUILD.found(
+            f"This vLLM is built for {built_for.upper()}, and cannot run on the CPU.",
+            field="gpus",
+            fix="Use the GPU." if has_gpu else "Use llama.cpp, or install vLLM's CPU build.",
+            set={"gpus": None} if has_gpu else None,
+        )
+    elif built_for is None and request.options.gpus == ():
+        fix = "Install the CPU build, or use llama.cpp."
+        yield rules.CPU_BUILD_ASSUMED.found(
+            "vLLM runs on the CPU only in its CPU build.", field="gpus", fix=fix
+        )
+    elif built_for is None:
+        yield rules.WRONG_BUILD.found(
+            "There is no GPU, and vLLM's usual build needs one.",
+            field="gpus",
+            fix="Ask about another machine with --gpu, use llama.cpp, or say that this is the CPU build.",
+            set=on_cpu,
+        )
+
+
+def review_memory(decision: Decision[Run]) -> Iterator[Finding]:
+    forecast = memory.forecast(decision.resolved, decision.settings)
+    yield from _review_share(decision, forecast) if decision.request.gpus else _review_ram(decision)
+    yield from _review_requests(decision, forecast)
+
+
+def _lowered(room: float, total: int) -> Changes | None:
+    share = floor(room / total * 100) / 100
+    return {_FRACTION: share} if share > 0 else None
+
+
+def _review_ram(decision: Decision[Run]) -> Iterator[Finding]:
+    machine = decision.request.machine
+    if decision.memory.kv_is_fixed or not machine.ram_bytes or machine.free_ram_bytes is None:
+        return
+    share = decision.resolved.fraction
+    if machine.ram_bytes * share > machine.free_ram_bytes:
+        yield rules.FRACTION_ABOVE_FREE.found(
+            f"vLLM takes {share} of the {format_size(machine.ram_bytes)} of RAM, and "
+            f"{format_size(machine.free_ram_bytes)} is free.",
+            field=_FRACTION,
+            fix="Give the cache a size.",
+            set={"kv_cache.size": "needed"} if decision.memory.kv_needed_bytes else {"kv_cache.size": "1GiB"},
+        )
+
+
+def _review_share(decision: Decision[Run], forecast: Forecast) -> Iterator[Finding]:
+    request, taken, planned = decision.request, forecast.overheads, decision.memory
+    known = [
+        (gpu.free_bytes, gpu.total_bytes, gpu.name)
+        for gpu in request.gpus
+        if gpu.total_bytes and gpu.free_bytes is not None
+    ]
+    if not known or not taken or decision.resolved.is_extensible:
+        return
+    free, total, name = min(known, key=lambda gpu: gpu[0] / gpu[1])
+    share = decision.resolved.fraction
+    slack, is_sized = free - total * share, planned.kv_is_fixed and not forecast.is_overrun
+    beyond = taken.total.likely - taken.profiled.likely
+    reserve = taken.context.high if is_sized else max(min(beyond, free // 4), taken.context.high)
+    lowered = _lowered(min(free - reserve - _SPARE, total * (share - 0.005)), total)
+    if slack < taken.context.low:
+        yield rules.FRACTION_ABOVE_FREE.found(
+            f"A fraction of {share} of {name} is {format_size(total * share)}, and after the CUDA context "
+            f"{format_size(max(0, free - taken.context.likely))} is free.",
+            field=_FRACTION,
+            fix="Lower the fraction, or free the GPU." if lowered else "Free the GPU.",
+            set=lowered,
+        )
+    elif is_sized:
+        used = planned.required.low - taken.context.low if planned.required else 0
+        if request.options.memory_fraction and used > total * share:
+            yield rules.SIZE_ABOVE_FRACTION.found(
+                f"With this cache size the server takes at least {format_size(used)}, and "
+                f"a fraction of {share} is {format_size(total * share)}.",
+                field=_FRACTION,
+                fix="Raise the fraction, or lower the size.",
+            )
+    elif forecast.is_overrun:
+        fewer = forecast.batch.requests * (slack - taken.context.high - _SPARE) / taken.workspace.high
+        changes = {"max_requests": int(fewer)} if fewer >= decision.settings.concurrency else lowered
+        yield rules.OVERRUN.found(
+            f"TRITON_MLA reserves {format_size(taken.workspace.likely)} beyond the fraction for "
+            f"{forecast.batch.requests} requests, and {format_size(slack)} is left there.",
+            field="max_requests",
+            fix="Cap the requests, or lower the fraction.",
+            set=changes,
+            severity=Severity.ERROR if planned.fits is False else None,
+        )
+    elif beyond > slack and planned.fits is not False:
+        yield rules.OVERRUN.found(
+            f"vLLM takes about {format_size(beyond)} beyond its fraction, "
+            f"and {format_size(slack)} is left there.",
+            field=_FRACTION,
+            fix="Lower the fraction, or cap max_requests.",
+            set=lowered,
+        )
+
+
+def _review_requests(decision: Decision[Run], forecast: Forecast) -> Iterator[Finding]:
+    planned, requests = decision.memory, forecast.batch.requests
+    default = decision.resolved.batch(decision.settings.context).requests
+    if requests < default:
+        yield rules.STATE_BLOCKS.found(
+            f"At most {requests} requests run at once: the cache has no state blocks for vLLM's {default}.",
+            field="max_requests",
+            severity=Severity.INFO,
+        )
+    elif memory.lacks_state_blocks(decision.resolved, forecast) and forecast.layout:
+        if planned.fits is False and not planned.cache_too_small:
+            return
+        blocks = max(planned.kv_bytes or 0, planned.kv_needed_bytes or 0) // forecast.layout.block_bytes
+        sure = max(forecast.fewest_blocks or 1, decision.settings.concurrency)
+        if sure < requests:
+            yield rules.STATE_BLOCKS.found(
+                f"The cache has about {blocks} blocks, and each of {requests} requests needs one.",
+                field="max_requests",
+                fix="Lower max_requests.",
+                set={"max_requests": sure},
+                severity=None if blocks < requests else Severity.WARNING,
+            )

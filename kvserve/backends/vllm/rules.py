@@ -1,7 +1,7 @@
 """What can be wrong with a setting on vLLM. Paths in the evidence start at vLLM's package folder."""
 
+from kvserve.backends.vllm import history
 from kvserve.core.findings import Rule, Severity
-from kvserve.core.releases import Releases
 
 NO_BACKEND = Rule(
     "vllm-no-attention-backend",
@@ -98,7 +98,7 @@ CHECKPOINT_FORCES = Rule(
     "These releases give a compressed-tensors checkpoint with a cache scheme an FP8 cache, whatever is "
     "asked.",
     "model_executor/layers/attention/attention.py, 0.15 to 0.21",
-    Releases("0.15", "0.22"),
+    history.CHECKPOINT_FORCES_FP8,
 )
 AUTO_IS_QUANTIZED = Rule(
     "vllm-checkpoint-cache-type",
@@ -106,7 +106,7 @@ AUTO_IS_QUANTIZED = Rule(
     "The checkpoint declares a cache type",
     "With such a checkpoint vLLM's `auto` means that type. `16bit` is passed by name, so it stays 16 bits.",
     "utils/torch_utils.py, 0.14 to 0.35",
-    Releases("0.14"),
+    history.CHECKPOINT_CACHE_TYPE,
 )
 PACKED_FP8 = Rule(
     "vllm-fp8-packed",
@@ -146,7 +146,7 @@ BLOCK_DEMOTES = Rule(
     "The block size rules out the preferred attention backend",
     "vLLM keeps a given block size, and falls to a slower backend that takes it.",
     "A run of 0.26 on an H100",
-    Releases("0.18"),
+    history.BACKEND_CHOOSES_BLOCK,
 )
 CPU_CACHE = Rule(
     "vllm-cpu-cache",
@@ -179,7 +179,7 @@ UUID_REFUSED = Rule(
     "It reads CUDA_VISIBLE_DEVICES as numbers. kvserve passes numbers where it can, but most MIG instances "
     "have none, nor has a card that follows one which this user may not open.",
     "platforms/interface.py, 0.13 to 0.24",
-    Releases(before="0.24"),
+    history.REFUSES_UUID,
 )
 FLAG_ABSENT = Rule(
     "vllm-flag-absent",
@@ -236,7 +236,7 @@ STATE_BLOCKS = Rule(
     "To capture CUDA graphs, a model with recurrent layers needs one block for each request that may run, "
     "and vLLM stops otherwise. Where `max_requests` is not set, kvserve lowers vLLM's default and says so.",
     "config/compilation.py, 0.20 to 0.35",
-    Releases("0.20"),
+    history.STATE_BLOCK_PER_REQUEST,
 )
 HYBRID_PREFIX = Rule(
     "vllm-recurrent-prefix-caching",
@@ -261,7 +261,7 @@ RECURRENT_OFFLOAD = Rule(
     "Sliding layers then keep every token, which memory is planned for. A model with recurrent layers "
     "cannot start.",
     "config/vllm.py, 0.13 to 0.21",
-    Releases(before="0.22"),
+    history.OFFLOAD_DROPS_WINDOWS,
 )
 IGNORED = Rule(
     "vllm-setting-ignored",
@@ -287,7 +287,7 @@ CALCULATED_SCALES = Rule(
     "They are taken from a first pass with uninitialised state, and the answers are garbage. From 0.19 vLLM "
     "switches the calculation off for such models.",
     "vllm-project/vllm PR 37565",
-    Releases(before="0.19"),
+    history.CALCULATES_RECURRENT_SCALES,
 )
 VARIABLE = Rule(
     "vllm-variable",

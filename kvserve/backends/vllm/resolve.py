@@ -4,26 +4,33 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from kvserve.backends.contract.arguments import PassedFlag
-from kvserve.backends.contract.records import Request
-from kvserve.backends.vllm import kernels
+from kvserve.backends.contract.arguments import Passed, PassedFlag
+from kvserve.backends.contract.records import Request, Resolved
+from kvserve.backends.vllm import history, kernels
 from kvserve.backends.vllm.kernels import BLACKWELL, BLACKWELL_12, DENSE, FLASH_4, HOPPER, MLA, SPARSE, Case
+from kvserve.backends.vllm.scheduler import Batch, batch_limits, default_batch
+from kvserve.core.findings import Changes
 from kvserve.core.names import NOMINAL_BITS, parse_precision
+from kvserve.core.releases import ALL_RELEASES
 from kvserve.core.units import GIB
 from kvserve.model.description import Attention
+from kvserve.model.quirks import Quirk
 
-TYPES_SINCE = {
-    **dict.fromkeys(("fp8_e4m3", "fp8_e5m2", "fp8_inc", "fp8_ds_mla"), "0"),
-    **dict.fromkeys(("int8_per_token_head", "fp8_per_token_head", "nvfp4", *kernels.TURBOQUANT), "0.20"),
-    "int4_per_token_head": "0.25",
-    "nvfp4_4over6": "0.28",
-    "nvfp4_ds_mla": "0.30",
-    "ultraquant_4bit": "0.32",
-    **dict.fromkeys(("octave_k3v4", "octave_k3v3", "octave_k3v3_compact"), "0.33"),
-    "mxfp4_mla": "0.35",
+TYPES = {
+    **dict.fromkeys(("fp8_e4m3", "fp8_e5m2", "fp8_inc", "fp8_ds_mla"), ALL_RELEASES),
+    **dict.fromkeys(
+        ("int8_per_token_head", "fp8_per_token_head", "nvfp4", *kernels.TURBOQUANT), history.PER_TOKEN_TYPES
+    ),
+    "int4_per_token_head": history.INT4_TYPE,
+    "nvfp4_4over6": history.NVFP4_4OVER6_TYPE,
+    "nvfp4_ds_mla": history.NVFP4_MLA_TYPE,
+    "ultraquant_4bit": history.ULTRAQUANT_TYPE,
+    **dict.fromkeys(("octave_k3v4", "octave_k3v3", "octave_k3v3_compact"), history.OCTAVE_TYPES),
+    "mxfp4_mla": history.MXFP4_MLA_TYPE,
 }
 """The quantized types of config/cache.py, each with the release that brought it."""
 
+ARGS = "backends.vllm.args"
 BACKEND_VARIABLE = "VLLM_ATTENTION_BACKEND"
 SPARSE_BLOCK = 64
 """The indexer of sparse MLA reads no other block size, whichever backend attends."""
@@ -31,12 +38,77 @@ SPARSE_BLOCK = 64
 # FLASHMLA_SPARSE takes `fp8` and refuses `fp8_e4m3`; every other backend takes both.
 _SPELLINGS = {"f16": "float16", "bf16": "bfloat16", "f32": "auto", "fp8_e4m3": "fp8"}
 _DTYPES = {"half": "f16", "float16": "f16", "bfloat16": "bf16", "float": "f32", "float32": "f32"}
-_UNSTABLE_IN_FLOAT16 = ("gemma2", "gemma3", "glm4")
+_STATE_DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+
+
+@dataclass(frozen=True)
+class Run(Resolved):
+    flags: Passed
+    """For findings that name a passed flag, and fixes that drop one."""
+    dtype: str
+    backend: str | None
+    skipped: frozenset[int]
+    base_block: int
+    caches_prefixes: bool
+    keeps_windows: bool
+    keeps_every_state: bool
+    conv_dtype: str
+    ssm_dtype: str | None
+    default_batch: Batch
+    chunk: int | None
+    is_async: bool
+    is_eager: bool
+    is_extensible: bool
+    fraction: float
+    blocks_override: int | None
+    offload_bytes: int
+    offloaded_weights: int
+    quantizes_on_load: bool
+    is_text_only: bool
+
+    def batch(self, context: int) -> Batch:
+        return batch_limits(self.request.options, self.default_batch, self.chunk, context)
+
+
+def resolve(request: Request, k: str, v: str) -> Run:
+    passed, chunk = request.passed, request.options.chunked_prefill
+    dtype, backend = model_dtype(request), attention_backend(request, k)
+    asynchronous = passed.last("--async-scheduling")
+    return Run(
+        request,
+        k,
+        v,
+        flags=passed,
+        dtype=dtype,
+        backend=backend,
+        skipped=skipped_layers(request, k),
+        base_block=_base_block(request, backend),
+        caches_prefixes=caches_prefixes(request),
+        keeps_windows=_keeps_windows(request),
+        keeps_every_state=_keeps_every_state(request),
+        conv_dtype=_STATE_DTYPES.get(passed.value("--mamba-cache-dtype") or "", dtype),
+        ssm_dtype=_ssm_dtype(request),
+        default_batch=default_batch(request, is_doubled=passed.value("--performance-mode") == "throughput"),
+        chunk=chunk if isinstance(chunk, int) else passed.number("--max-num-batched-tokens"),
+        is_async=bool(request.gpus) and not (asynchronous and asynchronous.is_negated),
+        is_eager=_is_eager(request),
+        is_extensible=is_extensible(request),
+        fraction=fraction(request),
+        blocks_override=passed.number("--num-gpu-blocks-override"),
+        offload_bytes=offload_bytes(request),
+        offloaded_weights=_offloaded_weights(request),
+        quantizes_on_load=bool(passed.last("--quantization")),
+        is_text_only=passed.is_on("--language-model-only"),
+    )
 
 
 def capabilities(request: Request) -> list[int]:
     """Each kind of NVIDIA GPU once, oldest first, as its compute capability times ten."""
     return sorted({gpu.capability[0] * 10 + gpu.capability[1] for gpu in request.gpus if gpu.capability})
+
+
+def dtype_flag(request: Request) -> PassedFlag | None:
+    return request.passed.last("--dtype")
 
 
 def passed_dtype(request: Request) -> str | None:
@@ -46,7 +118,7 @@ def passed_dtype(request: Request) -> str | None:
 def model_dtype(request: Request) -> str:
     """What the model computes in: vLLM narrows float32, and has no bfloat16 before Ampere."""
     lacks_bf16 = any(gpu < 80 for gpu in capabilities(request))
-    if lacks_bf16 and request.model.family in _UNSTABLE_IN_FLOAT16:
+    if lacks_bf16 and request.model.has(Quirk.VLLM_REFUSES_FLOAT16):
         return passed_dtype(request) or "f32"
     return passed_dtype(request) or ("f16" if lacks_bf16 or request.model.dtype == "f16" else "bf16")
 
@@ -56,8 +128,9 @@ def checkpoint_type(request: Request) -> str | None:
     model, method = request.model, request.model.quantization or ""
     # A config that names no method stays at 16 bits. A shape that names none has only left it out.
     is_read = method.startswith("modelopt") or not (method or model.config)
-    since = "0.15" if method == "compressed-tensors" else "0.14" if is_read else None
-    return model.checkpoint_kv if since and request.release.at_least(since) else None
+    if method == "compressed-tensors":
+        return model.checkpoint_kv if request.release in history.COMPRESSED_TENSORS_CACHE else None
+    return model.checkpoint_kv if is_read and request.release in history.CHECKPOINT_CACHE_TYPE else None
 
 
 def automatic_type(request: Request) -> str:
@@ -67,8 +140,8 @@ def automatic_type(request: Request) -> str:
     if model.is_sparse and any(gpu in BLACKWELL_12 for gpu in gpus):
         return "fp8_ds_mla"
     if (
-        model.family == "glm_moe_dsa"
-        and request.release.at_least("0.32")
+        model.has(Quirk.VLLM_FP8_CACHE_ON_BLACKWELL)
+        and request.release in history.GLM_FP8_BY_DEFAULT
         and any(g in BLACKWELL for g in gpus)
     ):
         return "fp8_e4m3"
@@ -76,7 +149,7 @@ def automatic_type(request: Request) -> str:
 
 
 def quantized_types(request: Request) -> list[str]:
-    return [kind for kind, since in TYPES_SINCE.items() if request.release.at_least(since)]
+    return [kind for kind, releases in TYPES.items() if request.release in releases]
 
 
 def type_names(request: Request) -> list[str]:
@@ -85,7 +158,7 @@ def type_names(request: Request) -> list[str]:
         "auto",
         "bfloat16",
         "fp8",
-        *["float16"] * request.release.at_least("0.18"),
+        *["float16"] * (request.release in history.FLOAT16_NAME),
         *quantized_types(request),
     ]
 
@@ -125,7 +198,11 @@ def attention_config(request: Request, field: str) -> tuple[PassedFlag, object] 
 
 def forced_backend(request: Request) -> str | None:
     configured = attention_config(request, "backend")
-    variable = None if request.release.at_least("0.15") else request.options.env.get(BACKEND_VARIABLE)
+    variable = (
+        None
+        if request.release in history.ATTENTION_VARIABLES_IGNORED
+        else request.options.env.get(BACKEND_VARIABLE)
+    )
     name = str(request.options.attention_backend or (configured and configured[1]) or variable or "auto")
     return None if name.lower() == "auto" else name.upper()
 
@@ -133,7 +210,7 @@ def forced_backend(request: Request) -> str | None:
 def skipped_layers(request: Request, kind: str) -> frozenset[int]:
     """The layers that stay at 16 bits under a quantized cache."""
     layers, listed = request.model.layers, request.options.kv_cache.skip_layers
-    if NOMINAL_BITS[kind] >= 16 or not request.release.at_least("0.19") or request.model.is_mla:
+    if NOMINAL_BITS[kind] >= 16 or request.release not in history.SKIP_LAYERS or request.model.is_mla:
         return frozenset()
     numbers = {number for number in listed if isinstance(number, int) and number < len(layers)}
     if "sliding_window" in listed:
@@ -147,20 +224,26 @@ def skipped_layers(request: Request, kind: str) -> frozenset[int]:
 def has_image_prefix(request: Request) -> bool:
     model = request.model
     if not model.multimodal or (
-        request.passed.is_on("--language-model-only") and request.release.at_least("0.27")
+        request.passed.is_on("--language-model-only")
+        and request.release in history.TEXT_ONLY_DROPS_IMAGE_PREFIX
     ):
         return False
-    return model.family == "gemma3" or model.config.get("use_bidirectional_attention") == "vision"
+    return (
+        model.has(Quirk.IMAGES_ATTEND_BOTH_WAYS)
+        or model.config.get("use_bidirectional_attention") == "vision"
+    )
 
 
 def _model_backend(request: Request, gpu: int, cache: str) -> str | None:
     """Gemma 4's two head sizes must share a backend, and only FlashAttention 4 lets vLLM choose freely."""
     model, release = request.model, request.release
-    if model.family != "gemma4" or len({attention.head_dim for attention in model.attentions}) < 2:
+    if not model.has(Quirk.TWO_HEAD_SIZES) or len({attention.head_dim for attention in model.attentions}) < 2:
         return None
-    if gpu in FLASH_4 and release.at_least("0.24"):
+    if gpu in FLASH_4 and release in history.FLASH_4_TAKES_TWO_HEAD_SIZES:
         return None
-    return kernels.FLASHINFER if cache == "nvfp4" and release.at_least("0.35") else kernels.TRITON
+    return (
+        kernels.FLASHINFER if cache == "nvfp4" and release in history.TWO_HEAD_SIZES_NVFP4 else kernels.TRITON
+    )
 
 
 @dataclass(frozen=True)
@@ -194,7 +277,9 @@ def picks(request: Request, kind: str) -> list[Pick]:
             (layer.attention, "auto" if at in skipped else cache) for at, layer in numbered if layer.attention
         )
     # Up to 0.17 the block size of an MLA model was overwritten before it could count.
-    block = given_block(request) if request.release.at_least("0.18") or not model.is_mla else None
+    block = (
+        given_block(request) if request.release in history.BACKEND_CHOOSES_BLOCK or not model.is_mla else None
+    )
     dtype, image_prefix, tensor = (
         model_dtype(request),
         has_image_prefix(request),
@@ -223,22 +308,26 @@ def attention_backend(request: Request, kind: str) -> str | None:
     names = {pick.backend for pick in each if pick.case.cache == each[0].case.cache}
     # On these GPUs later releases split image and text tokens over two backends.
     is_split = any(pick.case.image_prefix and pick.case.gpu in FLASH_4 for pick in each)
-    return names.pop() if len(names) == 1 and not (is_split and request.release.at_least("0.24")) else None
+    return (
+        names.pop()
+        if len(names) == 1 and not (is_split and request.release in history.SPLITS_IMAGE_ATTENTION)
+        else None
+    )
 
 
-def base_block(request: Request, backend: str | None) -> int:
+def _base_block(request: Request, backend: str | None) -> int:
     """The block size before recurrent state or skipped layers raise it."""
     given, model = given_block(request), request.model
     if not request.gpus:
         return given or 128
     multiple = kernels.KERNELS[backend].block if backend in kernels.KERNELS else 16
-    if not request.release.at_least("0.18") and model.is_mla:
+    if request.release not in history.BACKEND_CHOOSES_BLOCK and model.is_mla:
         if not forced_backend(request) and any(gpu in HOPPER for gpu in capabilities(request)):
             multiple = 64
         if model.is_sparse:
             return SPARSE_BLOCK
         return (given or 16) if (given or 16) % multiple == 0 or multiple == 16 else max(multiple, 64)
-    default = 64 if request.release.at_least("0.34") or model.is_sparse else 16
+    default = 64 if request.release in history.DEFAULT_BLOCK_64 or model.is_sparse else 16
     return given or max(default, multiple)
 
 
@@ -248,45 +337,7 @@ def stored_type(kind: str, backend: str | None) -> str:
     return "fp8_ds_mla" if is_packed else kind
 
 
-@dataclass(frozen=True)
-class Batch:
-    tokens: int
-    """--max-num-batched-tokens"""
-    requests: int
-    """--max-num-seqs"""
-
-
-def default_batch(request: Request) -> Batch:
-    split = request.options.parallel
-    if not request.gpus:
-        return Batch(2048 * split.tensor * split.pipeline, 128 * split.tensor * split.pipeline)
-    gpu = request.gpus[0]
-    memory, name = gpu.nominal_bytes or gpu.total_bytes or 0, gpu.name.lower()
-    if memory >= 160 * GIB and request.release.at_least("0.28"):
-        batch = Batch(16384, 1024)
-    elif memory >= 70 * GIB and "a100" not in name and "gb10" not in name:
-        batch = Batch(8192, 1024)
-    else:
-        batch = Batch(2048, 256)
-    is_doubled = request.passed.value("--performance-mode") == "throughput"
-    return Batch(batch.tokens * 2, batch.requests * 2) if is_doubled else batch
-
-
-def given_chunk(request: Request) -> int | None:
-    chunk = request.options.chunked_prefill
-    return chunk if isinstance(chunk, int) else request.passed.number("--max-num-batched-tokens")
-
-
-def batch_limits(request: Request, context: int) -> Batch:
-    options, default, chunk = request.options, default_batch(request), given_chunk(request)
-    requests = options.max_requests or max(
-        options.concurrency, min(default.requests, chunk or default.requests)
-    )
-    whole = context if options.chunked_prefill == "off" else 0
-    return Batch(chunk or max(min(max(default.tokens, whole), requests * context), requests), requests)
-
-
-def is_eager(request: Request) -> bool:
+def _is_eager(request: Request) -> bool:
     level = request.passed.last("--optimization-level", "-O", "-O0")
     return request.passed.is_on("--enforce-eager") or bool(level and (level.value or level.name[2:]) == "0")
 
@@ -294,14 +345,18 @@ def is_eager(request: Request) -> bool:
 def caches_prefixes(request: Request) -> bool:
     """Gated-delta layers could not resume from a prefix before 0.15."""
     states = (layer.state for layer in request.model.layers if layer.state)
-    is_ignored = not request.release.at_least("0.15") and any(state.kind != "mamba" for state in states)
+    is_ignored = request.release not in history.GATED_DELTA_PREFIXES and any(
+        state.kind != "mamba" for state in states
+    )
     return request.options.kv_cache.prefix_caching and not is_ignored
 
 
-def keeps_windows(request: Request) -> bool:
+def _keeps_windows(request: Request) -> bool:
     """Whether local layers keep only their window. That needs the hybrid cache manager."""
     has_connector = offload_bytes(request) or request.passed.last("--kv-transfer-config")
-    is_off = request.options.kv_cache.full_window or (has_connector and not request.release.at_least("0.22"))
+    is_off = request.options.kv_cache.full_window or (
+        has_connector and request.release in history.OFFLOAD_DROPS_WINDOWS
+    )
     return request.model.is_recurrent or not is_off
 
 
@@ -318,3 +373,63 @@ def without(request: Request, *, backend: bool = False, block: bool = False) -> 
     if backend:
         options = options.model_copy(update={"attention_backend": "auto"})
     return replace(request, options=options)
+
+
+def _ssm_dtype(request: Request) -> str | None:
+    state = next((layer.state for layer in request.model.layers if layer.state), None)
+    if state is None:
+        return None
+    passed = _STATE_DTYPES.get(request.passed.value("--mamba-ssm-cache-dtype") or "")
+    is_wide = request.model.has(Quirk.VLLM_FLOAT32_STATE) and request.release in history.FLOAT32_STATE
+    return passed or state.ssm_dtype or ("f32" if is_wide else None)
+
+
+def _keeps_every_state(request: Request) -> bool:
+    """Mamba's prefix caching kept the state at the end of every block, until 0.28 changed the default."""
+    mode = request.passed.value("--mamba-cache-mode")
+    is_asked = (
+        mode == "all" if mode in ("all", "align") else request.release not in history.ALIGNED_STATE_BY_DEFAULT
+    )
+    is_mamba = any(layer.state and layer.state.kind == "mamba" for layer in request.model.layers)
+    return (
+        is_asked
+        and is_mamba
+        and caches_prefixes(request)
+        and request.release not in history.STATE_CHECKPOINTS
+    )
+
+
+def is_extensible(request: Request) -> bool:
+    """From 0.34 the cache is sized after warm-up from what is really free, and the fraction is only a cap."""
+    switch = request.passed.last("--enable-extensible-kv-cache")
+    is_fixed = request.options.kv_cache.size or request.passed.last("--num-gpu-blocks-override")
+    is_off = switch and switch.is_negated
+    return bool(request.gpus) and request.release in history.EXTENSIBLE_CACHE and not is_fixed and not is_off
+
+
+def fraction(request: Request) -> float:
+    default = 1.0 if is_extensible(request) else 0.92 if request.release in history.FRACTION_92 else 0.9
+    return request.options.memory_fraction or default
+
+
+def sizes_cpu_cache_by_variable(request: Request) -> bool:
+    """Before 0.20 the CPU build read only VLLM_CPU_KVCACHE_SPACE, in whole GiB."""
+    return not request.gpus and request.release not in history.CPU_CACHE_BY_FLAG
+
+
+def _offloaded_weights(request: Request) -> int:
+    with suppress(ValueError, OverflowError):
+        return max(0, int(float(request.passed.value("--cpu-offload-gb") or 0) * GIB))
+    return 0
+
+
+def dropping(request: Request, flag: PassedFlag) -> Changes:
+    return {ARGS: request.passed.words_without(flag)}
+
+
+def unforcing(request: Request) -> Changes:
+    changes: dict[str, object] = {"backends.vllm.attention_backend": None}
+    if BACKEND_VARIABLE in request.options.env:
+        changes[f"backends.vllm.env.{BACKEND_VARIABLE}"] = None
+    configured = attention_config(request, "backend")
+    return {**changes, **dropping(request, configured[0])} if configured else changes

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import lcm
 
-from kvserve.backends.contract.records import Request
-from kvserve.backends.vllm import choices
+from kvserve.backends.vllm import history, resolve
+from kvserve.backends.vllm.resolve import Run
 from kvserve.core.releases import Release
 from kvserve.core.units import ceil_div, round_up
 from kvserve.model.description import Attention, Layer, RecurrentState
@@ -31,7 +31,6 @@ _SIZED = {
     *_TURBOQUANT_BITS,
     *_PACKED_LATENT_BYTES,
 }
-_STATE_DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 _SMALLEST_KERNEL_BLOCK = 16
 
 
@@ -90,7 +89,7 @@ class Layout:
         return sum(group.count * self.block_bytes / group.block for group in growing)
 
     def reported_tokens(self, blocks: int, context: int, in_flight: int, release: Release) -> int:
-        if release.at_least("0.20"):
+        if release in history.CAPACITY_BY_CONTEXT:
             return blocks * context // self.request_blocks(context, in_flight)
         groups = sum(group.count for group in self.groups)
         return blocks // groups * min(group.block for group in self.groups)
@@ -115,53 +114,37 @@ class _Cache:
     state_alignment: int
 
 
-def layout_of(request: Request, kind: str, backend: str | None) -> Layout | None:
-    model, split = request.model, request.options.parallel
-    if kind not in _SIZED or not any(layer.cache or layer.state for layer in model.layers):
+def layout_of(run: Run) -> Layout | None:
+    model, split = run.request.model, run.request.options.parallel
+    if run.k not in _SIZED or not any(layer.cache or layer.state for layer in model.layers):
         return None
-    dtype = choices.model_dtype(request)
     state = next((layer.state for layer in model.layers if layer.state), None) if model.is_recurrent else None
-    conv_dtype = _STATE_DTYPES.get(request.passed.value("--mamba-cache-dtype") or "", dtype)
     return _lay_out(
         _Cache(
-            request.release,
+            run.request.release,
             model.layers,
-            choices.stored_type(kind, backend),
-            dtype,
-            choices.skipped_layers(request, kind),
-            choices.base_block(request, backend),
+            resolve.stored_type(run.k, run.backend),
+            run.dtype,
+            run.skipped,
+            run.base_block,
             split.tensor,
             split.pipeline,
-            choices.keeps_windows(request),
-            conv_dtype,
-            _ssm_dtype(request, state) if state else None,
-            *(_state_keeping(request, state) if state else (1, 1)),
+            run.keeps_windows,
+            run.conv_dtype,
+            run.ssm_dtype,
+            *(_state_keeping(run, state) if state else (1, 1)),
         )
     )
 
 
-def _ssm_dtype(request: Request, state: RecurrentState) -> str | None:
-    passed = _STATE_DTYPES.get(request.passed.value("--mamba-ssm-cache-dtype") or "")
-    is_wide = request.model.family == "nemotron_h" and request.release.at_least("0.20")
-    return passed or state.ssm_dtype or ("f32" if is_wide else None)
-
-
-def keeps_every_state(request: Request) -> bool:
-    """Mamba's prefix caching kept the state at the end of every block, until 0.28 changed the default."""
-    mode = request.passed.value("--mamba-cache-mode")
-    is_asked = mode == "all" if mode in ("all", "align") else not request.release.at_least("0.28")
-    is_mamba = any(layer.state and layer.state.kind == "mamba" for layer in request.model.layers)
-    return is_asked and is_mamba and choices.caches_prefixes(request) and not request.release.at_least("0.33")
-
-
-def _state_keeping(request: Request, state: RecurrentState) -> tuple[int | None, int]:
+def _state_keeping(run: Run, state: RecurrentState) -> tuple[int | None, int]:
     """The blocks of state that a request holds, and what the block size must be a multiple of."""
-    if not choices.caches_prefixes(request):
+    if not run.caches_prefixes:
         return 1, 1
-    if keeps_every_state(request):
-        chunk = request.model.config.get("chunk_size")
+    if run.keeps_every_state:
+        chunk = run.request.model.config.get("chunk_size")
         return None, chunk if isinstance(chunk, int) and chunk > 0 else 128
-    if request.release.at_least("0.33"):
+    if run.request.release in history.STATE_CHECKPOINTS:
         return 3, 64 if state.kind == "gated-delta" else 1
     return 2, 1
 
@@ -172,7 +155,9 @@ def _lay_out(cache: _Cache) -> Layout:
     pages: dict[int, tuple[int | None, bool, int]] = {}
     for at, layer in enumerate(cache.layers):
         if attention := layer.cache:
-            is_local = windows_kept and (cache.release.at_least("0.14") or not attention.chunked)
+            is_local = windows_kept and (
+                cache.release in history.CHUNKED_LAYERS_KEEP_WINDOW or not attention.chunked
+            )
             size = token_bytes(attention, cache.dtype if at in cache.skipped else cache.kind, cache.tensor)
             pages[at] = (attention.window, attention.chunked, size) if is_local else (None, False, size)
     states = [layer.state for layer in cache.layers if layer.state]
@@ -210,7 +195,7 @@ def _grouped(
         is_mla = any(layer.cache and layer.cache.is_mla for layer in cache.layers)
         block = round_up(ceil_div(state_page, primary), lcm(max(block, 128 * is_mla), cache.state_alignment))
     # From 0.25 a skipped sliding layer gets shorter blocks. Before, the quantized layers got longer ones.
-    shrinks = bool(cache.skipped) and cache.release.at_least("0.25")
+    shrinks = bool(cache.skipped) and cache.release in history.SKIPPED_WINDOWS_SHRINK
     if shrinks and primary:
         block = round_up(max(block, ceil_div(max(sizes) * _SMALLEST_KERNEL_BLOCK, primary)), cache.block)
     counted = [
@@ -225,7 +210,7 @@ def _grouped(
 
     buckets = Counter(pages.values())
     counts = [*buckets.values(), *([len(states)] if states else [])]
-    slack = 1.5 if cache.release.at_least("0.18") else 1.25
+    slack = 1.5 if cache.release in history.WIDER_GROUP_PADDING else 1.25
     width = max(counts) if max(counts) < min(counts) * slack else min(counts)
     groups = [
         Group(ceil_div(count, width), block_of(size), window, chunked)
