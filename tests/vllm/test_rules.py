@@ -310,3 +310,32 @@ def test_random_profiles_never_crash_and_their_fixes_end(cases):
             "vllm-checkpoint-forces-fp8",
             "vllm-cache-type-name",
         }, (changes, facts)
+
+
+@pytest.mark.parametrize(
+    ("more", "is_refused"),
+    [
+        (["--data-parallel-address", "127.0.0.1"], True),
+        (["--data-parallel-rpc-port", "13345"], True),
+        (["--data-parallel-size-local", "2"], True),
+        (["--data-parallel-size-local", "1"], False),
+        (["--data-parallel-rank", "1"], False),
+        (["--data-parallel-backend", "ray"], False),
+    ],
+)
+def test_copies_need_gpus_here_unless_a_flag_places_them_elsewhere(more, is_refused):
+    planned = plan({ARGS: ["--data-parallel-size", "2", *more]}, gpu="h100")
+    assert any(finding.code == VLLM.copies_rule.code for finding in planned.findings) == is_refused
+
+
+@pytest.mark.parametrize(
+    ("config", "is_unsized"),
+    [
+        ('{"backend": "FLASH_ATTN", "flash_attn_version": 3}', False),
+        ('{"backend": "FLASH_ATTN", "flash_attn_max_num_splits_for_cuda_graph": 8}', True),
+        ("[1]", True),
+    ],
+)
+def test_a_json_attention_config_is_judged_by_its_fields(config, is_unsized):
+    planned = plan({"backends.vllm.args": ["--attention-config", config]}, gpu="h100")
+    assert any(finding.code == VLLM.unsized_rule.code for finding in planned.findings) == is_unsized

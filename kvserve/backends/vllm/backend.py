@@ -1,13 +1,16 @@
 """vLLM behind the backend contract."""
 
+import json
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import ClassVar
 
-from kvserve.backends.contract.arguments import Grammar, KnownFlag, Passed
+from kvserve.backends.contract.arguments import Grammar, KnownFlag, Passed, PassedFlag
 from kvserve.backends.contract.backend import Backend, device_environment
+from kvserve.backends.contract.effects import Effect, Kind
 from kvserve.backends.contract.records import Decision, Engine, Request, Workers
 from kvserve.backends.vllm import build, history, kernels, memory, refusals, resolve, rules
 from kvserve.backends.vllm.arguments import review_arguments
@@ -26,6 +29,7 @@ from kvserve.profile.schema import Options
 
 # vLLM rewrites these before its parser sees them, so flags.json lacks them.
 _OPTIMIZATION_SHORTHANDS = (KnownFlag(("-O",), "1"), KnownFlag(("-O0", "-O1", "-O2", "-O3"), "0"))
+_BALANCING_MODES = ("external", "hybrid", "multi-port-external")
 _DISTRIBUTED_FLAGS = (
     "--data-parallel",
     "--distributed-executor",
@@ -76,12 +80,27 @@ class Vllm(Backend[Run]):
             else read
         )
 
+    def effect(self, flag: PassedFlag) -> Effect | None:
+        """A JSON --attention-config does what its fields would do as dotted flags."""
+        classify = super().effect
+        if flag.is_called("--attention-config") and "." not in flag.name:
+            with suppress(ValueError, RecursionError, AttributeError):
+                names = (f"--attention-config.{name}" for name, _ in json.loads(flag.value).items())
+                effects = (classify(replace(flag, name=name)) for name in names)
+                return next((each for each in effects if each is None or each.does), Effect(Kind.MODELLED))
+        return classify(flag)
+
     def workers(self, options: Options, passed: Passed) -> Workers:
+        """After engine/arg_utils.py. An address or a port alone leaves every copy on this machine."""
         name = "--data-parallel-size"
-        is_placed = any(
-            flag.name.startswith("--data-parallel-") and not flag.is_called(name) for flag in passed
+        copies, local = max(1, passed.number(name) or 1), passed.number(f"{name}-local")
+        is_placed = (
+            local not in (None, copies)
+            or passed.value("--data-parallel-backend") == "ray"
+            or bool(passed.last("--data-parallel-rank"))
+            or any(passed.is_on(f"--data-parallel-{mode}-lb") for mode in _BALANCING_MODES)
         )
-        return Workers(max(1, passed.number(name) or 1), is_placed, flags=(name,))
+        return Workers(copies, is_placed, flags=(name,))
 
     def cache_types(self, request: Request) -> Sequence[str]:
         return (resolve.model_dtype(request), *resolve.quantized_types(request))
