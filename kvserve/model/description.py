@@ -1,12 +1,13 @@
 """One description of a model, whatever it was read from."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from kvserve.model.families import has_quirk
 from kvserve.model.quirks import Quirk
 
 MOST_LAYERS = 4096
+INDEXED_COMPRESSION = 4
 
 
 class NotUnderstood(Exception):
@@ -27,6 +28,8 @@ class Attention:
     sparse: bool = False
     index_head_dim: int | None = None
     """Set on the sparse layers that keep an indexer cache of their own."""
+    compression: int | None = None
+    """Beside its window, it keeps one entry for every so many tokens (DeepSeek-V4). Keys serve as values."""
     sinks: bool = False
     shares_kv: bool = False
     """Reads an earlier layer's cache, and keeps none."""
@@ -35,17 +38,35 @@ class Attention:
     def is_mla(self) -> bool:
         return self.latent_rank is not None
 
+    def compressed(self, ratio: int, index_head_dim: int) -> "Attention":
+        """As a layer of DeepSeek-V4. Only the lightly compressed ones pick their entries with an indexer."""
+        indexer = index_head_dim if ratio == INDEXED_COMPRESSION else None
+        latent = latent_attention(self.heads, self.head_dim, 0)
+        return replace(
+            latent, window=self.window, sparse=True, compression=ratio or None, index_head_dim=indexer
+        )
+
+    def convolved_state(self, history: int) -> "RecurrentState":
+        """ZAYA convolves queries and keys, and takes half of each value from the token before."""
+        channels = (self.heads + self.kv_heads) * self.head_dim
+        return RecurrentState("linear", history * channels, self.kv_heads * self.v_head_dim // 2)
+
 
 @dataclass(frozen=True)
 class RecurrentState:
     """What one layer keeps for one request, however long."""
 
     kind: str
-    """mamba or gated-delta."""
+    """mamba, gated-delta, conv (a short convolution alone) or linear (any other)."""
     conv_values: int
     ssm_values: int
     ssm_dtype: str | None = None
     """The type that the model asks for; else the engine's default applies."""
+
+    @classmethod
+    def kimi_delta(cls, heads: int, size: int, kernel: int) -> "RecurrentState":
+        """Queries, keys and values each have a convolution."""
+        return cls("gated-delta", 3 * (kernel - 1) * heads * size, heads * size * size, "f32")
 
 
 @dataclass(frozen=True)
@@ -117,6 +138,10 @@ class Model:
     @property
     def is_sparse(self) -> bool:
         return any(attention.sparse for attention in self.attentions)
+
+    @property
+    def is_compressed(self) -> bool:
+        return any(attention.compression for attention in self.attentions)
 
     @property
     def has_sinks(self) -> bool:

@@ -15,9 +15,15 @@ class Cache(Enum):
     ATTENTION = auto()
     LATENT = auto()
     SPARSE_LATENT = auto()
+    COMPRESSED = auto()  # a window, and pooled entries for what came before it
     GATED_DELTA = auto()  # between layers of attention
+    LIGHTNING = auto()
+    SHORT_CONV = auto()
+    CONV_AND_ATTENTION = auto()  # both in every layer
+    RWKV = auto()
     KIMI_DELTA = auto()
     MAMBA = auto()  # in the layers without K/V heads
+    MAMBA_ALONE = auto()
     MAMBA_AND_ATTENTION = auto()  # both in every layer
     MAMBA_ATTENTION_OR_FFN = auto()  # one of the three in each layer
 
@@ -37,6 +43,7 @@ class Windows(NamedTuple):
     """A file that names no window has none."""
     only_with_layers: int | None = None
     must_be_listed: bool = False
+    everywhere: bool = False
 
     def local_layers(self, count: int, period: int) -> list[bool]:
         return [(index + (not self.full_first)) % period > 0 for index in range(count)]
@@ -56,9 +63,13 @@ class Family(NamedTuple):
     """For the keys that config.json may leave out."""
     gguf_cached_layers: int | None = None
     """The later layers read the cache of these, whatever the file says."""
+    gguf_index_keys: int = 0
+    """How many keys of the indexer's size llama.cpp keeps for a token."""
     converts_to: str = ""
     """Its GGUF architecture, where that stands in another family's row."""
 
+
+_LISTED = Windows(must_be_listed=True)
 
 # fmt: off
 FAMILIES = (
@@ -68,7 +79,7 @@ FAMILIES = (
     Family("deepseek_v2", "deepseek2", Cache.LATENT, quirks={Q.VLLM_V2_RUNNER_THIRD_WAVE}),
     Family("deepseek_v3 kimi_k2", cache=Cache.LATENT, converts_to="deepseek2",
            quirks={Q.SGLANG_PREFERS_TRTLLM_MLA}),
-    Family("deepseek_v32", "deepseek32", Cache.SPARSE_LATENT),
+    Family("deepseek_v32", "deepseek32", Cache.SPARSE_LATENT, gguf_index_keys=1),
     Family("deepseek_v4", cache=None, quirks={Q.SGLANG_FEWER_RUNNING_REQUESTS}),
     Family("gemma", "gemma"),
     Family("gemma2", "gemma2", windows=Windows(2, size=4096), quirks={Q.VLLM_REFUSES_FLOAT16}),
@@ -84,8 +95,9 @@ FAMILIES = (
     Family("glm4", "glm4", quirks={Q.SGLANG_LOADS_SCALE_FILE, Q.VLLM_REFUSES_FLOAT16}),
     Family("glm4_moe", "glm4moe"),
     Family("glm4_moe_lite", cache=Cache.LATENT, converts_to="deepseek2"),
-    Family("glm_moe_dsa", cache=Cache.SPARSE_LATENT,
-           quirks={Q.SGLANG_PACKS_FP8_ON_SM120, Q.VLLM_FP8_CACHE_ON_BLACKWELL}),
+    Family("glm_moe_dsa", "glm-dsa", Cache.SPARSE_LATENT, gguf_index_keys=1,
+           quirks={Q.LLAMACPP_ASSUMES_SHARED_INDEXERS, Q.SGLANG_PACKS_FP8_ON_SM120,
+                   Q.VLLM_FP8_CACHE_ON_BLACKWELL}),
     Family("gpt2", "gpt2", quirks={Q.UNGATED_FFN}),
     Family("gpt_bigcode", "starcoder", quirks={Q.UNGATED_FFN}),
     Family("gpt_neox", "gptneox", quirks={Q.UNGATED_FFN}),
@@ -141,13 +153,21 @@ FAMILIES = (
     Family(gguf="baichuan"),
     Family(gguf="bailingmoe"),
     Family(gguf="bailingmoe2"),
+    Family(gguf="bailingmoe3", cache=Cache.KIMI_DELTA),
+    Family(gguf="beam", windows=_LISTED),
     Family(gguf="bitnet"),
     Family(gguf="bloom"),
+    Family(gguf="chameleon"),
+    Family(gguf="clover_moe", cache=Cache.GATED_DELTA),
     Family(gguf="codeshell"),
+    Family(gguf="cogvlm"),
     Family(gguf="cohere2moe", windows=Windows(4, full_first=True)),
     Family(gguf="dbrx"),
     Family(gguf="deci"),
     Family(gguf="deepseek"),
+    Family(gguf="deepseek2-ocr"),
+    Family(gguf="deepseek4", cache=Cache.COMPRESSED, windows=Windows(everywhere=True)),
+    Family(gguf="domynedge", windows=_LISTED),
     Family(gguf="dots1"),
     Family(gguf="ernie4_5"),
     Family(gguf="ernie4_5-moe"),
@@ -156,37 +176,70 @@ FAMILIES = (
     Family(gguf="exaone4", windows=Windows(4, size=4096, only_with_layers=64)),
     Family(gguf="falcon"),
     Family(gguf="falcon-h1", cache=Cache.MAMBA_AND_ATTENTION),
-    Family(gguf="granite_swa", windows=Windows(must_be_listed=True)),
+    Family(gguf="flint", windows=_LISTED),
+    Family(gguf="glm5-next", cache=Cache.KIMI_DELTA, gguf_index_keys=3),
+    Family(gguf="granite_swa", windows=_LISTED),
     Family(gguf="granitehybrid", cache=Cache.MAMBA),
     Family(gguf="grok", quirks={Q.LLAMACPP_NO_FLASH_ATTENTION}),
     Family(gguf="grovemoe"),
+    Family(gguf="hrm_text"),
     Family(gguf="hunyuan-dense"),
     Family(gguf="hunyuan-moe"),
+    Family(gguf="hunyuan_vl"),
     Family(gguf="hy_v3"),
+    Family(gguf="hy_v4", cache=Cache.SPARSE_LATENT, gguf_index_keys=1),
     Family(gguf="jais"),
     Family(gguf="jais2"),
     Family(gguf="jamba", cache=Cache.MAMBA),
+    Family(gguf="k2-horizon"),
+    Family(gguf="kimi-k3", cache=Cache.KIMI_DELTA),
+    Family(gguf="kimi-k31", cache=Cache.KIMI_DELTA, gguf_index_keys=1),
     Family(gguf="kimi-linear", cache=Cache.KIMI_DELTA),
+    Family(gguf="kolibri1", windows=_LISTED),
     Family(gguf="laguna", windows=Windows(4, full_first=True)),
-    Family(gguf="mamba", cache=Cache.MAMBA),
-    Family(gguf="mamba2", cache=Cache.MAMBA),
+    Family(gguf="lfm2", cache=Cache.SHORT_CONV, windows=Windows(only_if_named=True, everywhere=True)),
+    Family(gguf="lfm2moe", cache=Cache.SHORT_CONV),
+    Family(gguf="lfm3", cache=Cache.SHORT_CONV, windows=_LISTED),
+    Family(gguf="limite", windows=Windows(4)),
+    Family(gguf="maincoder"),
+    Family(gguf="maion-coder", windows=_LISTED),
+    Family(gguf="mamba", cache=Cache.MAMBA_ALONE),
+    Family(gguf="mamba2", cache=Cache.MAMBA_ALONE),
+    Family(gguf="maple", windows=_LISTED),
     Family(gguf="mellum", windows=Windows(4)),
-    Family(gguf="mimo2", windows=Windows(must_be_listed=True)),
+    Family(gguf="metis16", cache=Cache.MAMBA),
+    Family(gguf="mimo2", windows=_LISTED),
     Family(gguf="minicpm"),
+    Family(gguf="minimax-01", cache=Cache.LIGHTNING),
+    Family(gguf="minimax-m3", gguf_index_keys=1),
+    Family(gguf="mistral-large4", cache=Cache.SPARSE_LATENT, gguf_index_keys=1),
     Family(gguf="mistral4", cache=Cache.LATENT),
     Family(gguf="mpt"),
     Family(gguf="muse-glimmer", windows=Windows(4)),
+    Family(gguf="muse-spark", windows=_LISTED),
+    Family(gguf="nanbeige"),
     Family(gguf="openelm"),
     Family(gguf="orion"),
+    Family(gguf="paddleocr"),
+    Family(gguf="pangu-embedded"),
     Family(gguf="plamo"),
     Family(gguf="plamo2", cache=Cache.MAMBA),
     Family(gguf="plamo3", windows=Windows(8)),
+    Family(gguf="plm"),
     Family(gguf="qwen"),
+    Family(gguf="qwen4exp", cache=Cache.GATED_DELTA, gguf_index_keys=2),
     Family(gguf="refact"),
+    Family(gguf="ricursive", windows=Windows(5)),
+    Family(gguf="rwkv6 rwkv6qwen2 rwkv7 arwkv7", cache=Cache.RWKV),
+    Family(gguf="sensenova_u1"),
     Family(gguf="smallthinker",
            windows=Windows(4, full_first=True, size=4096, overrides_file=True, only_if_named=True)),
-    Family(gguf="step35", windows=Windows(must_be_listed=True)),
+    Family(gguf="spark2_5", windows=_LISTED),
+    Family(gguf="step35", windows=_LISTED),
+    Family(gguf="talkie"),
+    Family(gguf="xing4_0", cache=Cache.LATENT),
     Family(gguf="xverse"),
+    Family(gguf="zaya1", cache=Cache.CONV_AND_ATTENTION),
 )
 # fmt: on
 
@@ -195,7 +248,10 @@ _PREFIXES = {
     Q.TIED_EMBEDDINGS: ("cohere", "gemma", "gpt2", "gpt_bigcode", "opt", "starcoder2"),
     Q.NEEDS_FP8_SCALES: ("qwen2",),
     Q.SGLANG_NARROWS_TO_BF16: ("gemma",),
-    Q.LLAMACPP_CANNOT_SHIFT: ("paddleocr", "qwen2vl", "qwen25vl", "qwen3vl", "qwen35", "step35"),
+    Q.LLAMACPP_CANNOT_SHIFT: (
+        *("deepseek4", "paddleocr", "qwen2vl", "qwen25vl", "qwen3vl", "qwen35", "qwen4exp"),
+        *("hunyuanvl", "sensenova", "step35"),
+    ),
 }
 
 UNKNOWN = Family(cache=None)

@@ -20,6 +20,7 @@ class Quirk(Enum):
     ONE_SHARED_EXPERT = auto()
     DENSE_BESIDE_EXPERTS = auto()
 
+    LLAMACPP_ASSUMES_SHARED_INDEXERS = auto()  # in a long-context file that does not list them
     LLAMACPP_CANNOT_SHIFT = auto()
     LLAMACPP_IGNORES_WINDOW = auto()  # which config.json names (src/models/phi3.cpp, starcoder2.cpp)
     LLAMACPP_NO_FLASH_ATTENTION = auto()

@@ -44,6 +44,7 @@ def _attention(keys: dict[str, Any]) -> Attention:
         chunked=bool(keys["attention_chunk"] and not keys["sliding_window"]),
         sparse=keys["sparse"] or bool(keys["index_head_dim"]),
         index_head_dim=keys["index_head_dim"],
+        compression=keys["compression"],
         sinks=keys["sinks"],
         shares_kv=keys["shares_kv"],
     )
@@ -74,7 +75,10 @@ def _keys(attention: Attention) -> dict[str, Any]:
     optional = {
         "v_head_dim": attention.v_head_dim != attention.head_dim and attention.v_head_dim,
         "attention_chunk" if attention.chunked else "sliding_window": attention.window,
-        **{key: getattr(attention, key) for key in ("sparse", "index_head_dim", "sinks", "shares_kv")},
+        **{
+            key: getattr(attention, key)
+            for key in ("sparse", "index_head_dim", "compression", "sinks", "shares_kv")
+        },
     }
     return keys | {key: value for key, value in optional.items() if value}
 
@@ -83,7 +87,7 @@ def _group(layer: Layer, base: dict[str, Any]) -> dict[str, Any]:
     keys = _keys(layer.attention) if layer.attention else {}
     group = {key: value for key, value in keys.items() if base.get(key) != value}
     if layer.state:
-        group["state"] = {key: value for key, value in vars(layer.state).items() if value}
+        group["state"] = {key: value for key, value in vars(layer.state).items() if value is not None}
     if (layer.attention is None) == (layer.state is None):
         group["attention"] = layer.attention is not None
     return group

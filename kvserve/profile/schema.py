@@ -21,9 +21,11 @@ class Section(BaseModel):
 
 
 class State(Section):
-    kind: Annotated[str, *values.choice("mamba", "gated-delta")] = _key(..., "The kind of recurrent layer.")
-    conv_values: Annotated[int, *values.COUNT] = _key(..., "Values of convolution state, per request.")
-    ssm_values: Annotated[int, *values.COUNT] = _key(..., "Values of recurrent state, per request.")
+    kind: Annotated[str, *values.choice("mamba", "gated-delta", "conv", "linear")] = _key(
+        ..., "The kind of recurrent layer."
+    )
+    conv_values: Annotated[int, *values.whole(0)] = _key(..., "Values of convolution state, per request.")
+    ssm_values: Annotated[int, *values.whole(0)] = _key(..., "Values of recurrent state, per request.")
     ssm_dtype: Annotated[str | None, *values.DTYPE] = _key(None, "Its type, if the model asks for one.")
 
 
@@ -42,6 +44,9 @@ class LayerShape(Section):
     )
     sparse: Annotated[bool, *values.SWITCH] = _key(False, "Sparse MLA.")
     index_head_dim: Annotated[int | None, *values.COUNT] = _key(None, "Head size of sparse MLA's indexer.")
+    compression: Annotated[int | None, *values.COUNT] = _key(
+        None, "Tokens in one entry of the compressed cache behind the window, as in DeepSeek-V4."
+    )
     sinks: Annotated[bool, *values.SWITCH] = _key(False, "Attention sinks, as in gpt-oss.")
     shares_kv: Annotated[bool, *values.SWITCH] = _key(
         False, "Reads an earlier layer's cache, and keeps none."

@@ -6,7 +6,7 @@ from kvserve.backends.llamacpp import history
 from kvserve.backends.llamacpp.resolve import Runtime
 from kvserve.core.settings import Settings
 from kvserve.core.units import ceil_div, round_up
-from kvserve.model.description import Attention, Model
+from kvserve.model.description import INDEXED_COMPRESSION, Attention, Layer, Model
 from kvserve.model.quirks import Quirk
 
 BLOCK = 32
@@ -68,7 +68,9 @@ def count_cells(runtime: Runtime, settings: Settings) -> Cells:
     full = round_up(max(each, 1), padding)
     chunk, window = min(runtime.chunk, asked), window_of(runtime.model)
     if window and not runtime.full_window:
-        window = min(full, round_up(window * (runtime.slots // streams) + chunk, padding))
+        # A compressed cache gives each slot a stream of its own, even of a pool that they share.
+        sharing = 1 if runtime.model.is_compressed else runtime.slots // streams
+        window = min(full, round_up(window * sharing + chunk, padding))
     return Cells(streams, full, full if window and runtime.full_window else window, chunk)
 
 
@@ -86,25 +88,41 @@ def cell_bytes(runtime: Runtime, settings: Settings) -> list[float]:
     # Without flash attention V is stored transposed, and every layer gets the width of the widest.
     is_padded = settings.flash_attention is False and runtime.release in history.PADS_UNFUSED_VALUES
     least = max((value_width(runtime, each) for each in model.attentions), default=0) if is_padded else 0
-    return [
-        (cache.kv_heads * cache.head_dim + (cache.index_head_dim or 0)) * key_bytes
-        + max(least, value_width(runtime, cache)) * value_bytes
-        if (cache := layer.cache)
-        else 0.0
-        for layer in model.layers
-    ]
+
+    def size(layer: Layer) -> float:
+        keys = values = 0
+        if cache := layer.cache:
+            keys, values = cache.kv_heads * cache.head_dim, max(least, value_width(runtime, cache))
+        if (own := layer.attention) and own.index_head_dim and not own.compression:
+            keys += own.index_head_dim
+            # An indexer has no values, but only a hybrid's cache knows to leave them out.
+            values += 0 if model.is_recurrent else own.v_head_dim
+        return keys * key_bytes + values * value_bytes
+
+    return [size(layer) for layer in model.layers]
 
 
 def layer_bytes(runtime: Runtime, cells: Cells, each_cell: list[float]) -> list[float]:
     """For each layer, its cache and its recurrent state, which is f32 whatever the cache types."""
     sizes = []
+    streams = runtime.slots if runtime.model.is_compressed else cells.streams
     for layer, cell in zip(runtime.model.layers, each_cell, strict=True):
         slides = cells.window and layer.attention and layer.attention.window
-        size = cell * cells.streams * (cells.window if slides else cells.full)
+        size = cell * streams * (cells.window if slides else cells.full)
+        if layer.attention and layer.attention.compression:
+            size += runtime.slots * _compressed_bytes(layer.attention, cells, cell)
         if layer.state:
             size += runtime.slots * _STATE_VALUE_BYTES * (layer.state.conv_values + layer.state.ssm_values)
         sizes.append(size)
     return sizes
+
+
+def _compressed_bytes(attention: Attention, cells: Cells, cell: float) -> float:
+    """One slot's pooled entries, and the keys and scores of the tokens that wait to be pooled."""
+    ratio, width = attention.compression or 1, attention.head_dim + (attention.index_head_dim or 0)
+    entries = round_up(ceil_div(cells.full, ratio), _CELL_PADDING)
+    overlap = 2 if ratio == INDEXED_COMPRESSION else 1
+    return width * (entries * cell / attention.head_dim + 2 * _STATE_VALUE_BYTES * ratio * overlap**2)
 
 
 def rotation_bytes(runtime: Runtime) -> int:
@@ -119,4 +137,7 @@ def rotation_bytes(runtime: Runtime) -> int:
                 values += power_of_two**2
             if is_quantized(runtime.v) and cache.v_head_dim and cache.v_head_dim % _LEAST_ROTATION == 0:
                 values += _LEAST_ROTATION**2
+        # The indexers of sparse MLA rotate their keys whatever the type.
+        if (own := layer.attention) and own.index_head_dim and (own.is_mla or is_quantized(runtime.k)):
+            values += (own.index_head_dim & -own.index_head_dim) ** 2
     return 4 * values
