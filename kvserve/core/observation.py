@@ -55,3 +55,16 @@ class Counters:
     """Figures that change whenever the engine gets work done."""
     asleep: bool = False
     """It was told to pause, so it owes no answers."""
+
+
+@dataclass(frozen=True)
+class LoggedRequest:
+    """The tokens of one request, as the engine's log tells them."""
+
+    prompt: int
+    output: int = 0
+    cached: int = 0
+    is_refused: bool = False
+    """Its prompt was longer than the context."""
+    is_cut: bool = False
+    """Its answer reached the end of the context."""

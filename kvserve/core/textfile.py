@@ -14,7 +14,15 @@ _PASTED_SPACES = {0xA0: " ", 0x2007: " ", 0x2009: " ", 0x202F: " ", 0x200B: None
 
 def read_text(source: str | Path, limit: int) -> str:
     """The text of a file, or of standard input for `-`, with \\n line ends."""
-    name = "standard input" if source == "-" else str(source)
+    return decode(read_bytes(source, limit), name_of(source))
+
+
+def name_of(source: str | Path) -> str:
+    return "standard input" if source == "-" else str(source)
+
+
+def read_bytes(source: str | Path, limit: int, advice: str = "is it the right file?") -> bytes:
+    name = name_of(source)
     try:
         if source == "-":
             raw = sys.stdin.buffer.read(limit + 1)
@@ -24,7 +32,11 @@ def read_text(source: str | Path, limit: int) -> str:
     except (OSError, ValueError, RuntimeError) as error:
         raise UsageError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
     if len(raw) > limit:
-        raise UsageError(f"{name} is larger than the limit of {format_size(limit)}; is it the right file?")
+        raise UsageError(f"{name} is larger than the limit of {format_size(limit)}; {advice}")
+    return raw
+
+
+def decode(raw: bytes, name: str) -> str:
     # The first of the two encodings that fits. An empty sample turns off the library's statistics, which
     # take a short Windows-1252 file for Chinese in UTF-16, and UTF-8 with one euro sign for Windows-1252.
     encodings = [json.detect_encoding(raw).removesuffix("-sig"), "cp1252"]

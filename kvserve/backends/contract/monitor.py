@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from kvserve.backends import load_part
-from kvserve.core.observation import Counters, Observed
+from kvserve.core.observation import Counters, LoggedRequest, Observed
 
 _LONGEST_QUOTE = 400
 _REFUSALS = (400, 404, 405, 422, 501)
@@ -114,6 +114,15 @@ class Samples:
     def highest(self, name: str) -> float | None:
         return self._joined(name, max)
 
+    def buckets(self, name: str) -> dict[float, float]:
+        """A histogram: each upper edge, in rising order, with the count of values up to it."""
+        counts: dict[float, float] = {}
+        for labels, count in self.each(f"{name}_bucket"):
+            with suppress(KeyError, ValueError):
+                edge = float(labels["le"])
+                counts[edge] = counts.get(edge, 0) + count
+        return dict(sorted(counts.items()))
+
     def _joined(self, name: str, join: Callable[[list[float]], float]) -> float | None:
         values = [value for _, value in self.each(name)]
         return join(values) if values else None
@@ -136,6 +145,8 @@ class Monitor(ABC):
     """Text in the log -> what the engine is doing from then on."""
     causes: ClassVar[Mapping[str, str]]
     """Pattern of an error line -> its fix."""
+    length_histograms: ClassVar[tuple[str, str] | None] = None
+    """The metrics that count the lengths of prompts and of answers."""
 
     def __init__(self, argv: Sequence[str] = ()) -> None:
         self.argv = tuple(argv)
@@ -208,6 +219,10 @@ class Monitor(ABC):
 
     def counters(self, text: str) -> Counters | None:
         """Read the body of `metrics_path`."""
+        return None
+
+    def logged_request(self, line: str) -> LoggedRequest | None:
+        """Given every line in turn: the request that ends with this one, where the engine logs requests."""
         return None
 
     def may_probe(self, clients_wait: Callable[[], bool]) -> bool:

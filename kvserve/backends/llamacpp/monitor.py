@@ -1,6 +1,7 @@
 """Reading llama-server. No endpoint tells the cache's types or place, so most comes from the log."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -17,7 +18,7 @@ from kvserve.backends.contract.monitor import (
     Monitor,
     Samples,
 )
-from kvserve.core.observation import Counters, Observed
+from kvserve.core.observation import Counters, LoggedRequest, Observed
 from kvserve.core.units import MIB
 
 _NAMES = {"f8_e4m3": "fp8_e4m3"}
@@ -29,6 +30,9 @@ _CPU_ON_PURPOSE = (
 # Every GPU build has attention kernels for these, so further splits come from other operations.
 _USUAL_PAIRS = (("f16", "f16"), ("q8_0", "q8_0"))
 _REFETCH = "The file is damaged or no GGUF; download it again."
+_TIMING = re.compile(r"(prompt)? eval time = +[\d.]+ ms / +(\d+) tokens")
+_RELEASED = re.compile(r"stop processing: n_(?:tokens|past) = (\d+), truncated = (\d)")
+_TOO_LONG = re.compile(r"send_error: .*request \((\d+) tokens\) exceeds the available context")
 
 
 class LlamaServerMonitor(Monitor):
@@ -71,6 +75,7 @@ class LlamaServerMonitor(Monitor):
 
     def __init__(self, argv: Sequence[str] = ()) -> None:
         super().__init__(argv)
+        self._timed: dict[str, int] = {}
         self._reads_draft = False
         if self.has_flag("--rerank", "--reranking"):
             self.routes = (RERANK,)
@@ -179,6 +184,21 @@ class LlamaServerMonitor(Monitor):
         # Weights in host RAM are sent to the GPU for a prompt, so there the two counts differ.
         has_other_cause = for_prompts not in (None, splits) or caches[0].group(4, 5) in _USUAL_PAIRS
         return None if has_other_cause or extra < 2 * sum(int(cache[2]) for cache in caches) else False
+
+    def logged_request(self, line: str) -> LoggedRequest | None:
+        """One thread prints a request's timings and then frees its slot, so no others come between."""
+        if timing := _TIMING.search(line):
+            self._timed[timing[1] or "output"] = int(timing[2])
+        elif refusal := _TOO_LONG.search(line):
+            return LoggedRequest(int(refusal[1]), is_refused=True)
+        elif released := _RELEASED.search(line):
+            timed, self._timed = self._timed, {}
+            if len(timed) == 2:
+                # The last token of an answer is never computed, so the slot does not hold it.
+                prompt = int(released[1]) - max(0, timed["output"] - 1)
+                cached = max(0, prompt - timed["prompt"])
+                return LoggedRequest(prompt, timed["output"], cached, is_cut=released[2] != "0")
+        return None
 
     def counters(self, text: str) -> Counters:
         samples = Samples(text, "llamacpp:")

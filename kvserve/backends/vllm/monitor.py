@@ -24,6 +24,7 @@ _OTHER_TYPE = "Choose another kv_cache.precision, or leave attention_backend and
 
 class VllmMonitor(Monitor):
     has_workers = True
+    length_histograms = ("vllm:request_prompt_tokens", "vllm:request_generation_tokens")
     key_variable = "VLLM_API_KEY"
     patterns: ClassVar = {
         "release": r"Initializing a V1 LLM engine \(v(\d+)\.(\d+)",
