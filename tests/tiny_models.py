@@ -15,13 +15,15 @@ _TINY_VOCABULARY = 512
 
 
 def tiny_model(kind, folder) -> Path:
-    """A model that llama-server serves within a second: one of KINDS, or mla."""
+    """A model that llama-server serves within a second: one of KINDS, mla, moe or mtp."""
     architecture, keys, tensors = {
         "dense": lambda: _llama(context=32768, hidden=128, ffn=128, heads=2, kv_heads=1),
         "head80": lambda: _llama(context=4096, hidden=320, ffn=512, heads=4, kv_heads=2),
         "swa": _gemma3,
         "hybrid": _qwen35,
         "mla": _deepseek2,
+        "moe": _qwen3moe,
+        "mtp": _qwen35_with_mtp,
     }[kind]()
     return write_gguf(Path(folder) / f"tiny-{kind}.gguf", architecture, keys, tensors)
 
@@ -128,6 +130,29 @@ def _qwen35():
     attention |= _norms(attn_q_norm=64, attn_k_norm=64)
     tensors = _ends(64, output=Type.F16) | _in_layers(range(3), every | recurrent)
     return "qwen35", keys, tensors | _in_layers([3], every | attention)
+
+
+def _qwen35_with_mtp():
+    architecture, keys, tensors = _qwen35()
+    block = {name.removeprefix("blk.3."): each for name, each in tensors.items() if name.startswith("blk.3.")}
+    block |= _matrices(Type.F16, **{"nextn.eh_proj": (64, 128)})
+    block |= _norms(**{f"nextn.{name}": 64 for name in ("enorm", "hnorm", "shared_head_norm")})
+    return (
+        architecture,
+        keys | {"block_count": 5, "nextn_predict_layers": 1},
+        tensors | _in_layers([4], block),
+    )
+
+
+def _qwen3moe():
+    """Its output matrix is the embedding."""
+    keys = _keys(6, context=32768, hidden=128, ffn=256, heads=2, kv_heads=1, rope_base=1e6)
+    keys |= {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 256}
+    block = _attention(128, 128, 64) | _norms(attn_norm=128, ffn_norm=128, attn_q_norm=64, attn_k_norm=64)
+    block |= _matrices(Type.F32, ffn_gate_inp=(4, 128))
+    wide = (4, 256, 128)
+    block |= _matrices(Type.F16, ffn_gate_exps=wide, ffn_up_exps=wide, ffn_down_exps=(4, 128, 256))
+    return "qwen3moe", keys, _ends(128) | _in_layers(range(6), block)
 
 
 def _deepseek2():

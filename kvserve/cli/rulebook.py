@@ -15,6 +15,7 @@ from kvserve.planning import (
     general,
     offload,
     passed_args,
+    placement,
     workers,
 )
 
@@ -27,6 +28,7 @@ def rules_by_owner() -> dict[str, tuple[Rule, ...]]:
             companions,
             cache_types,
             context,
+            placement,
             fit,
             offload,
             workers,

@@ -17,3 +17,6 @@ class Settings:
     block_size: int | None = None
     offload_bytes: int | None = 0
     """Host RAM for reusable prefixes. None: a passed flag decides."""
+    gpu_layers: int | str | None = None
+    cpu_experts: int | str | None = None
+    """A number of layers or `all`, on the engines that place layers."""

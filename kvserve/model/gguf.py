@@ -3,9 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from kvserve.model.description import MOST_LAYERS, Model, NotUnderstood, Weights
+from kvserve.model.description import Model, NotUnderstood, Weights
 from kvserve.model.families import BY_GGUF
 from kvserve.model.gguf_header import Header
 from kvserve.model.gguf_layers import layers_of
@@ -13,6 +13,20 @@ from kvserve.model.metadata import Metadata
 
 ARCHITECTURES = tuple(BY_GGUF)
 _SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
+
+
+Tensors = tuple[tuple[str, int], ...]
+"""Names and bytes."""
+
+
+@dataclass(frozen=True)
+class GgufWeights(Weights):
+    tensors: Tensors = ()
+
+
+def tensors_of(model: Model) -> Tensors:
+    """Empty where the description does not come from a GGUF."""
+    return model.weights.tensors if isinstance(model.weights, GgufWeights) else ()
 
 
 def shard_names(name: str) -> list[str]:
@@ -31,9 +45,7 @@ def describe_gguf(headers: Sequence[Header]) -> Model:
     parts: Counter[str] = Counter()
     for header in headers:
         parts.update(header["part_bytes"])
-    blocks = min((keys.optional("block_count") or 0) * (keys.optional("num_loops") or 1), MOST_LAYERS)
     routed = _widest(keys, "expert_used_count") * _widest(keys, "expert_feed_forward_length")
-    layer_bytes = tuple(parts[f"blk.{index}"] for index in range(blocks))
     model = Model(
         family=family,
         max_context=keys.optional("context_length"),
@@ -43,9 +55,9 @@ def describe_gguf(headers: Sequence[Header]) -> Model:
         ffn_size=max(routed, _widest(keys, "feed_forward_length")) or None,
         vocab_size=keys.optional("vocab_size")
         or everything.section("tokenizer.ggml.tokens").optional("length"),
-        tied_embeddings="output" not in parts,
+        tied_embeddings=not any(name.partition(".")[0] == "output" for name in parts),
         experts=keys.optional("expert_count") or 0,
-        weights=Weights(parts.total(), 0.0, parts["token_embd"], parts["output"], layer_bytes),
+        weights=GgufWeights(parts.total(), tensors=tuple(parts.items())),
         config=keys,
     )
     try:

@@ -64,7 +64,7 @@ class Header(TypedDict):
     metadata: dict[str, Any]
     """A long array stands as {"length": N}."""
     part_bytes: dict[str, int]
-    """Tensor bytes by part: `blk.7`, `token_embd`, `output`."""
+    """Bytes by tensor name."""
 
 
 class _Cursor:
@@ -168,8 +168,7 @@ def _tensor_table(cursor: _Cursor, count: int, alignment: int) -> dict[str, int]
     end = 0
     unsized: tuple[str, int] | None = None
     for _ in range(count):
-        words = cursor.text().split(".")
-        part = ".".join(words[:2]) if words[0] == "blk" else words[0]
+        part = cursor.text()
         *shape, kind, offset = cursor.unpack(f"{cursor.count(8, 'dimensions', 'I')}QIQ")
         # A type newer than our table takes the room up to the next tensor.
         if unsized:

@@ -17,6 +17,7 @@ from kvserve.model.gguf_header import Header, read_header, refuse_lfs_pointer, s
 from kvserve.model.params import read_config
 
 _LARGEST_JSON = 100 * MIB
+_HEADER_VERSION = 2
 _INDEX = "model.safetensors.index.json"
 
 
@@ -89,7 +90,7 @@ def read_gguf(path: Path) -> tuple[Model, list[str]]:
                 "correct the path" if shard == path else "it is a part of the split model, so download it too"
             )
             raise ModelError(f"{shard} does not exist; {advice}.")
-    stamp = fingerprint(shards)
+    stamp = f"{_HEADER_VERSION} {fingerprint(shards)}"
     headers = recall("gguf", str(shards[0]), stamp)
     if headers is None:
         headers = shard_headers(map(_header, shards))

@@ -21,7 +21,7 @@ from kvserve.model.shape import describe_shape
 from kvserve.profile.schema import ModelFiles
 
 _FRESH_SECONDS = 24 * 3600
-_ENTRY_VERSION = "2"
+_ENTRY_VERSION = "3"
 
 Outages = dict[object, hub.HubUnreachable]
 """What the hub has failed to answer, so that planning several engines waits for it only once."""

@@ -42,11 +42,9 @@ def choose_context(request: Request, decide: Decide, sized: Decide) -> tuple[int
     usual = min(
         AUTO_CONTEXT, limit or (AUTO_CONTEXT if request.model.layers else _CONTEXT_OF_AN_UNKNOWN_MODEL)
     )
-    context = largest(lambda tokens: _is_possible(sized(tokens), surely=True), usual)
+    context = largest(lambda tokens: is_possible(sized(tokens), surely=True), usual)
     context = (
-        context
-        or largest(lambda tokens: _is_possible(sized(tokens), surely=False), min(usual, 4096))
-        or usual
+        context or largest(lambda tokens: is_possible(sized(tokens), surely=False), min(usual, 4096)) or usual
     )
     if context < min(usual, _CONTEXT_OF_AN_UNKNOWN_MODEL) and decide(context).memory.may_be_less:
         context = usual
@@ -69,7 +67,7 @@ def longest_context(request: Request, decide: Decide) -> int | None:
     return longest or (0 if decide(STEP).memory.fits is False else None)
 
 
-def _is_possible(decision: Decision, *, surely: bool) -> bool:
+def is_possible(decision: Decision, *, surely: bool) -> bool:
     return decision.memory.fits is not False and not (surely and decision.memory.is_tight)
 
 

@@ -6,7 +6,7 @@ from itertools import groupby
 from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Decision
 from kvserve.core.findings import Finding, Rule, Severity
-from kvserve.core.memory import Memory, Place, Span
+from kvserve.core.memory import Memory, Part, Place, Role, Span
 from kvserve.core.units import MIB, format_size, round_up, size_literal
 from kvserve.planning.devices import describe_holders
 from kvserve.planning.remedies import Remedy, Replan, find_remedies
@@ -111,6 +111,10 @@ def _shortfall(decision: Decision) -> str:
     return f"{total} ({', '.join(terms)}), and has {format_size(memory.budget_bytes or 0)} {place}.{held}"
 
 
+def _is_mapped(part: Part) -> bool:
+    return part.place is Place.HOST and part.role is Role.WEIGHTS
+
+
 def _review_host(decision: Decision) -> Iterator[Finding]:
     machine, memory, offload = (
         decision.request.machine,
@@ -130,6 +134,8 @@ def _review_host(decision: Decision) -> Iterator[Finding]:
         or needed <= machine.free_ram_bytes
     ):
         return
+    # Mapped experts that RAM cannot hold are read from disk, which is only slow.
+    mapped = sum(part.size.likely - part.size.low for part in memory.parts if part.size and _is_mapped(part))
     room = max(0, machine.free_ram_bytes - (needed - offload))
     yield HOST_RAM.found(
         f"It needs {format_size(needed)} of host RAM; {format_size(machine.free_ram_bytes)} of "
@@ -137,5 +143,7 @@ def _review_host(decision: Decision) -> Iterator[Finding]:
         field="kv_cache.offload" if offload else "gpu_layers",
         fix="Offload less." if offload else "Use a smaller model, or a machine with more memory.",
         set={"kv_cache.offload": size_literal(round_up(room // 2, MIB))} if offload else None,
-        severity=None if needed > machine.ram_bytes else Severity.WARNING,
+        severity=None
+        if needed - mapped * (memory.place is Place.GPU) > machine.ram_bytes
+        else Severity.WARNING,
     )

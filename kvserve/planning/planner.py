@@ -6,7 +6,7 @@ from dataclasses import replace
 from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Decision, Request
 from kvserve.core.findings import Changes, Finding, Severity
-from kvserve.planning import builds, devices, fit, general, unsized
+from kvserve.planning import builds, devices, fit, general, placement, unsized
 from kvserve.planning.cache_types import choose_types
 from kvserve.planning.companions import review_companions
 from kvserve.planning.context import choose_context, longest_context
@@ -42,10 +42,17 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
         },
     )
     (k, v), type_findings = choose_types(backend, request)
+
+    def sized(placed: Request) -> Callable[[int], Decision]:
+        return decider(backend, replace(placed, unsized={}), k, v)
+
+    request = placement.for_context_search(backend, request, sized)
     decide = decider(backend, request, k, v)
-    sized = decider(backend, replace(request, unsized={}), k, v) if request.unsized else decide
-    context, context_findings = choose_context(request, decide, sized)
-    decision, offload_findings = choose_offload(decide(context))
+    context, context_findings = choose_context(request, decide, sized(request) if request.unsized else decide)
+    request = placement.fastest(backend, request, sized, context)
+    placed = decider(backend, request, k, v) if request.placement else decide
+    decision, offload_findings = choose_offload(placed(context))
+    decide = placed if request.options.gpu_layers == "auto" else decide
     longest = longest_context(request, decide) if thorough else None
 
     def repaired(finding: Finding) -> Finding:
@@ -73,6 +80,7 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
         *by_release,
         *unsized.review_unsized(backend, request),
         *context_findings,
+        *placement.review_placement(request),
         *offload_findings,
         *fit.review_fit(backend, decision, longest, replan if thorough else None),
         *general.review_quality(decision),

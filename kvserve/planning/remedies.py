@@ -145,5 +145,5 @@ def _fewer_gpu_layers(backend: Backend, decision: Decision) -> list[Remedy]:
     return [
         Remedy(f"only {count} of {layers} layers on the GPU (slow)", {"gpu_layers": count})
         for count in counts
-        if now == "all" or count < now
+        if now == "all" or (now != "auto" and count < now)
     ]

@@ -6,6 +6,7 @@ from kvserve.core.findings import Changes
 from kvserve.planning.cache_types import Pair, changes_for, pair_bits, precision_ladder
 from kvserve.planning.context import AUTO_CONTEXT, largest, longest_context
 from kvserve.planning.passed_args import absorb
+from kvserve.planning.placement import for_context_search
 from kvserve.planning.plan import Plan
 from kvserve.planning.planner import decider, make_plan
 
@@ -52,8 +53,8 @@ def _option(base: Plan, pair: Pair, context: int) -> PrecisionOption:
         return replan({"concurrency": count, "max_requests": None}).memory.fits is True
 
     plan = replan({})
-    request = plan.decision.request
     most = largest(holds, 1 if "concurrency" in backend.unsupported else _MOST_REQUESTS, step=1)
     is_known = most or plan.memory.fits is False or plan.memory.is_tight
+    request = for_context_search(backend, plan.decision.request, lambda each: decider(backend, each, *pair))
     longest = longest_context(request, decider(backend, request, *pair))
     return PrecisionOption(pair, plan, longest, most if is_known else None)

@@ -221,8 +221,9 @@ class Options(Section):
         None, "Indices or UUIDs among the visible GPUs; none is the CPU."
     )
     gpu_layers: Annotated[
-        int | Literal["all"], *values.choice("all", otherwise=lambda value: units.parse_tokens(value, 0))
-    ] = _key("all", "Layers that llama.cpp puts on the GPU.")
+        int | Literal["all", "auto"],
+        *values.choice("all", "auto", otherwise=lambda value: units.parse_tokens(value, 0)),
+    ] = _key("all", "Layers that llama.cpp puts on the GPU; all, or auto for the most that fit.")
     cpu_experts: Annotated[
         int | Literal["all", "auto"],
         *values.choice("all", "auto", otherwise=lambda value: units.parse_tokens(value, 0)),
@@ -256,7 +257,7 @@ class Options(Section):
         if self.model.vision not in (None, "on", "off"):
             named["model.vision"] = self.model.vision or ""
         files = {
-            key: ModelFiles(**{"gguf" if values.looks_like_gguf(text) else "hf": text})
+            key: ModelFiles(gguf=text) if values.looks_like_gguf(text) else ModelFiles(hf=text)
             for key, text in named.items()
         }
         return files | ({"speculation.model": self.speculation.model} if self.speculation.model else {})

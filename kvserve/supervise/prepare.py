@@ -72,6 +72,6 @@ def _wanted(plan: Plan) -> Wanted:
         "attention_backend": options.attention_backend is None,
         "block_size": options.kv_cache.block_size == "auto",
     }
-    layers = options.gpu_layers if plan.backend.splits_by_layer else "all"
+    layers = plan.decision.request.placed.gpu_layers if plan.backend.splits_by_layer else "all"
     left_open = frozenset(setting for setting, holds in is_open.items() if holds)
     return Wanted(plan.settings, plan.memory, layers if plan.decision.request.gpus else 0, left_open)

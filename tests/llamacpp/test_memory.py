@@ -80,13 +80,6 @@ def test_a_model_with_unknown_layers_is_refused_only_for_its_weights(changes, gp
     assert planned("llamacpp", changes, model=Model(weights=Weights(36 * GIB)), gpu=gpu).memory.fits is fits
 
 
-def test_weights_that_a_flag_moves_are_no_reason_to_refuse():
-    shape = LLAMA_8B | {"weights": "60GiB", "experts": 128}
-    assert not planned("llamacpp", LONG, shape=shape, gpu="rtx4090").ok
-    moved = planned("llamacpp", LONG | {"backends.llamacpp.args": ["--cpu-moe"]}, shape=shape, gpu="rtx4090")
-    assert moved.verdict == "unknown"
-
-
 @pytest.mark.parametrize(
     ("ram", "experts", "fits"), [(32, 0, True), (16, 0, False), (16, 64, None), (3, 64, False)]
 )

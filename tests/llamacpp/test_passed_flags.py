@@ -75,7 +75,7 @@ def test_only_mapped_experts_may_outgrow_the_ram(words, version, is_mapped):
 
 @pytest.mark.parametrize(
     ("words", "is_known"),
-    [("--cpu-moe", False), ("-ncmoe 4", False), ("-ot exps=CPU", False), ("-ncmoe 0", True)],
+    [("--cpu-moe", True), ("-ncmoe 4", True), ("-ot exps=CPU", False)],
 )
 def test_no_host_figure_is_given_for_weights_that_a_flag_moves_there(words, is_known):
     memory = planned(

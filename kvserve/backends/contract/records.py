@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple
 
 from typing_extensions import TypeVar
 
@@ -56,6 +56,13 @@ class Workers:
     """Flags that divide the tensor-parallel GPUs into so many groups."""
 
 
+class Placement(NamedTuple):
+    """Each is a number of layers, or `all`."""
+
+    gpu_layers: int | str
+    cpu_experts: int | str
+
+
 @dataclass(frozen=True)
 class Request:
     options: Options
@@ -74,6 +81,14 @@ class Request:
     companions: Mapping[str, ModelFacts] = field(default_factory=dict)
     """The draft, projector and adapters, by the key that names each. Flags take `source.text` from here."""
     workers: Workers = field(default_factory=Workers)
+    placement: Placement | None = None
+    """What planning has chosen, where the profile says `auto`."""
+
+    @property
+    def placed(self) -> Placement:
+        layers, experts = self.options.gpu_layers, self.options.cpu_experts
+        unmoved = Placement("all" if layers == "auto" else layers, 0 if experts == "auto" else experts)
+        return self.placement or unmoved
 
     @property
     def release(self) -> Release:

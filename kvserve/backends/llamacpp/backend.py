@@ -12,6 +12,7 @@ from kvserve.backends.contract.records import Decision, Engine, Request
 from kvserve.backends.contract.table import Flag, write_flags
 from kvserve.backends.llamacpp import build, flags, history, kernels, layout, memory, refusals, review, rules
 from kvserve.backends.llamacpp.resolve import LATER_FLAGS, Runtime, Server, has_flag, resolve_server
+from kvserve.backends.llamacpp.values import review_values
 from kvserve.core.findings import Finding, rules_in
 from kvserve.core.launch import Launch
 from kvserve.core.memory import Memory
@@ -30,7 +31,7 @@ class LlamaEngine(Backend[R]):
     rules = rules_in(rules)
     classes: ClassVar = {"16bit": ("f16",), "8bit": ("q8_0", "fp8_e4m3"), "4bit": ("q4_0",)}
     unsupported: ClassVar[Mapping[str, str]] = {
-        **NOT_TRANSLATED,
+        **{key: reason for key, reason in NOT_TRANSLATED.items() if key != "cpu_experts"},
         "kv_cache.block_size": "its cache has no blocks",
         "kv_cache.skip_layers": "it keeps one cache type for all layers",
         "kv_cache.scales": "it computes a scale for each block of 32 values",
@@ -61,9 +62,9 @@ class LlamaEngine(Backend[R]):
     def settle(self, resolved: R, context: int) -> Settings:
         options, is_fused = resolved.request.options, kernels.flash_attention(resolved)
         caches, offload = options.kv_cache.prefix_caching, resolved.offload_bytes
-        return Settings(
-            context, options.concurrency, resolved.k, resolved.v, is_fused, caches, offload_bytes=offload
-        )
+        settings = Settings(context, options.concurrency, resolved.k, resolved.v, is_fused, caches)
+        layers = resolved.request.placed.gpu_layers if resolved.request.gpus else 0
+        return replace(settings, offload_bytes=offload, gpu_layers=layers, cpu_experts=resolved.cpu_experts)
 
     def memory(self, resolved: R, settings: Settings) -> Memory:
         return memory.predict(resolved, settings)
@@ -98,7 +99,9 @@ class LlamaCpp(LlamaEngine[Server]):
         return resolve_server(request, k, v)
 
     def review(self, decision: Decision[Server]) -> Iterable[Finding]:
-        return (*review.review_engine(decision, self.name), *review.review_server(decision))
+        yield from review.review_engine(decision, self.name)
+        yield from review.review_server(decision)
+        yield from review_values(decision.request, decision.request.passed)
 
     def launch(self, decision: Decision[Server]) -> Launch:
         # Whether the build has a flag outranks the release that it is taken for.

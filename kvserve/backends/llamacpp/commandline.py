@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any, ClassVar
 
 from kvserve.backends.contract.arguments import Passed, PassedFlag
 from kvserve.backends.contract.commandline import CommandLine, Default, FromVariables, truth
-from kvserve.backends.llamacpp import history
+from kvserve.backends.llamacpp import history, overrides
+from kvserve.backends.llamacpp.resolve import TRUE_WORDS
 from kvserve.core.releases import Release
 
 _PREFIX = "LLAMA_ARG_"
@@ -45,6 +47,21 @@ class LlamaCppCommandLine(CommandLine):
             return f"{on_hub[1]}:{on_hub[2]}"
         return as_path(passed.value("--model"))
 
+    def respelt(self, flag: PassedFlag, passed: Passed) -> list[str] | None:
+        is_fit = flag.is_called("--fit") or (
+            flag.is_called("--n-gpu-layers") and flag.value in ("auto", "-1")
+        )
+        if is_fit and _fits(passed):
+            return []  # `defaults` has the keys that stand for these
+        # The first match wins, and a key would come before all of args.
+        if flag.is_called("--cpu-moe", "--n-cpu-moe"):
+            with suppress(ValueError):
+                earlier = Passed(passed[: passed.index(flag)]).called("--override-tensor")
+                if any(each.gpu is not None for one in earlier for each in overrides.read_override(one)):
+                    moved = overrides.read_override(flag)
+                    return ["--override-tensor", f"{moved[0].pattern}=CPU"] if moved else []
+        return None
+
     def from_variables(self, env: Mapping[str, str]) -> FromVariables:
         found = FromVariables()
         for name, value in env.items():
@@ -81,11 +98,7 @@ class LlamaCppCommandLine(CommandLine):
         build = release or self.backend.newest
         name = f"llama-server {build}"
         if build in history.FITS_BY_ITSELF:
-            yield Default("context", "max", "Without -c, llama-server takes the longest context that fits.")
-            reason = (
-                "Without -ngl, llama-server leaves layers on the CPU unasked; `kvserve check` tells first."
-            )
-            yield Default("gpu_layers", "all", reason)
+            yield from _fitted(passed)
         else:
             slots = 1 if passed.is_on("--kv-unified") else max(1, passed.number("--parallel") or 1)
             yield Default("context", max(1, 4096 // slots), f"Without -c, {name} has 4096 cells.")
@@ -105,6 +118,10 @@ class LlamaCppCommandLine(CommandLine):
             later = f"9931 from {history.PORT_9931.since}".removesuffix(".0")
             yield Default("server.port", 8080, f"Without --port, llama-server listens on 8080 ({later}).")
 
+    def departures(self, passed: Passed) -> Iterable[str]:
+        if passed.last("--fit-target", "--fit-ctx"):
+            yield "kvserve plans the fit itself, and turns --fit off; memory_fraction leaves a margin free."
+
     def nearest(self, settings: Mapping[str, object]) -> Iterable[Default]:
         slots = settings.get("concurrency")
         if settings.get("context") == "model" and isinstance(slots, int) and slots > 1:
@@ -123,6 +140,23 @@ class LlamaCppCommandLine(CommandLine):
         if number and flag.is_called("--ctx-size", "--parallel", "--cache-ram", "--ubatch-size", "--port"):
             return f"llama-server reads that as {number[0]}; write a plain whole number"
         return None
+
+
+def _fits(passed: Passed) -> bool:
+    return (passed.value("--fit") or "on") in TRUE_WORDS
+
+
+def _fitted(passed: Passed) -> Iterable[Default]:
+    """What llama-server's own --fit chooses (common/fit.cpp). It moves nothing once a flag places tensors."""
+    if not _fits(passed):
+        yield Default("context", "model", "Without -c and --fit, llama-server takes the model's context.")
+        return
+    yield Default("context", "max", "Without -c, llama-server takes the longest context that fits.")
+    is_split = passed.last("--tensor-split") or passed.value("--split-mode") in ("row", "tensor")
+    moves = [flag for flag in passed.called(*overrides.FLAGS) if flag.value != "0"]
+    if not (is_split or moves or passed.last("--n-gpu-layers")):
+        yield Default("cpu_experts", "auto", "Without -ngl, llama-server moves experts to the CPU to fit.")
+        yield Default("gpu_layers", "auto", "Without -ngl, llama-server leaves layers on the CPU to fit.")
 
 
 def as_path(file: str | None) -> str | None:

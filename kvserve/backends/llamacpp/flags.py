@@ -6,9 +6,9 @@ from collections.abc import Callable
 from kvserve.backends.contract.arguments import Passed, PassedFlag
 from kvserve.backends.contract.records import Decision, Request
 from kvserve.backends.contract.table import Flag, Written, as_float, as_int, as_switch, as_text, explicit
-from kvserve.backends.llamacpp import history
+from kvserve.backends.llamacpp import history, memory, overrides
 from kvserve.backends.llamacpp.layout import BLOCK_BYTES, ggml_name
-from kvserve.backends.llamacpp.resolve import EVERY_LAYER, Server
+from kvserve.backends.llamacpp.resolve import EVERY_LAYER, TRUE_WORDS, Server
 from kvserve.core.names import parse_precision
 from kvserve.core.units import MIB, ceil_div
 from kvserve.profile.schema import RopeScaling
@@ -18,7 +18,7 @@ _TYPES = tuple(map(ggml_name, BLOCK_BYTES))
 _USUAL_BATCH = 2048
 _AUTOMATIC_SLOTS = 4
 _ATTENTION_MODES = {
-    **dict.fromkeys(("on", "enabled", "true", "1"), "on"),
+    **dict.fromkeys(TRUE_WORDS, "on"),
     **dict.fromkeys(("off", "disabled", "false", "0"), "off"),
     **dict.fromkeys(("auto", "-1"), "auto"),
 }
@@ -64,6 +64,9 @@ def combine(read: dict[str, object], passed: Passed, concurrency: int) -> dict[s
         if is_unified and slots > 1:
             concurrency = min(slots, max(1, total // each) if total else slots) if each else 1
             values |= {"concurrency": concurrency, "max_requests": slots}
+    if "cpu_experts" in values:  # every use of these flags counts
+        counts = (int(flag.value) for flag in passed.called("--n-cpu-moe") if flag.value.isdecimal())
+        values["cpu_experts"] = "all" if passed.last("--cpu-moe") else max(counts)
     if total:
         values["context"] = min(each or total, total // concurrency)
     elif each:
@@ -75,6 +78,15 @@ def _read_type(flag: PassedFlag) -> str:
     if flag.value not in _TYPES:
         raise ValueError(f"llama.cpp's types are {', '.join(_TYPES)}")
     return parse_precision(flag.value)
+
+
+def _read_cpu_experts(flag: PassedFlag) -> int:
+    overrides.read_override(flag)
+    return int(flag.value)
+
+
+def _write_split(decision: Decision[Server]) -> str | None:
+    return ",".join(map(str, memory.balanced_layers(decision.resolved, decision.settings))) or None
 
 
 def _write_flash_attention(decision: Decision[Server]) -> str | bool:
@@ -181,6 +193,27 @@ TABLE = (
         f"A bare switch before {history.FLASH_ATTENTION_MODES.since}.",
     ),
     Flag("--n-gpu-layers", "gpu_layers", lambda d: d.resolved.gpu_layers, read_gpu_layers),
+    Flag(
+        "--cpu-moe",
+        "cpu_experts",
+        lambda d: d.resolved.cpu_experts == "all",
+        lambda _: "all",
+        releases=history.CPU_EXPERT_FLAGS,
+    ),
+    Flag(
+        "--n-cpu-moe",
+        "cpu_experts",
+        lambda d: explicit(d.resolved.cpu_experts) or None,
+        _read_cpu_experts,
+        "Counted from the first layer.",
+        history.CPU_EXPERT_FLAGS,
+    ),
+    Flag(
+        "--tensor-split",
+        None,
+        _write_split,
+        note="Where an `auto` placement has several GPUs: layers without experts are smaller than the rest.",
+    ),
     Flag(
         "--device",
         "gpus",

@@ -7,6 +7,7 @@ NEWEST = release("1.0.0")
 
 # llama-server
 CACHE_FOR_EACH_SLOT = Change("b6191", evidence="--kv-unified in --help of b6191; runs of b5649 and b7700")
+CPU_EXPERT_FLAGS = Change("b6191", evidence="--help of b5649 and b6191")
 FLASH_ATTENTION_MODES = Change("b6402", evidence="--help of b6191 and b6402")
 SHIFT_IS_OPT_IN = Change("b6402", evidence="--help of b6191 and b6402")
 GPU_BY_DEFAULT = Change("b6402", evidence="--help of b6191 and b6402")

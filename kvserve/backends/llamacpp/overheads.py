@@ -51,7 +51,8 @@ def driver(runtime: Runtime, gpu: Gpu) -> Span:
     return _CUDA_PROCESS.get(gpu.capability or (0, 0), _OTHER_CUDA_PROCESS) * MIB
 
 
-def on_gpu(runtime: Runtime, settings: Settings, cells: layout.Cells) -> Span | None:
+def on_gpu(runtime: Runtime, settings: Settings, cells: layout.Cells, host_layer: int) -> Span | None:
+    """`host_layer` is the most bytes of weights that one layer has on the host."""
     model = runtime.model
     if not model.layers:
         return None
@@ -60,12 +61,10 @@ def on_gpu(runtime: Runtime, settings: Settings, cells: layout.Cells) -> Span | 
     working = compute_buffer(runtime, settings, cells) + growth * MIB + layout.rotation_bytes(runtime)
     if len(runtime.gpus) > 1:
         working += Span(0, 0, (_PIPELINE_COPIES - 1) * 2 * _mask(settings, cells))
-    if not runtime.cache_on_gpu or runtime.moves_weights or runtime.gpu_layers <= len(model.layers):
-        # For a prompt, one layer at a time is copied from the host: its cache and its weights.
-        weights = model.weights.total_bytes // len(model.layers) if model.weights else 0
-        copied = round(max(layout.cell_bytes(runtime, settings)) * cells.total)
-        working += Span(0, copied // 2, copied + weights)
-    return working
+    # For a prompt, one layer at a time is copied from the host: its cache and its weights.
+    keeps_cache = runtime.cache_on_gpu and runtime.gpu_layers > runtime.blocks
+    copied = 0 if keeps_cache else round(max(layout.cell_bytes(runtime, settings)) * cells.total)
+    return working + Span(0, copied // 2, copied + host_layer)
 
 
 def on_host(runtime: Runtime, settings: Settings, cells: layout.Cells) -> Span | None:

@@ -1,14 +1,16 @@
 """How llama.cpp is going to run: the profile, the build and the passed flags together."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 from kvserve.backends.contract.arguments import Passed
 from kvserve.backends.contract.records import Request, Resolved
-from kvserve.backends.llamacpp import history
+from kvserve.backends.llamacpp import history, overrides
 from kvserve.backends.llamacpp.build import Build
+from kvserve.backends.llamacpp.overrides import Override
 from kvserve.core.releases import Release
 from kvserve.core.units import GIB
 from kvserve.hardware.machine import Gpu
@@ -16,10 +18,14 @@ from kvserve.hardware.vendor import Accelerator
 from kvserve.hardware.vendors import vendor_of
 from kvserve.model.description import Model
 from kvserve.model.families import gguf_architecture
+from kvserve.model.gguf import tensors_of
+from kvserve.model.metadata import Metadata
 
 EVERY_LAYER = 999
 LATER_FLAGS = {
     "--kv-unified": history.CACHE_FOR_EACH_SLOT,
+    "--cpu-moe": history.CPU_EXPERT_FLAGS,
+    "--n-cpu-moe": history.CPU_EXPERT_FLAGS,
     "--context-shift": history.SHIFT_IS_OPT_IN,
     "--cache-ram": history.PROMPT_CACHE_IN_RAM,
     "--fit": history.FITS_BY_ITSELF,
@@ -30,7 +36,7 @@ LATER_FLAGS = {
 
 _USUAL_CHUNK = 512
 _USUAL_CACHE_RAM = 8 * GIB
-_MOVE_TO_HOST = ("--override-tensor", "--cpu-moe", "--n-cpu-moe", "--n-cpu-ffn")
+TRUE_WORDS = ("on", "enabled", "true", "1")
 _SWITCHES = ("LLAMA_API_KEY", "LLAMA_ATTN_ROT_DISABLE", "LLAMA_KV_ROWS_DISABLE", "LLAMA_SET_ROWS")
 
 
@@ -40,8 +46,8 @@ class Runtime(Resolved):
 
     release: Release
     """Of the llama.cpp inside."""
-    gpus: tuple[Gpu, ...]
-    """Those that get layers."""
+    positions: tuple[int, ...]
+    """Among the request's GPUs, of those that get layers."""
     gpu_layers: int
     chunk: int
     """Tokens in one pass of prefill: the physical batch."""
@@ -58,7 +64,12 @@ class Runtime(Resolved):
     """A passed flag takes an unknown part of the weights off the GPU."""
     inherited: Sequence[str]
     """Variables outside the profile that the engine would take settings from."""
-    moves_to_host: bool = False
+    overrides: tuple[Override, ...] = ()
+    cpu_experts: int | str = 0
+    balances: bool = False
+    """kvserve divides the layers over the GPUs, by their sizes."""
+    loads_prediction_layers: tuple[bool, ...] = (False, True)
+    """Those for multi-token prediction. Where it is not certain: both answers, the likely one first."""
     slots: int = 1
     shares_pool: bool = False
     names_devices: bool = False
@@ -71,6 +82,16 @@ class Runtime(Resolved):
     @property
     def model(self) -> Model:
         return self.request.model
+
+    @cached_property
+    def gpus(self) -> tuple[Gpu, ...]:
+        return tuple(self.request.gpus[at] for at in self.positions)
+
+    @cached_property
+    def blocks(self) -> int:
+        """The layers that `gpu_layers` counts. Those for multi-token prediction come last, idle or not."""
+        extra = Metadata(self.model.config).optional("nextn_predict_layers") or 0
+        return len(self.model.layers) + min(extra, len(self.model.layers))
 
     @property
     def build(self) -> Build:
@@ -107,21 +128,24 @@ def resolve_server(request: Request, k: str, v: str) -> Server:
     if split_mode == "none":
         main = passed.number("--main-gpu") or 0
         only = only[main : main + 1] or [main]
-    slots, moves_to_host = _slots(request), any(flag.value != "0" for flag in passed.called(*_MOVE_TO_HOST))
+    slots, gpus = _slots(request), gpus_with_layers(request, layers, only)
+    cpu_experts = request.placed.cpu_experts if gpus and has_flag(request, "--cpu-moe") else 0
+    ours = () if passed.last("--cpu-moe", "--n-cpu-moe") else overrides.experts_of(cpu_experts)
+    is_split_open = split_mode == "layer" and not passed.last("--tensor-split")
     cache_place, projector_place = passed.last("--no-kv-offload"), passed.last("--no-mmproj-offload")
     attention = request.engine.grammar and request.engine.grammar.by_name.get("--flash-attn")
     family = request.model.family
     architecture = gguf_architecture(family) if family and not request.model.config else family
-    overrides = ",".join(flag.value for flag in passed.called("--override-kv"))
+    stated = ",".join(flag.value for flag in passed.called("--override-kv"))
     # The first override of a key wins, and that of another architecture is ignored.
     key = re.escape(architecture) if architecture else "[^,]+"
-    length = re.search(rf"(?:^|,){key}\.context_length=int:(\d{{1,12}})", overrides)
+    length = re.search(rf"(?:^|,){key}\.context_length=int:(\d{{1,12}})", stated)
     return Server(
         request,
         k,
         v,
         release=inside,
-        gpus=gpus_with_layers(request, layers, only),
+        positions=gpus,
         gpu_layers=layers,
         chunk=chunk(request, "--batch-size"),
         full_window=options.kv_cache.full_window,
@@ -131,8 +155,10 @@ def resolve_server(request: Request, k: str, v: str) -> Server:
         args_without_split_mode=passed.words_without(*passed.called("--split-mode")),
         shares=read_shares(re.split("[,/]", passed.value("--tensor-split") or "")),
         maps_weights=_maps_weights(passed),
-        moves_weights=moves_to_host or bool(passed.last("--rpc")),
-        moves_to_host=moves_to_host,
+        moves_weights=bool(passed.last("--rpc") or unsized_move(request)),
+        overrides=(*ours, *passed_overrides(request, overrides.FLAGS)),
+        cpu_experts=cpu_experts,
+        balances=bool(request.placement and len(gpus) > 1 and is_split_open),
         inherited=sorted(filter(_is_setting, request.environment - options.env.keys())),
         slots=slots,
         shares_pool=slots > options.concurrency or passed.is_on("--kv-unified"),
@@ -145,9 +171,27 @@ def resolve_server(request: Request, k: str, v: str) -> Server:
         reuses_chunks=bool(passed.number("--cache-reuse")),
         names_projector=bool(passed.last("--mmproj", "--mmproj-url")),
         architecture=architecture,
-        overrides_metadata=bool(overrides),
+        overrides_metadata=bool(stated),
         stated_length=int(length[1]) if length else None,
     )
+
+
+def passed_overrides(request: Request, names: Sequence[str]) -> Iterator[Override]:
+    """The review names the flags that are left out here."""
+    for flag in request.passed.called(*names):
+        with suppress(ValueError):
+            yield from overrides.read_override(flag)
+
+
+def unsized_move(request: Request) -> str | None:
+    """What passed flags do to the weights' place, where the amount cannot be worked out."""
+    passed = request.passed
+    if passed.value("--fit") in TRUE_WORDS and passed.value("--n-gpu-layers") in ("auto", "-1"):
+        return "--fit lets the engine move layers to the host"
+    by_name = passed.last("--override-tensor") or passed.number("--n-cpu-ffn")
+    if request.gpus and by_name and not tensors_of(request.model):
+        return "args move tensors by name, and the GGUF's tensor table was not read"
+    return None
 
 
 def has_flag(request: Request, name: str) -> bool:
@@ -195,19 +239,20 @@ def chunk(request: Request, batch_flag: str) -> int:
 
 def gpu_layers(request: Request, flag: str) -> int:
     """A passed 99 stands for all layers in a profile, but the engine takes it as it is."""
-    passed, wanted = request.passed.number(flag), request.options.gpu_layers
+    passed, wanted = request.passed.number(flag), request.placed.gpu_layers
     if passed is not None and passed >= 0:
         return passed
     if not request.gpus:
         return 0
-    return EVERY_LAYER if wanted == "all" or 0 < len(request.model.layers) < wanted else wanted
+    return EVERY_LAYER if isinstance(wanted, str) or 0 < len(request.model.layers) < wanted else wanted
 
 
-def gpus_with_layers(request: Request, layers: int, only: Iterable[int]) -> tuple[Gpu, ...]:
-    """`only` holds positions among the request's GPUs."""
+def gpus_with_layers(request: Request, layers: int, only: Iterable[int]) -> tuple[int, ...]:
+    """As positions among the request's GPUs."""
     if not layers or request.engine.accelerator == Accelerator.CPU:
         return ()
-    return tuple(request.gpus[at] for at in only if 0 <= at < len(request.gpus)) or request.gpus
+    every = range(len(request.gpus))
+    return tuple(at for at in only if at in every) or tuple(every)
 
 
 def read_shares(words: Iterable[str]) -> tuple[float, ...]:

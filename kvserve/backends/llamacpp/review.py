@@ -3,8 +3,17 @@
 from collections.abc import Iterator, Sequence
 
 from kvserve.backends.contract.records import Decision, Request
-from kvserve.backends.llamacpp import build, flags, history, kernels, layout, memory, refusals, rules
-from kvserve.backends.llamacpp.resolve import LATER_FLAGS, Runtime, Server, has_flag
+from kvserve.backends.llamacpp import (
+    build,
+    flags,
+    history,
+    kernels,
+    layout,
+    refusals,
+    rules,
+    split,
+)
+from kvserve.backends.llamacpp.resolve import LATER_FLAGS, Runtime, Server, has_flag, unsized_move
 from kvserve.core.findings import Changes, Finding, Severity
 from kvserve.core.settings import Settings
 from kvserve.core.units import format_size
@@ -36,6 +45,7 @@ def review_server(decision: Decision[Server]) -> Iterator[Finding]:
     cells = layout.count_cells(server, settings)
     is_trimmed = 0 < cells.window < cells.full
     yield from _review_absent_flags(server.request)
+    yield from _review_moves(server)
     yield from _review_slots(server, settings, cells.total)
     yield from _review_shifting(server, is_trimmed)
     yield from _review_prefixes(server, is_trimmed)
@@ -118,23 +128,24 @@ def _review_build(runtime: Runtime) -> Iterator[Finding]:
 
 def _review_placement(runtime: Runtime) -> Iterator[Finding]:
     options, count = runtime.request.options, len(runtime.model.layers)
-    left = count - sum(at < count for at in memory.layers_on_gpu(runtime))
+    left = count - sum(at < count for at in split.layers_on_gpu(runtime))
     if runtime.gpus and left:
+        is_chosen = options.gpu_layers == "auto"
         yield rules.PARTIAL_OFFLOAD.found(
             f"{left} of {count} layers stay on the CPU, with their cache, which is several times slower.",
             field="gpu_layers",
-            fix="Put all layers on the GPU, if they fit.",
-            set={"gpu_layers": "all"},
+            fix=None if is_chosen else "Put all layers on the GPU, if they fit.",
+            set=None if is_chosen else {"gpu_layers": "all"},
         )
     elif runtime.gpus and not runtime.cache_on_gpu:
         message = "The passed flags keep the whole cache in host RAM, which is several times slower."
         yield rules.PARTIAL_OFFLOAD.found(message, fix="Drop that flag, if the cache fits on the GPU.")
-    split, used = options.parallel, len(runtime.gpus)
+    asked, used = options.parallel, len(runtime.gpus)
     as_run = (used, 1) if runtime.split_mode in ("row", "tensor") else (1, used)
-    if (split.tensor, split.pipeline) not in ((1, 1), as_run):
+    if (asked.tensor, asked.pipeline) not in ((1, 1), as_run):
         place = f"is split by {runtime.split_mode} over {used} GPUs" if used > 1 else "runs on one device"
         yield rules.SPLIT_BY_LAYER.found(
-            f"The model {place}, not as tensor {split.tensor} x pipeline {split.pipeline}.",
+            f"The model {place}, not as tensor {asked.tensor} x pipeline {asked.pipeline}.",
             field="parallel",
             fix="Remove parallel; gpus chooses the GPUs.",
             set={"parallel": None},
@@ -163,7 +174,7 @@ def _review_sizes(runtime: Runtime, decision: Decision) -> Iterator[Finding]:
         yield rules.FRACTION_IS_BUDGET.found(message, field="memory_fraction")
     if options.kv_cache.full_window and runtime.model.layers and not layout.window_of(runtime.model):
         yield _idle("kv_cache.full_window", "llama.cpp keeps every layer of this model at full length")
-    if options.gpu_layers not in ("all", 0) and not runtime.request.gpus:
+    if options.gpu_layers not in ("all", "auto", 0) and not runtime.request.gpus:
         yield _idle("gpu_layers", "no GPU is used")
 
 
@@ -182,6 +193,7 @@ def _review_absent_flags(request: Request) -> Iterator[Finding]:
     wishes = (
         ("kv_cache.prefix_caching", "--no-cache-prompt", not options.kv_cache.prefix_caching),
         ("kv_cache.offload", "--cache-ram", options.kv_cache.given_offload),
+        ("cpu_experts", "--n-cpu-moe", options.cpu_experts not in (0, "auto")),
         ("max_requests", "--kv-unified", (options.max_requests or 0) > options.concurrency),
     )
     for key, flag, is_wished in wishes:
@@ -193,6 +205,18 @@ def _review_absent_flags(request: Request) -> Iterator[Finding]:
                 set={key: None},
                 severity=Severity.ERROR if key == "kv_cache.prefix_caching" else None,
             )
+
+
+def _review_moves(server: Server) -> Iterator[Finding]:
+    request, field = server.request, "backends.llamacpp.args"
+    if request.options.cpu_experts not in (0, "auto") and request.options.sets("cpu_experts"):
+        if server.model.layers and not server.model.experts:
+            yield _idle("cpu_experts", "the model has no experts")
+        elif not server.gpus:
+            yield _idle("cpu_experts", "no GPU is used")
+    if move := unsized_move(request):
+        fix = "Set cpu_experts or gpu_layers to auto instead, or let a launch tell whether it fits."
+        yield rules.MEMORY_UNCOUNTED.found(f"{move}.", field=field, fix=fix)
 
 
 def _review_slots(server: Server, settings: Settings, pool: int) -> Iterator[Finding]:

@@ -151,6 +151,13 @@ NEEDS_NEWER = Rule(
     "The setting is left out. That is an error for `prefix_caching: false`, which clients rely on.",
     "--help of b5649 to 1.0",
 )
+VALUE_REFUSED = Rule(
+    "llamacpp-value-refused",
+    Severity.ERROR,
+    "The server would refuse a passed flag",
+    "It exits at once where a value is none of its choices, or names a device that it does not have.",
+    "common/arg.cpp in 1.0; runs of b9222",
+)
 TOO_MANY_SLOTS = Rule(
     "llamacpp-too-many-slots",
     Severity.ERROR,

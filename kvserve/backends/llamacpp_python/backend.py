@@ -27,6 +27,7 @@ class LlamaCppPython(LlamaEngine[PythonServer]):
     table = flags.TABLE
     unsupported: ClassVar = {
         **LlamaEngine.unsupported,
+        "cpu_experts": "its server cannot place single tensors",
         "concurrency": "it serves one request at a time",
         "kv_cache.prefix_caching": "it always reuses the previous prompt's prefix",
         "kv_cache.overflow": "it ends a request at the end of its context",

@@ -32,7 +32,7 @@ def resolve_server(request: Request, k: str, v: str, grammar: Grammar) -> Python
         k,
         v,
         release=history.vendored(request.release),
-        gpus=llamacpp.gpus_with_layers(request, layers, only),
+        positions=llamacpp.gpus_with_layers(request, layers, only),
         gpu_layers=layers,
         chunk=llamacpp.chunk(request, "--n_batch"),
         full_window=True,
