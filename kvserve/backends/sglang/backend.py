@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from kvserve.backends.contract.arguments import Passed
-from kvserve.backends.contract.backend import NOT_TRANSLATED, Backend
+from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Decision, Request, Workers
 from kvserve.backends.sglang import history, kernels, refusals, rules, variables
 from kvserve.backends.sglang.build import find_build
@@ -33,7 +33,7 @@ class Sglang(Backend[Run]):
     rules = rules_in(rules)
     classes = kernels.CLASSES
     unsupported: ClassVar = {
-        **NOT_TRANSLATED,
+        "cpu_experts": "it offloads weights only by size, with --cpu-offload-gb in args",
         "kv_cache.overflow": "it ends a request at the end of its context",
         "kv_cache.keep_tokens": "it never shifts the context",
         "kv_cache.skip_layers": "it keeps one cache type for all layers",
@@ -49,6 +49,9 @@ class Sglang(Backend[Run]):
         combined = dict(read)
         if passed.value("--device") == "cpu":
             combined["gpus"] = "none"
+        experts = passed.last("--ep-size")
+        if experts and experts.name == "--ep-size" and experts.value == passed.value("--tp-size") != "1":
+            combined["parallel.expert"] = True
         if combined.pop("kv_cache.offload", None) and passed.is_on("--enable-hierarchical-cache"):
             each, tensor, pipeline, nodes = (
                 passed.number(name) for name in ("--hicache-size", "--tp-size", "--pp-size", "--nnodes")
@@ -58,7 +61,7 @@ class Sglang(Backend[Run]):
         return combined
 
     def workers(self, options: Options, passed: Passed) -> Workers:
-        return workers_of(passed)
+        return workers_of(options, passed)
 
     def cache_types(self, request: Request) -> Sequence[str]:
         return (plain_type(request), *kernels.quantized_types(request))

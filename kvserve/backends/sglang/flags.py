@@ -1,5 +1,6 @@
 """Profile keys as flags of `sglang serve`."""
 
+import re
 from collections.abc import Callable, Iterator
 
 from kvserve.backends.contract.arguments import PassedFlag
@@ -8,7 +9,7 @@ from kvserve.backends.contract.table import Flag, above_one, as_float, as_int, a
 from kvserve.backends.sglang import history, resolve, rules
 from kvserve.backends.sglang.kernels import quantized_types
 from kvserve.backends.sglang.memory import size_up
-from kvserve.backends.sglang.resolve import ARGS_KEY, Run, as_count, automatic_type, count, dropping
+from kvserve.backends.sglang.resolve import ARGS_KEY, Drafting, Run, as_count, automatic_type, count, dropping
 from kvserve.backends.sglang.rules import setting
 from kvserve.backends.shared import hf_engine
 from kvserve.core.findings import Finding
@@ -58,6 +59,30 @@ def _read_chunk(flag: PassedFlag) -> int | str:
 def _write_scales(decision: Decision[Run]) -> str | None:
     scales = decision.options.kv_cache.scales
     return None if scales in ("checkpoint", "calculate") else scales
+
+
+def _write_adapters(decision: Decision[Run]) -> list[str]:
+    return [f"{name}={known.source.text}" for name, known in decision.request.adapters.items()]
+
+
+def _read_adapters(flag: PassedFlag) -> dict[str, str] | None:
+    """SGLang also takes JSON, and a bare path, which is then the name too."""
+    pairs = [re.fullmatch(r"(?:([^\s=,{]+)=)?([^\s=,{]+)", value) for value in flag.values]
+    return {pair[1] or pair[2]: pair[2] for pair in pairs if pair} if pairs and all(pairs) else None
+
+
+def _write_draft_revision(decision: Decision[Run]) -> str | None:
+    source = draft.source if (draft := decision.request.draft) else None
+    return source.revision if source and not source.is_local and source.revision != "main" else None
+
+
+def _when_stated(number: Callable[[Drafting], int], *, for_ngram: bool = False) -> Callable[..., int | None]:
+    def write(decision: Decision[Run]) -> int | None:
+        drafting = decision.resolved.drafting
+        is_written = drafting and drafting.is_stated and (for_ngram or drafting.method != "ngram")
+        return number(drafting) if drafting and is_written else None
+
+    return write
 
 
 def _for_nvfp4(phase: str) -> Flag:
@@ -141,6 +166,72 @@ TABLE = (
     Flag("--tp-size", "parallel.tensor", lambda d: above_one(d.options.parallel.tensor), as_int),
     Flag("--pp-size", "parallel.pipeline", lambda d: above_one(d.options.parallel.pipeline), as_int),
     Flag("--nnodes", "parallel.nodes", lambda d: above_one(d.options.parallel.nodes), as_int),
+    Flag("--dp-size", "parallel.data", lambda d: above_one(d.options.parallel.data), as_int),
+    Flag(
+        resolve.DP_ATTENTION,
+        "parallel.data",
+        lambda _: None,
+        note="Never written. Beside it, --dp-size counts groups and not copies, so both stay in `args`.",
+        releases=history.SWITCHES_DP_ATTENTION,
+    ),
+    Flag(
+        "--ep-size",
+        "parallel.expert",
+        lambda d: d.options.parallel.expert and above_one(d.options.parallel.tensor),
+        note="The tensor-parallel size.",
+    ),
+    Flag(
+        "--dcp-size",
+        "parallel.context",
+        lambda d: above_one(d.options.parallel.context),
+        as_int,
+        releases=history.CONTEXT_PARALLEL,
+    ),
+    Flag(
+        "--speculative-algorithm",
+        "speculation.method",
+        lambda d: resolve.ALGORITHMS.get(d.options.speculation.chosen or ""),
+        lambda flag: resolve.METHODS.get(flag.value.upper()),
+        "NEXTN is another name of EAGLE.",
+    ),
+    Flag(
+        "--speculative-draft-model-path",
+        "speculation.model",
+        lambda d: d.request.draft.source.text if d.request.draft else None,
+        as_text,
+    ),
+    Flag("--speculative-draft-model-revision", None, _write_draft_revision, note="The draft's revision."),
+    Flag("--speculative-num-steps", "speculation.tokens", _when_stated(lambda each: each.steps), as_int),
+    Flag(
+        "--speculative-eagle-topk",
+        None,
+        _when_stated(lambda each: each.branches),
+        note="With `speculation.tokens`: one chain of guesses.",
+    ),
+    Flag(
+        "--speculative-num-draft-tokens",
+        None,
+        _when_stated(lambda each: each.tokens, for_ngram=True),
+        note="With `speculation.tokens`: one more than that.",
+    ),
+    Flag("--enable-lora", None, lambda d: bool(d.request.adapters), note="With `model.adapters`."),
+    Flag("--lora-paths", "model.adapters", _write_adapters, _read_adapters),
+    Flag("--enable-multimodal", "model.vision", lambda d: d.options.model.vision == "on", lambda _: "on"),
+    Flag(
+        "--disable-multimodal",
+        "model.vision",
+        lambda d: d.options.model.vision == "off" and not d.resolved.media.drops_tower,
+        lambda _: "off",
+        "The tower is still loaded.",
+        history.TEXT_ONLY,
+    ),
+    Flag(
+        "--language-model-only",
+        None,
+        lambda d: d.resolved.media.drops_tower,
+        note="For `model.vision: off`, on the few models whose tower SGLang can leave out.",
+        releases=history.TEXT_ONLY,
+    ),
     Flag(
         "--enable-metrics",
         None,
@@ -181,8 +272,8 @@ def review_flags(run: Run) -> Iterator[Finding]:
     yield from _removed_flags(run) if release in history.STOPS_ON_REMOVED_FLAGS else ()
     if request.workers.copies > 1 and (run.replicas > 1 or request.options.parallel.nodes > 1):
         beside = "data-parallel attention" if run.replicas > 1 else "several nodes"
-        message, without = f"SGLang cannot run copies with {beside}.", dropping(request, "--dp-size")
-        yield rules.COPIES_REFUSED.found(message, field=ARGS_KEY, fix="Drop --dp-size.", set=without)
+        message = f"SGLang cannot run copies with {beside}."
+        yield setting(rules.COPIES_REFUSED, message, "parallel.data", None, "Run one copy.")
     for name in _COUNTS if release in history.PLAIN_COUNTS_ONLY else ():
         if (given := passed.last(name)) and given.value[-1:].isalpha() and (number := count(passed, name)):
             message = f"SGLang {release} cannot read {name} {given.value}."

@@ -55,6 +55,9 @@ class Wish(NamedTuple):
     state_strategy: str
     saves_states: bool
     """Recurrent states are saved in slots of their own (`extra_buffer`), which allows pages."""
+    speculates: bool = False
+    falls_back_on: tuple[int, ...] = ()
+    """The major compute capabilities whose own default does not serve this speculation."""
 
     @property
     def names_backend(self) -> bool:
@@ -177,6 +180,8 @@ def choose_kernels(request: Request, kind: str, wish: Wish) -> Kernels:
     main = "triton" if replaced_fa3 else main
     radix &= not (wish.is_deterministic and main == "flashinfer")
     radix &= not (model.is_recurrent and main == "trtllm_mha" and not wish.saves_states)
+    if model.is_recurrent and wish.speculates and not wish.saves_states:
+        radix &= request.release not in history.STATES_AND_DRAFTS_LOSE_PREFIXES
     page = page or (1 if main or not request.gpus else None)
     return Kernels(main, prefill or main, decode or main, page, radix, replaced_fa3)
 
@@ -191,10 +196,11 @@ def _default(request: Request, wish: Wish) -> str | None:
     model, generation = request.model, major(request)
     if generation is None or not model.layers:
         return None
+    is_general = generation in wish.falls_back_on and not (model.is_mla or _has_own_default(request))
     backend = next(
         row.backend
         for row in _DEFAULTS
-        if generation in (row.majors or (generation,))
+        if (not row.majors or (generation in row.majors and not is_general))
         and request.release in row.releases
         and row.model(model)
     )

@@ -6,8 +6,9 @@ from math import floor
 from kvserve.backends.contract.records import Request
 from kvserve.backends.sglang import history, overheads
 from kvserve.backends.sglang.kernels import is_on_amd
-from kvserve.backends.sglang.layout import Layout, Pool, layout_of, stages, with_spare
+from kvserve.backends.sglang.layout import Layout, Pool, layout_of, with_spare
 from kvserve.backends.sglang.resolve import Run
+from kvserve.backends.sglang.weights import Loaded, loaded_of
 from kvserve.core.memory import Memory, Place, Role, Span
 from kvserve.core.units import round_up
 from kvserve.hardware.vendors import vendor_of
@@ -26,8 +27,14 @@ class Sizing:
 
 
 def size_up(run: Run, context: int) -> Sizing:
-    request, layout, fraction = run.request, layout_of(run, context), run.static_fraction
-    weights, cap = _weights(run), _cap(run, context, layout)
+    layout, loaded = layout_of(run, context), loaded_of(run)
+    sizing = _size_up(run, context, layout, loaded)
+    return replace(sizing, memory=_itemised(sizing.memory, run, layout, loaded))
+
+
+def _size_up(run: Run, context: int, layout: Layout | None, loaded: Loaded) -> Sizing:
+    request, fraction, weights = run.request, run.static_fraction, loaded.total
+    cap = _cap(run, context, layout)
     total, free = _totals(request)
     start = Memory(place=Place.GPU if request.gpus else Place.HOST).with_weights(weights).with_cache(None)
     if not total or free is None:
@@ -36,25 +43,31 @@ def size_up(run: Run, context: int) -> Sizing:
 
     before = overheads.before_loading(request)
     usable = max(1, free - before.likely)
-    reserved = overheads.ENCODER_CACHES * run.runs_encoder
-    loaded = weights.likely + reserved.likely if weights else 0
+    reserved = overheads.ENCODER_CACHES * run.media.is_served
+    is_late = loaded.draft and request.release not in history.LOADS_DRAFT_BEFORE_POOL
+    late = loaded.draft.likely if is_late and loaded.draft else 0
+    taken = weights.likely - late + reserved.likely if weights else 0
     share = request.options.memory_fraction
     if not fraction and not share:
         fraction = overheads.automatic_fraction(run, context, cap.tokens if cap else None)
     budget = min(free, (share or 1) * total)
-    room = fraction * usable if fraction else budget - before.likely
-    running = _running(run, context, layout, cap or (layout.fill(room - loaded) if layout else None))
-    runtime = overheads.runtime(run, context, running)
+    room = fraction * usable if fraction else budget - before.likely - late
+    pool = cap or (layout.fill(room - taken) if layout else None)
+    runtime = overheads.runtime(run, context, _running(run, context, layout, pool)) + loaded.staged
+    beyond = pool.tokens * layout.draft_beyond if pool and layout else 0
     if fraction is None:
-        fraction = max(0.01, floor((budget - before.likely - runtime.likely) / usable * 10**4) / 10**4)
+        spare = max(0, room - taken - runtime.likely)
+        beyond *= 1 if cap else spare / max(1, room - taken + beyond)
+        fraction = max(0.01, floor((room - runtime.likely - beyond) / usable * 10**4) / 10**4)
+    runtime += round(beyond)
     effective = max(0.0, fraction) * _amd_factor(run, context)
     static = effective * usable
-    budget = min(budget, budget if share else static + before.likely + runtime.likely)
+    budget = min(budget, budget if share else static + before.likely + runtime.likely + late)
 
     # The runtime term was settled with the fraction, so only what precedes the pool can still move it.
     drift = (before + -before.likely) * min(1.0, effective)
-    overhead = drift + reserved + round(max(0, budget - static))
-    room_left = max(0, static - loaded) if weights else None
+    overhead = drift + reserved + round(max(0, budget - static - late))
+    room_left = max(0, static - taken) if weights else None
     memory = _with_cache(
         replace(start.with_overhead(overhead), budget_bytes=round(budget)), run, layout, cap, room_left
     )
@@ -70,12 +83,35 @@ def size_up(run: Run, context: int) -> Sizing:
     return Sizing(on_card if is_worse else memory, fraction, cap, bool(is_worse))
 
 
+def _itemised(memory: Memory, run: Run, layout: Layout | None, loaded: Loaded) -> Memory:
+    """What the features take gets parts of its own. The sums stay as they are."""
+    tokens = (memory.capacity_tokens or 0) / run.ranks.context
+    in_pool, beyond = (
+        (round(tokens * layout.draft), round(tokens * layout.draft_beyond)) if layout else (0, 0)
+    )
+    items = (
+        ("weights", "draft", loaded.draft and loaded.draft.likely),
+        ("weights", "adapters", loaded.adapters and loaded.adapters.likely),
+        ("weights", "tower", loaded.tower),
+        ("cache", "draft cache", in_pool),
+        ("overhead", "draft cache outside the fraction", beyond),
+        ("overhead", "media", overheads.ENCODER_CACHES.likely * run.media.is_served),
+    )
+    for whole, name, size in items:
+        part = next(each for each in memory.parts if each.name == whole and each.place is memory.place)
+        if size and part.size and size <= part.size.low:
+            memory = memory.with_part(whole, part.role, part.size + -size).with_part(name, part.role, size)
+    return memory.with_host_part("weights", Role.WEIGHTS, loaded.offloaded * run.local_workers)
+
+
 def _with_cache(
     memory: Memory, run: Run, layout: Layout | None, cap: Pool | None, room: float | None
 ) -> Memory:
     size = run.request.options.kv_cache.size
     if layout is None:
-        return replace(_with_host_parts(memory, run), capacity_tokens=cap.tokens if cap else None)
+        return replace(
+            _with_host_tier(memory, run), capacity_tokens=cap.tokens * run.ranks.context if cap else None
+        )
     pool = None if room is None else layout.fill(room)
     needed, is_fixed = layout.least_room(), False
     if cap and size:
@@ -91,11 +127,11 @@ def _with_cache(
     elif isinstance(size, int) and allocated is not None:
         allocated = min(allocated, size)
     return replace(
-        _with_host_parts(memory.with_cache(allocated), run),
+        _with_host_tier(memory.with_cache(allocated), run),
         kv_needed_bytes=needed,
         kv_is_fixed=is_fixed,
-        capacity_tokens=pool.tokens if pool else None,
-        bytes_per_token=layout.cell,
+        capacity_tokens=pool.tokens * run.ranks.context if pool else None,
+        bytes_per_token=layout.cell / run.ranks.context,
     )
 
 
@@ -133,39 +169,8 @@ def _amd_factor(run: Run, context: int) -> float:
     return _AITER_FACTOR if is_aiter and context > 8192 and not honours_fraction(run.request) else 1.0
 
 
-def _weights(run: Run) -> Span | None:
-    request, model, split = run.request, run.request.model, run.request.options.parallel
-    if model.weights is None:
-        return None
-    whole = Span.around(model.weights.total_bytes, model.weights.error)
-    widths = [4 if dtype == "f32" else 2 for dtype in (model.dtype, run.dtype)]
-    if not (model.weight_type or model.quantization):
-        whole *= widths[1] / widths[0]
-        if run.quantizes_weights:
-            whole = Span(whole.low // 4, whole.likely * 6 // 10, whole.high)
-    if model.weight_type == "mxfp4" and request.gpus:
-        # The kernels pad the experts: gpt-oss-20b took 1.17 times its files.
-        hidden = model.hidden_size or 256
-        padded = (round_up(hidden, 256) / hidden) ** 2
-        whole = Span(whole.low, round(whole.likely * min(padded, 1.2)), round(whole.high * 1.2))
-    if model.multimodal or model.config.keys() & {"num_nextn_predict_layers", "mtp_num_hidden_layers"}:
-        whole = replace(whole, low=round(whole.low * 0.96))  # files hold parts that may not be loaded
-    if not request.gpus:
-        return whole
-    share = 1 / split.pipeline
-    if split.pipeline > 1 and model.layers:
-        matrix = 2 * (model.vocab_size or 0) * (model.hidden_size or 0) / max(1, whole.likely)
-        layers = len(stages(request)[-1]) / len(model.layers)
-        share = min(1.0, layers * max(0.0, 1 - 2 * matrix) + matrix)
-    part = whole * (share / split.tensor)
-    if split.tensor > 1:
-        part = replace(part, high=round(part.high * 1.03))  # norms, routers and latents are on every GPU
-    kept = (max(0, size - run.offloaded_weights) for size in (part.low, part.likely, part.high))
-    return Span(*kept) + overheads.LOADING
-
-
 def _running(run: Run, context: int, layout: Layout | None, pool: Pool | None) -> int:
-    cap = run.running_cap
+    cap = run.most_requests
     if pool is None:
         return cap or 2048
     usual = max(2048, min(4096, pool.tokens * 512 // context))
@@ -175,9 +180,6 @@ def _running(run: Run, context: int, layout: Layout | None, pool: Pool | None) -
     return running
 
 
-def _with_host_parts(memory: Memory, run: Run) -> Memory:
+def _with_host_tier(memory: Memory, run: Run) -> Memory:
     tier = run.offload_gb * 10**9 or (run.offload_ratio or 0) * (memory.kv_bytes or 0)
-    weights = run.request.model.weights.total_bytes if run.request.model.weights else 0
-    memory = memory.with_host_part("prefixes", Role.CACHE, round(tier * run.local_workers))
-    offloaded = min(weights, run.offloaded_weights * run.local_workers)
-    return memory.with_host_part("weights", Role.WEIGHTS, offloaded)
+    return memory.with_host_part("prefixes", Role.CACHE, round(tier * run.local_workers))

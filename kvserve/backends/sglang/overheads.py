@@ -20,7 +20,8 @@ _NCCL = Span(200, 900, 1800) * MIB
 LOADING = Span(0, 200, 400) * MIB
 ENCODER_CACHES = Span(0, 100, 1124) * MIB
 _LIBRARY_BUFFERS = 250 * MIB
-_FLASHINFER_WORKSPACE = 384 * MIB
+_FLASHINFER_WORKSPACE, _DETERMINISTIC_WORKSPACE = 384 * MIB, 2048 * MIB
+_DRAFT_BUFFERS = Span(100, 400, 1200) * MIB
 _PER_DECODE_GRAPH_REQUEST = 1.25 * MIB
 _ACTIVATION_BYTES, _ACTIVATION_BYTES_IN_GRAPHS = 7.2, 11.0
 """For each token of a chunk, and each value of the hidden and the feed-forward width."""
@@ -45,20 +46,23 @@ def runtime(run: Run, context: int, running: int) -> Span:
     hidden = model.hidden_size or max(
         (each.heads * min(each.head_dim, 128) for each in model.attentions), default=4096
     )
-    width = hidden + (model.ffn_size or 4 * hidden) / run.request.options.parallel.tensor
+    width = hidden + (model.ffn_size or 4 * hidden) / run.ranks.tensor
     in_graphs = schedule.prefill_graphs and schedule.chunk is not None
-    tokens = schedule.chunk or max(context, run.prefill_cap or 0)
+    # The feed-forward sees the chunks of all groups.
+    tokens = (schedule.chunk or max(context, run.prefill_cap or 0)) * run.replicas
     activations = tokens * width * (_ACTIVATION_BYTES_IN_GRAPHS if in_graphs else _ACTIVATION_BYTES)
-    held = (
-        _LIBRARY_BUFFERS + schedule.decode_graphs * min(schedule.batch, running) * _PER_DECODE_GRAPH_REQUEST
-    )
-    if {kernels.prefill, kernels.decode} & {"flashinfer", "trtllm_mha", "trtllm_mla"}:
+    in_batch = min(schedule.batch, running) * (run.drafting.tokens if run.drafting else 1)
+    held = _LIBRARY_BUFFERS + schedule.decode_graphs * in_batch * _PER_DECODE_GRAPH_REQUEST
+    if run.wish.is_deterministic and "flashinfer" in (kernels.prefill, kernels.decode):
+        held += _DETERMINISTIC_WORKSPACE
+    elif {kernels.prefill, kernels.decode} & {"flashinfer", "trtllm_mha", "trtllm_mla"}:
         held += _FLASHINFER_WORKSPACE
     # Without graphs, only a long prompt takes the activations.
     low = (held + activations * in_graphs) * 0.4
     high = (held + activations) * (1.5 if model.hidden_size and model.ffn_size else 2)
     table = 4 * (running + 1) * (context + 4)
-    return Span(round(low), round(held + activations), round(high)) + table
+    drafts = _DRAFT_BUFFERS * bool(run.drafting and run.drafting.method != "ngram")
+    return Span(round(low), round(held + activations), round(high)) + table + drafts
 
 
 def automatic_fraction(run: Run, context: int, pool_cap: int | None) -> float | None:
@@ -67,7 +71,7 @@ def automatic_fraction(run: Run, context: int, pool_cap: int | None) -> float | 
         return None
     split, release = run.request.options.parallel, run.request.release
     schedule = run.schedule if release in history.RESERVES_AFTER_BACKEND_CHOICE else run.asked_schedule
-    tokens = schedule.chunk or run.prefill_cap or _UNCHUNKED_TOKENS
+    tokens = (schedule.chunk or 0) * run.replicas or run.prefill_cap or _UNCHUNKED_TOKENS
     reserve = 512 + 1.5 * max(tokens, 2048) + 128 * split.tensor * split.pipeline
     if schedule.decode_graphs or release in history.RESERVES_FOR_UNUSED_GRAPHS:
         reserve += 2 * schedule.batch
@@ -75,12 +79,17 @@ def automatic_fraction(run: Run, context: int, pool_cap: int | None) -> float | 
         reserve += schedule.batch * run.replicas * (4.5 if schedule.batch > 300 else 3)
     if schedule.prefill_graphs:
         caps = (pool_cap, context if release in history.PREFILL_GRAPHS_END_AT_CONTEXT else None)
-        longest = min([schedule.chunk or 0, *filter(None, caps)])
+        groups = 1 if release in history.GRAPHS_FOLLOW_DIVIDED_CHUNK else run.replicas
+        longest = min([(schedule.chunk or 0) * groups, *filter(None, caps)])
         graphs = bisect_right(_SMALL_GRAPH_SIZES, longest) + len(range(4608, longest + 1, 512))
         reserve += 1536 if run.request.model.is_mla else 8 * graphs
     if total > 60 * 1024:
         reserve = max(reserve, 10 * 1024)
-    return round((total - reserve) / total, 3) * (_vision_factor(run.request) if run.runs_encoder else 1.0)
+    if run.drafting and release not in history.LOADS_DRAFT_BEFORE_POOL:
+        for_head = 4 if release in history.LARGER_DRAFT_RESERVE else 2
+        reserve += 1024 * {"ngram": 0, "draft": 6}.get(run.drafting.method, for_head)
+    factor = _vision_factor(run.request) if run.media.lowers_fraction else 1.0
+    return round((total - reserve) / total, 3) * factor
 
 
 def _vision_factor(request: Request) -> float:

@@ -2,25 +2,77 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from kvserve.backends.contract.arguments import Passed, PassedFlag
 from kvserve.backends.contract.records import Request, Resolved, Workers
 from kvserve.backends.contract.table import as_float, as_suffixed, explicit
 from kvserve.backends.sglang import history
 from kvserve.backends.sglang.kernels import FP8, PLAIN, Kernels, Wish, choose_kernels, major
-from kvserve.backends.sglang.scheduler import Schedule, default_schedule, running_cap, with_kernels
+from kvserve.backends.sglang.scheduler import (
+    REQUESTS_WITH_DRAFTS,
+    Schedule,
+    default_schedule,
+    running_cap,
+    with_kernels,
+)
 from kvserve.core.findings import Changes
 from kvserve.core.units import GIB, ceil_div
 from kvserve.model.quirks import Quirk
+from kvserve.profile.schema import Options
 
 ARGS_KEY = "backends.sglang.args"
 DP_ATTENTION = "--enable-dp-attention"
 as_count = as_suffixed({"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30})
+ALGORITHMS = {"mtp": "NEXTN", "eagle3": "EAGLE3", "draft": "STANDALONE", "ngram": "NGRAM"}
+METHODS = {word: method for method, word in ALGORITHMS.items()} | {"EAGLE": "mtp"}
+DROP_TOWER = ("gemma4", "muse_glimmer", "deepseek_v4", "kimi_k3", "minimax_m3", "minimax_m3_vl")
 
+_DRAFT_A_TREE = ("llama", "grok-1", "grok1")
 _DTYPES = {"half": "f16", "float16": "f16", "bfloat16": "bf16", "float": "f32", "float32": "f32"}
 _REACHED_FROM_OUTSIDE = ("--dist-init-addr", "--disaggregation-mode", "--hicache-storage-backend")
 _Number = TypeVar("_Number", int, float)
+
+
+class Drafting(NamedTuple):
+    method: str
+    steps: int
+    branches: int
+    tokens: int
+    """Verified in one step."""
+    is_stated: bool = False
+    """SGLang takes all three numbers or none."""
+
+    @property
+    def branches_flag(self) -> str:
+        return "--speculative-ngram-max-bfs-breadth" if self.method == "ngram" else "--speculative-eagle-topk"
+
+
+class Lora(NamedTuple):
+    """What flags fix. SGLang takes the rest from the adapters."""
+
+    slots: int
+    rank: int | None
+    modules: tuple[str, ...]
+    has_paths: bool
+
+
+class Ranks(NamedTuple):
+    """How many GPUs of one stage share each part."""
+
+    tensor: int = 1
+    attention: int = 1
+    context: int = 1
+    experts: int = 1
+    dense: int = 1
+    output: int = 1
+    tower: int = 1
+
+
+class Media(NamedTuple):
+    is_served: bool
+    lowers_fraction: bool
+    drops_tower: bool
 
 
 @dataclass(frozen=True)
@@ -35,6 +87,12 @@ class Run(Resolved):
     prefill_cap: int | None
     """The tokens of one batch, where chunked prefill is off."""
     running_cap: int | None
+    most_requests: int | None
+    """That cap, or SGLang's own where it is a fixed number."""
+    drafting: Drafting | None
+    lora: Lora | None
+    media: Media
+    ranks: Ranks
     replicas: int
     """Groups of GPUs that each keep the cache of their own requests."""
     local_workers: int
@@ -47,8 +105,8 @@ class Run(Resolved):
     state_dtype: str | None
     state_interval: int
     slots_per_request: int
-    runs_encoder: bool
-    quantizes_weights: bool
+    quantization: str | None
+    """The method that flags apply to a checkpoint that has none."""
     offloaded_weights: int
     offload_gb: int
     """Both for each worker."""
@@ -66,13 +124,13 @@ def resolve(request: Request, k: str, v: str) -> Run:
     wish = wish_of(request)
     kernels = choose_kernels(request, k, wish)
     replicas = count(passed, attention_flag(passed)) or 1
-    speculates = bool(passed.last("--speculative-algorithm", "--speculative-draft-model-path"))
-    cap = running_cap(request, replicas, speculates=speculates)
-    schedule = _schedule(passed, default_schedule(request, cap))
+    cap = running_cap(request, replicas, speculates=wish.speculates)
+    schedule = _schedule(passed, default_schedule(request, cap, replicas))
     is_serial = passed.is_on("--disable-overlap-schedule") or split.pipeline > 1
-    saved_states = (1 if is_serial else 2) if wish.saves_states else 0
-    is_left_out = model.has(Quirk.SGLANG_ENCODER_IS_OPT_IN) and not passed.is_on("--enable-multimodal")
-    is_left_out |= passed.is_on("--language-only", "--language-model-only")
+    is_lazy = wish.state_strategy == "extra_buffer_lazy"
+    saved_states = (1 if is_serial or is_lazy else 2) if wish.saves_states else 0
+    quantization = passed.value("--quantization", "--torchao-config")
+    is_quantized = model.weight_type or model.quantization or quantization == "unquant"
     workers = max(1, split.tensor * split.pipeline // split.nodes)
     offload = ceil_div(options.kv_cache.given_offload, 10**9 * workers) if request.gpus else 0
     offload_ratio = _number(passed, as_float, "--hicache-ratio") or 2
@@ -88,6 +146,11 @@ def resolve(request: Request, k: str, v: str) -> Run:
         schedule=with_kernels(request, schedule, kernels),
         prefill_cap=count(passed, "--max-prefill-tokens"),
         running_cap=cap,
+        most_requests=cap or (REQUESTS_WITH_DRAFTS if wish.speculates else None),
+        drafting=_drafting(request),
+        lora=_lora(request),
+        media=_media(request),
+        ranks=_ranks(request, replicas) if request.gpus else Ranks(),
         replicas=replicas,
         local_workers=workers,
         static_fraction=_number(passed, as_float, "--mem-fraction-static"),
@@ -98,14 +161,67 @@ def resolve(request: Request, k: str, v: str) -> Run:
         state_dtype=passed.value("--mamba-ssm-dtype"),
         state_interval=count(passed, "--mamba-track-interval") or 256,
         slots_per_request=3 + saved_states if kernels.prefix_caching else 1,
-        runs_encoder=model.multimodal and not is_left_out,
-        quantizes_weights=bool(passed.value("--quantization", "--torchao-config")),
+        quantization=None if is_quantized else quantization or None,
         offloaded_weights=(count(passed, "--cpu-offload-gb") or 0) * GIB,
         offload_gb=offload and (count(passed, "--hicache-size") or offload),
         offload_is_exact=bool(passed.last("--hicache-size")),
         offload_ratio=offload_ratio if passed.is_on("--enable-hierarchical-cache") else None,
         # Copies would each need a file store of their own.
-        needs_tcp_store=bool(passed.last("--dp-size", *_REACHED_FROM_OUTSIDE)),
+        needs_tcp_store=split.data > 1 or bool(passed.last("--dp-size", *_REACHED_FROM_OUTSIDE)),
+    )
+
+
+def _drafting(request: Request) -> Drafting | None:
+    """None also for an algorithm that no key stands for, which is then a flag of unknown size."""
+    passed, asked = request.passed, request.options.speculation
+    word = passed.value("--speculative-algorithm")
+    if not asked.chosen or (word and word.upper() not in METHODS):
+        return None
+    tokens = count(passed, "--speculative-num-draft-tokens")
+    if asked.chosen == "ngram":
+        branches = count(passed, "--speculative-ngram-max-bfs-breadth") or 10
+        return Drafting("ngram", 1, branches, tokens or (asked.tokens or 11) + 1, bool(asked.tokens))
+    branches = count(passed, "--speculative-eagle-topk")
+    if asked.tokens or branches or tokens:
+        steps = asked.tokens or (max(1, tokens - 1) if tokens and (branches or 1) == 1 else 3)
+        tokens = tokens if tokens and (branches or 1) > 1 else steps + 1
+        return Drafting(asked.chosen, steps, branches or 1, tokens, is_stated=True)
+    is_tree = asked.chosen != "draft" and request.model.family in _DRAFT_A_TREE
+    return Drafting(asked.chosen, 5, 4, 8) if is_tree else Drafting(asked.chosen, 3, 1, 4)
+
+
+def _lora(request: Request) -> Lora | None:
+    passed = request.passed
+    has_paths = bool(request.options.model.adapters or passed.value("--lora-paths"))
+    if not has_paths and not passed.is_on("--enable-lora"):
+        return None
+    slots = count(passed, "--max-loras-per-batch", "--max-device-loras") or 8
+    modules = passed.last("--lora-target-modules")
+    return Lora(slots, count(passed, "--max-lora-rank"), modules.values if modules else (), has_paths)
+
+
+def _media(request: Request) -> Media:
+    model, vision, passed = request.model, request.options.model.vision, request.passed
+    is_off = vision == "off" and request.release in history.TEXT_ONLY
+    is_replaced = is_off and model.family in DROP_TOWER and not passed.last("--disable-multimodal")
+    drops_tower = is_replaced or passed.is_on("--language-model-only")
+    is_left_out = is_off or drops_tower or (model.has(Quirk.SGLANG_ENCODER_IS_OPT_IN) and vision != "on")
+    is_served = model.multimodal and not is_left_out
+    return Media(is_served, is_served and not passed.is_on("--language-only"), drops_tower)
+
+
+def _ranks(request: Request, replicas: int) -> Ranks:
+    passed, split = request.passed, request.options.parallel
+    attention = max(1, split.tensor // replicas)
+    spans_all = split.expert or passed.value("--moe-a2a-backend") not in (None, "none")
+    return Ranks(
+        split.tensor,
+        attention,
+        split.context if request.release in history.CONTEXT_PARALLEL else 1,
+        experts=split.tensor if spans_all else count(passed, "--ep-size") or 1,
+        dense=count(passed, "--moe-dense-tp-size") or split.tensor,
+        output=attention if passed.is_on("--enable-dp-lm-head") else split.tensor,
+        tower=1 if passed.is_on("--mm-enable-dp-encoder") else attention,
     )
 
 
@@ -126,19 +242,24 @@ def dropping(request: Request, *names: str) -> Changes:
     return {ARGS_KEY: request.passed.words_without(*flags)} if flags else {}
 
 
+def passing(request: Request, name: str, value: str) -> Changes:
+    return {ARGS_KEY: [*request.passed.words_without(*request.passed.called(name)), name, value]}
+
+
 def attention_flag(passed: Passed) -> str:
     """The flag that counts the groups of data-parallel attention. 1.0 no longer lists the old switch."""
     is_legacy = passed.is_on(DP_ATTENTION) or any(flag.words[0] == DP_ATTENTION for flag in passed)
     return "--dp-size" if is_legacy and (count(passed, "--attn-dp-size") or 1) == 1 else "--attn-dp-size"
 
 
-def workers_of(passed: Passed) -> Workers:
+def workers_of(options: Options, passed: Passed) -> Workers:
     flags, grouping = ("--dp-size", "--base-gpu-id", "--gpu-id-step"), [attention_flag(passed)]
-    copies, first, step = (None if name in grouping else count(passed, name) for name in flags)
+    copies = 1 if "--dp-size" in grouping else options.parallel.data
+    first, step = (count(passed, name) for name in flags[1:])
     # An all-to-all backend can replace the expert-parallel size by the tensor-parallel one.
     grouping += ["--ep-size"] if passed.value("--moe-a2a-backend") in (None, "none") else []
     groups = {name: count(passed, name) or 1 for name in grouping}
-    return Workers(copies or 1, first=first or 0, step=step or 1, flags=flags, groups=groups)
+    return Workers(copies, first=first or 0, step=step or 1, flags=flags, groups=groups)
 
 
 def wish_of(request: Request) -> Wish:
@@ -147,6 +268,10 @@ def wish_of(request: Request) -> Wish:
     is_paged = (explicit(options.kv_cache.block_size) or 1) > 1
     would_save = is_paged or not passed.is_on("--disable-overlap-schedule")
     saves_unasked = would_save and request.release in history.SAVES_STATES_BY_DEFAULT
+    drafting = _drafting(request)
+    falls_back_on: tuple[int, ...] = (10,) if drafting else ()
+    if drafting and drafting.is_stated and drafting.method != "ngram":
+        falls_back_on = (9, 10) if is_paged or drafting.branches > 1 else ()
     wish = Wish(
         passed.value("--attention-backend") or (options.attention_backend or "").lower() or None,
         passed.value("--prefill-attention-backend") or None,
@@ -154,6 +279,8 @@ def wish_of(request: Request) -> Wish:
         is_deterministic=passed.is_on("--enable-deterministic-inference"),
         state_strategy=strategy,
         saves_states=saves_unasked if strategy == "auto" else strategy != "no_buffer",
+        speculates=bool(drafting or passed.last("--speculative-algorithm")),
+        falls_back_on=falls_back_on,
     )
     if options.flash_attention != "off" or wish.names_backend:
         return wish

@@ -10,6 +10,7 @@ from kvserve.backends.sglang.kernels import PLAIN, has_gated_delta, major
 from kvserve.backends.sglang.layout import has_sliding_pool
 from kvserve.backends.sglang.memory import Sizing, size_up
 from kvserve.backends.sglang.resolve import Run, dropping
+from kvserve.backends.sglang.review_features import review_features
 from kvserve.backends.sglang.rules import setting
 from kvserve.backends.shared.cuda_tools import review_missing, tools_of
 from kvserve.core.findings import Finding, Severity
@@ -33,6 +34,7 @@ def review(decision: Decision[Run]) -> Iterator[Finding]:
     yield from _fraction(decision, sizing)
     yield from _pool(decision, sizing)
     yield from _server(request)
+    yield from review_features(run)
     yield from review_flags(run)
     yield from _variables(request)
 
@@ -93,7 +95,7 @@ def _pages(run: Run) -> Iterator[Finding]:
         fix = "Use a power of two, or leave the block size to SGLang."
         yield setting(rules.PAGE_REFUSED, message, _BLOCK_SIZE, None, fix)
     else:
-        whole = round_up(chunk, page)
+        whole = round_up(chunk, page) * run.replicas
         yield setting(rules.PAGE_REFUSED, message, "chunked_prefill", whole, f"Use {whole:,}.")
 
 
@@ -168,8 +170,9 @@ def _fraction(decision: Decision[Run], sizing: Sizing) -> Iterator[Finding]:
 def _pool(decision: Decision[Run], sizing: Sizing) -> Iterator[Finding]:
     request, cache, field = decision.request, decision.options.kv_cache, "kv_cache.size"
     if cache.size and sizing.cap:
+        tokens = sizing.cap.tokens * decision.resolved.ranks.context
         states = f" and {sizing.cap.slots:,} recurrent states" if sizing.cap.slots else ""
-        yield rules.CONVERTED.found(f"The cache holds {sizing.cap.tokens:,} tokens{states}.", field=field)
+        yield rules.CONVERTED.found(f"The cache holds {tokens:,} tokens{states}.", field=field)
     elif cache.size:
         message = "The size cannot be turned into tokens without the model's layers."
         yield setting(rules.IGNORED, message, field, "needed", "Give model.shape.")

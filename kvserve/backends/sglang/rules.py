@@ -136,8 +136,8 @@ PREFIX_CACHE_OFF = Rule(
     "sglang-prefix-cache-off",
     Severity.WARNING,
     "SGLang turns prefix caching off",
-    "It does so for deterministic inference on flashinfer, and before 0.5.14 for recurrent layers on "
-    "trtllm_mha.",
+    "It does so for deterministic inference on flashinfer, and for recurrent layers: before 0.5.14 on "
+    "trtllm_mha, and before 0.5.10 with speculation.",
     "SGLang 1.0.1 arg_groups/attention_hook.py; 0.5.9 server_args.py",
 )
 OFFLOAD_REFUSED = Rule(
@@ -160,7 +160,8 @@ IGNORED = Rule(
     Severity.WARNING,
     "A setting has no effect here",
     "SGLang cannot calculate scales, reads a file of them only for fp8_e4m3, and offloads only from a GPU. "
-    "A size in bytes needs the model's layers, since SGLang takes tokens.",
+    "A size in bytes needs the model's layers, since SGLang takes tokens. It loads no projector, and has "
+    "a text-only mode from 1.0.",
 )
 SCALES_REFUSED = Rule(
     "sglang-scales-file",
@@ -289,6 +290,50 @@ COPIES_REFUSED = Rule(
     "SGLang refuses these data-parallel copies",
     "Whole copies of the server run on one machine only, and not beside data-parallel attention.",
     "SGLang 0.5.9 to 1.0.1 arg_groups/validation_hook.py and arg_groups/parallel_hook.py",
+)
+SPECULATION_REFUSED = Rule(
+    "sglang-speculation",
+    Severity.ERROR,
+    "SGLang refuses this speculation",
+    "It does not go with pipeline stages, and only MTP and EAGLE go with data-parallel attention. A tree of "
+    "guesses needs blocks of one token on most backends.",
+    "SGLang 0.5.9 to 1.0.1 arg_groups/speculative_hook.py, lora_hook.py and validation_hook.py",
+)
+ADAPTERS_REFUSED = Rule(
+    "sglang-adapters",
+    Severity.ERROR,
+    "SGLang refuses these LoRA settings",
+    "It allocates its slots at the start, so it must know their rank, and no adapter may exceed that.",
+    "SGLang 1.0.1 arg_groups/lora_hook.py and lora/lora_manager.py",
+)
+TOWER_REFUSED = Rule(
+    "sglang-tower",
+    Severity.ERROR,
+    "SGLang cannot leave out this model's tower",
+    "It can for a few architectures only. `model.vision: off` picks the flag that the model takes.",
+    "SGLang 0.5.23 and 1.0.1 arg_groups/model_hook.py",
+)
+QUANTIZATION_REFUSED = Rule(
+    "sglang-quantization",
+    Severity.ERROR,
+    "SGLang cannot quantize by this method",
+    "AWQ and GPTQ are made from calibration data. SGLang only loads them, and stops without their config.",
+    "SGLang 1.0.1 model_loader/weight_utils.py",
+)
+SPLIT_REFUSED = Rule(
+    "sglang-split",
+    Severity.ERROR,
+    "SGLang refuses this split of the experts or the cache",
+    "Each GPU gets equally many experts, and before 1.0 its slice of one must be whole FP8 blocks. "
+    "`parallel.context` must divide the GPUs that share the attention.",
+    "SGLang 0.5.9 to 1.0.1 arg_groups/parallel_hook.py and layers/quantization/fp8.py",
+)
+FEATURE_UNKNOWN = Rule(
+    "sglang-feature-unknown",
+    Severity.WARNING,
+    "Only a launch can tell whether this feature runs",
+    "A draft or an adapter could not be read, or SGLang has no check and its source shows no support.",
+    unknown=True,
 )
 COUNT_SUFFIX = Rule(
     "sglang-count-suffix",

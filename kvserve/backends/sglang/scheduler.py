@@ -9,6 +9,8 @@ from kvserve.core.releases import ALL_RELEASES, Change, Releases
 from kvserve.core.units import GIB, round_up
 from kvserve.model.quirks import Quirk
 
+REQUESTS_WITH_DRAFTS = 48
+
 
 class Tier(NamedTuple):
     below_gib: float
@@ -31,7 +33,7 @@ _TIERS = (
 
 class Schedule(NamedTuple):
     chunk: int | None
-    """None: chunked prefill is off."""
+    """Of one group of data-parallel attention. None: chunked prefill is off."""
     batch: int
     """The largest batch that gets a decode graph."""
     decode_graphs: bool
@@ -48,22 +50,24 @@ def nominal_bytes(request: Request) -> int | None:
 def running_cap(request: Request, replicas: int, *, speculates: bool) -> int | None:
     """None where SGLang's own cap lets the concurrency through. It divides a cap among the replicas."""
     options, needed = request.options, round_up(request.options.concurrency, replicas)
-    own = 48 if speculates else 256 if request.model.has(Quirk.SGLANG_FEWER_RUNNING_REQUESTS) else 2048
+    usual = 256 if request.model.has(Quirk.SGLANG_FEWER_RUNNING_REQUESTS) else 2048
+    own = REQUESTS_WITH_DRAFTS if speculates else usual
     if options.max_requests:
         return needed if options.concurrency <= options.max_requests < needed else options.max_requests
     return needed if needed > own else None
 
 
-def default_schedule(request: Request, cap: int | None) -> Schedule:
+def default_schedule(request: Request, cap: int | None, replicas: int) -> Schedule:
     options, release = request.options, request.release
     gib = (nominal_bytes(request) or 40 * GIB) / GIB
     tier = next(tier for tier in _TIERS if gib < tier.below_gib and release in tier.releases)
     batch = tier.batch if options.parallel.tensor < 4 else tier.batch_from_four_gpus
     if cap and release in history.REQUEST_CAP_LIMITS_GRAPHS:
-        batch = cap if release in history.REQUEST_CAP_RAISES_GRAPHS else min(batch, cap)
-    has_prefill_graphs = release in history.PREFILL_GRAPHS and options.parallel.pipeline == 1
+        batch = max(1, cap // replicas) if release in history.REQUEST_CAP_RAISES_GRAPHS else min(batch, cap)
+    split = options.parallel
+    has_prefill_graphs = release in history.PREFILL_GRAPHS and split.pipeline == split.context == 1
     chunk = tier.chunk if options.chunked_prefill == "auto" else options.chunked_prefill
-    return Schedule(None if chunk == "off" else chunk, batch, True, has_prefill_graphs)
+    return Schedule(None if chunk == "off" else max(1, chunk // replicas), batch, True, has_prefill_graphs)
 
 
 def with_kernels(request: Request, schedule: Schedule, kernels: Kernels) -> Schedule:

@@ -47,7 +47,7 @@ def cleared(request: Request) -> tuple[str, ...]:
 def launch_variables(decision: Decision) -> dict[str, str]:
     request = decision.request
     found = device_environment(request)
-    if _is_beyond_config(decision):
+    if _is_beyond_config(decision) or _is_beyond_draft(decision):
         found["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"
     if is_on_amd(request) and honours_fraction(request):
         found["SGLANG_AITER_HONOR_EXPLICIT_MEM_FRACTION"] = "1"
@@ -77,3 +77,9 @@ def _is_beyond_config(decision: Decision) -> bool:
     if limit is None:
         return request.options.model.rope_scaling is not None
     return limit < decision.settings.context <= (request.context_limit or 0)
+
+
+def _is_beyond_draft(decision: Decision) -> bool:
+    """SGLang holds the draft to its own limit, and many EAGLE heads state only 2,048."""
+    draft = decision.request.draft
+    return draft is not None and (draft.model.max_context or 0) < decision.settings.context
