@@ -6,6 +6,8 @@ from kvserve.backends.contract.arguments import Passed
 from kvserve.backends.contract.commandline import CommandLine, Default
 from kvserve.core.releases import Release
 
+_READ_AS_KEYS = ("--speculative-algorithm", "--lora-paths", "--json-model-override-args")
+
 
 class SglangCommandLine(CommandLine):
     program = r"sglang"
@@ -19,9 +21,11 @@ class SglangCommandLine(CommandLine):
     config_flag = "--config"
 
     def defaults(self, passed: Passed, release: Release | None) -> Iterable[Default]:
-        yield Default(
-            "context", "model", "Without --context-length, SGLang serves the model's whole context."
-        )
+        # The longest that fits cannot be worked out beside a flag of unknown size.
+        effects = (self.backend.effect(flag) for flag in passed if not flag.is_called(*_READ_AS_KEYS))
+        is_sized = not any(effect and effect.does for effect in effects)
+        reason = "Without --context-length, SGLang serves as much of the model's context as its cache holds."
+        yield Default("context", "max" if is_sized else "model", reason)
         yield Default("kv_cache.precision", "auto", "Without --kv-cache-dtype, the checkpoint decides.")
         yield Default("server.port", 30000, "Without --port, SGLang listens on 30000.")
         if passed.value("--device") == "cpu":

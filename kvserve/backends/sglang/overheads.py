@@ -14,10 +14,12 @@ from kvserve.core.memory import Span
 from kvserve.core.units import MIB
 
 _HOPPER_CONTEXT = Span(590, 622, 660) * MIB
+_OLDER_CONTEXT = Span(170, 350, 650) * MIB
 _OTHER_CONTEXT = Span(300, 520, 800) * MIB
+_CONTEXTS = {7: _OLDER_CONTEXT, 8: _OLDER_CONTEXT, 9: _HOPPER_CONTEXT}
 _CPU_PROCESSES = Span(2000, 2560, 3430) * MIB
 _NCCL = Span(200, 900, 1800) * MIB
-LOADING = Span(0, 200, 400) * MIB
+LOADING = Span(0, 136, 400) * MIB
 ENCODER_CACHES = Span(0, 100, 1124) * MIB
 _LIBRARY_BUFFERS = 250 * MIB
 _FLASHINFER_WORKSPACE, _DETERMINISTIC_WORKSPACE = 384 * MIB, 2048 * MIB
@@ -35,7 +37,7 @@ def before_loading(request: Request) -> Span:
     """What is taken before SGLang reads the free memory."""
     if not request.gpus:
         return _CPU_PROCESSES
-    context = _HOPPER_CONTEXT if major(request) == 9 else _OTHER_CONTEXT
+    context = _CONTEXTS.get(major(request) or 0, _OTHER_CONTEXT)
     split = request.options.parallel
     return context + (_NCCL if split.tensor * split.pipeline > 1 else 0)
 

@@ -179,8 +179,8 @@ def _drafting(request: Request) -> Drafting | None:
         return None
     tokens = count(passed, "--speculative-num-draft-tokens")
     if asked.chosen == "ngram":
-        branches = count(passed, "--speculative-ngram-max-bfs-breadth") or 10
-        return Drafting("ngram", 1, branches, tokens or (asked.tokens or 11) + 1, bool(asked.tokens))
+        breadth = count(passed, "--speculative-ngram-max-bfs-breadth") or 10
+        return Drafting("ngram", 1, breadth, tokens or (asked.tokens or 11) + 1, bool(asked.tokens))
     branches = count(passed, "--speculative-eagle-topk")
     if asked.tokens or branches or tokens:
         steps = asked.tokens or (max(1, tokens - 1) if tokens and (branches or 1) == 1 else 3)

@@ -9,7 +9,7 @@ from kvserve.backends.sglang.layout import draft_layers, has_mtp_layers
 from kvserve.backends.sglang.resolve import ARGS_KEY, DROP_TOWER, Drafting, Run, dropping, passing
 from kvserve.backends.sglang.rules import setting
 from kvserve.backends.sglang.weights import loaded_of
-from kvserve.core.findings import Finding, Severity
+from kvserve.core.findings import Changes, Finding, Severity
 from kvserve.core.units import format_size
 from kvserve.model.config_weights import expert_counts
 from kvserve.model.metadata import Metadata
@@ -86,7 +86,7 @@ def _draft_settings(run: Run, drafting: Drafting) -> Iterator[Finding]:
         return
     if run.wish.saves_states and drafting.tokens > run.state_interval:
         message = f"Recurrent layers with prefix caching verify at most {run.state_interval} tokens a step."
-        changes = {
+        changes: Changes = {
             "speculation.tokens": None,
             **dropping(request, "--speculative-num-draft-tokens", "--speculative-num-steps"),
         }
