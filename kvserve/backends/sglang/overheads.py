@@ -12,6 +12,7 @@ from kvserve.backends.sglang.resolve import Run
 from kvserve.backends.sglang.scheduler import nominal_bytes
 from kvserve.core.memory import Span
 from kvserve.core.units import MIB
+from kvserve.model.description import Model
 
 _HOPPER_CONTEXT = Span(590, 622, 660) * MIB
 _OLDER_CONTEXT = Span(170, 350, 650) * MIB
@@ -19,7 +20,7 @@ _OTHER_CONTEXT = Span(300, 520, 800) * MIB
 _CONTEXTS = {7: _OLDER_CONTEXT, 8: _OLDER_CONTEXT, 9: _HOPPER_CONTEXT}
 _CPU_PROCESSES = Span(2000, 2560, 3430) * MIB
 _NCCL = Span(200, 900, 1800) * MIB
-LOADING = Span(0, 136, 400) * MIB
+_LOADING, _LOADING_AND_REPACKING = Span(0, 72, 300) * MIB, Span(0, 250, 400) * MIB
 ENCODER_CACHES = Span(0, 100, 1124) * MIB
 _LIBRARY_BUFFERS = 250 * MIB
 _FLASHINFER_WORKSPACE, _DETERMINISTIC_WORKSPACE = 384 * MIB, 2048 * MIB
@@ -40,6 +41,20 @@ def before_loading(request: Request) -> Span:
     context = _CONTEXTS.get(major(request) or 0, _OTHER_CONTEXT)
     split = request.options.parallel
     return context + (_NCCL if split.tensor * split.pipeline > 1 else 0)
+
+
+def loading(model: Model) -> Span:
+    """What stays beside the weights: a table of RoPE angles, and the leftovers of loading."""
+    share = model.config.get("partial_rotary_factor")
+    rotated = max((each.head_dim - (each.latent_rank or 0) for each in model.attentions), default=0)
+    table = (
+        4
+        * min(model.max_context or 0, 2**20)
+        * rotated
+        * (share if isinstance(share, float) and 0 < share < 1 else 1)
+    )
+    leftovers = _LOADING_AND_REPACKING if model.weight_type or model.is_mla else _LOADING
+    return leftovers + Span(0, round(table), round(table))
 
 
 def runtime(run: Run, context: int, running: int) -> Span:

@@ -122,7 +122,7 @@ def loaded_of(run: Run) -> Loaded:
     offloaded = min(run.offloaded_weights, round(layers * narrowing[1]))
     staged = min(offloaded, round(layers * narrowing[1] / max(1, len(parts[-1]))))
     part = Span(*(max(0, size - offloaded) for size in (part.low, part.likely, part.high)))
-    return Loaded(part + overheads.LOADING, draft, adapters, round(tower), offloaded, staged)
+    return Loaded(part + overheads.loading(model), draft, adapters, round(tower), offloaded, staged)
 
 
 def _stage_count(run: Run) -> int:
