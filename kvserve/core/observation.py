@@ -27,6 +27,9 @@ class Observed:
     """Like `weights_bytes`: on the fullest GPU, or in host RAM where none is used."""
     replicas: int | None = None
     """Caches that each serve their own requests. The figures above are those of one."""
+    speculation: str | None = None
+    """The method as a profile names it, or `off`."""
+    adapters: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)

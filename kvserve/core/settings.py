@@ -20,3 +20,6 @@ class Settings:
     gpu_layers: int | str | None = None
     cpu_experts: int | str | None = None
     """A number of layers or `all`, on the engines that place layers."""
+    speculation: str | None = None
+    """The method, as the profile names it."""
+    adapters: tuple[str, ...] = ()

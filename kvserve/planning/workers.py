@@ -118,11 +118,15 @@ def _review_count(backend: Backend, request: Request, listed: tuple[Gpu, ...]) -
         )
     elif listed and len(listed) < needed:
         written = " ".join(word for flag in request.passed.called(*workers.flags) for word in flag.words)
+        fewer = _without(backend, request.passed, *workers.flags) if written else {"parallel.data": None}
+        field = f"backends.{backend.name}.args" if written else "parallel.data"
+        advice = "Drop that from args, or use more GPUs." if written else "Run one copy, or use more GPUs."
+        cause = written or f"{workers.copies} copies"
         yield (backend.copies_rule or TOO_FEW_GPUS).found(
-            f"With {written}, the server needs {needed} GPUs on this machine, and has {len(listed)}.",
-            field="gpus" if has_more else f"backends.{backend.name}.args",
-            fix="Leave gpus out." if has_more else "Drop that from args, or use more GPUs.",
-            set={"gpus": None} if has_more else _without(backend, request.passed, *workers.flags),
+            f"With {cause}, the server needs {needed} GPUs on this machine, and has {len(listed)}.",
+            field="gpus" if has_more else field,
+            fix="Leave gpus out." if has_more else advice,
+            set={"gpus": None} if has_more else fewer,
         )
     elif options.gpus and len(listed) > needed and not workers.may_be_elsewhere:
         yield UNUSED_GPUS.found(

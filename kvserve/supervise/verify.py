@@ -61,7 +61,12 @@ def verify(wanted: Wanted, observed: Observed) -> tuple[Verified, ...]:
         same("attention_backend" if _has_backends(wanted, observed) else "flash_attention"),
         *([same("block_size")] if settings.block_size or observed.block_size else []),
         same("prefix_caching"),
+        *([same("speculation")] if settings.speculation else []),
     ]
+    if settings.adapters:
+        loaded = None if observed.adapters is None else ", ".join(observed.adapters) or "none"
+        are_loaded = set(settings.adapters) <= set(observed.adapters or ())
+        rows.append(row("adapters", ", ".join(settings.adapters), loaded, are_loaded))
     layers, on_gpu = observed.gpu_layers, observed.attention_on_gpu
     if wanted.gpu_layers == 0:
         return (*rows, row("gpu_layers", 0, layers, layers == 0))

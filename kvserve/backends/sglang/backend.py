@@ -1,6 +1,7 @@
 """SGLang behind the backend contract."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 from kvserve.backends.contract.arguments import Passed
@@ -75,7 +76,9 @@ class Sglang(Backend[Run]):
         # A multiple of the cache is known only once the server runs.
         offload = run.offload_gb * 10**9 * run.local_workers or (None if run.offload_ratio else 0)
         radix, page = run.kernels.prefix_caching, run.kernels.page
-        return Settings(context, concurrency, run.k, run.v, is_fused, radix, main, page, offload)
+        settings = Settings(context, concurrency, run.k, run.v, is_fused, radix, main, page, offload)
+        method = run.drafting.method if run.drafting else None
+        return replace(settings, speculation=method, adapters=tuple(run.request.adapters))
 
     def memory(self, run: Run, settings: Settings) -> Memory:
         return size_up(run, settings.context).memory

@@ -7,6 +7,7 @@ from kvserve.backends.contract.arguments import PassedFlag
 from kvserve.backends.contract.records import Decision
 from kvserve.backends.contract.table import Flag, above_one, as_float, as_int, as_text, explicit
 from kvserve.backends.sglang import history, resolve, rules
+from kvserve.backends.sglang.algorithms import ALGORITHMS, METHODS
 from kvserve.backends.sglang.kernels import quantized_types
 from kvserve.backends.sglang.memory import size_up
 from kvserve.backends.sglang.resolve import ARGS_KEY, Drafting, Run, as_count, automatic_type, count, dropping
@@ -190,8 +191,8 @@ TABLE = (
     Flag(
         "--speculative-algorithm",
         "speculation.method",
-        lambda d: resolve.ALGORITHMS.get(d.options.speculation.chosen or ""),
-        lambda flag: resolve.METHODS.get(flag.value.upper()),
+        lambda d: ALGORITHMS.get(d.options.speculation.chosen or ""),
+        lambda flag: METHODS.get(flag.value.upper()),
         "NEXTN is another name of EAGLE.",
     ),
     Flag(

@@ -1,11 +1,15 @@
 """Reading SGLang. Its /health computes a token, and gives 503 after any 20 s with no output."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import ClassVar
 
 from kvserve.backends.contract.monitor import FLAG_FIX, SHRINK, Ask, Monitor, Reply, Samples
+from kvserve.backends.sglang import history
+from kvserve.backends.sglang.algorithms import METHODS
 from kvserve.core.names import NOMINAL_BITS
 from kvserve.core.observation import Counters, Observed
+from kvserve.core.releases import release
 from kvserve.core.units import GIB
 
 _TORCH_NAMES = {
@@ -48,6 +52,7 @@ class SglangMonitor(Monitor):
         r"KV4 MHA expects|TRTLLM MHA backend for|requires Blackwell SM|Backend requires SM": _OTHER_BACKEND,
         r"fp8e4nv not supported in this architecture": _OTHER_BACKEND,
         r"cannot hold even one request|state cache is too small": f"{SHRINK}; or raise memory_fraction.",
+        r"is not divisible by weight quantization block": "Set parallel.expert, or a lower parallel.tensor.",
         r"Not enough host memory available": "Lower kv_cache.offload.",
         r"The memory capacity is unbalanced": "Another program holds memory on one of the GPUs; stop it.",
     }
@@ -65,6 +70,7 @@ class SglangMonitor(Monitor):
         info = _server_info(ask)
         kind = self._cache_type(info.at("kv_cache_dtype"))
         tokens = info.number_at("max_total_num_tokens") or self._count("tokens")
+        tokens = tokens and tokens * _ranks_left_out(info)
         promised = self._count("context") or ask("/v1/models").number_at("data", 0, "max_model_len")
         # It starts with a pool below the context, and then refuses the requests that do not fit.
         context = min(promised, tokens) if promised and tokens else None
@@ -86,6 +92,8 @@ class SglangMonitor(Monitor):
             weights_bytes=round(float(weights) * GIB) if weights and on_gpu else None,
             kv_bytes=self._cache_bytes(ask, info),
             replicas=_replicas(info) if info.at("dp_size") else None,
+            speculation=_speculation(info),
+            adapters=_adapters(ask),
         )
 
     def _cache_type(self, asked: object) -> str | None:
@@ -145,6 +153,28 @@ class SglangMonitor(Monitor):
 def _server_info(ask: Ask) -> Reply:
     info = ask("/server_info")
     return ask("/get_server_info") if info.status == 404 else info
+
+
+def _ranks_left_out(info: Reply) -> int:
+    """Older releases report the tokens of one GPU, of those that share out each request."""
+    with suppress(ValueError):
+        if release(str(info.at("version"))) not in history.REPORTS_TOKENS_OF_ALL_RANKS:
+            return info.number_at("dcp_size") or 1
+    return 1
+
+
+def _speculation(info: Reply) -> str | None:
+    word = info.at("speculative_algorithm")
+    # SGLang renames the algorithm for Gemma's assistants, which read the model's own cache.
+    named = METHODS.get(str(word).upper(), "mtp" if word == "FROZEN_KV_MTP" else str(word))
+    return named if word else "off" if info.at("dp_size") else None
+
+
+def _adapters(ask: Ask) -> tuple[str, ...] | None:
+    models = ask("/v1/models").at("data")
+    if not isinstance(models, list):
+        return None
+    return tuple(str(each.get("id")) for each in models if isinstance(each, dict) and each.get("parent"))
 
 
 def _replicas(info: Reply) -> int:

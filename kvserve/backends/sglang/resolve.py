@@ -8,6 +8,7 @@ from kvserve.backends.contract.arguments import Passed, PassedFlag
 from kvserve.backends.contract.records import Request, Resolved, Workers
 from kvserve.backends.contract.table import as_float, as_suffixed, explicit
 from kvserve.backends.sglang import history
+from kvserve.backends.sglang.algorithms import METHODS
 from kvserve.backends.sglang.kernels import FP8, PLAIN, Kernels, Wish, choose_kernels, major
 from kvserve.backends.sglang.scheduler import (
     REQUESTS_WITH_DRAFTS,
@@ -24,8 +25,6 @@ from kvserve.profile.schema import Options
 ARGS_KEY = "backends.sglang.args"
 DP_ATTENTION = "--enable-dp-attention"
 as_count = as_suffixed({"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30})
-ALGORITHMS = {"mtp": "NEXTN", "eagle3": "EAGLE3", "draft": "STANDALONE", "ngram": "NGRAM"}
-METHODS = {word: method for method, word in ALGORITHMS.items()} | {"EAGLE": "mtp"}
 DROP_TOWER = ("gemma4", "muse_glimmer", "deepseek_v4", "kimi_k3", "minimax_m3", "minimax_m3_vl")
 
 _DRAFT_A_TREE = ("llama", "grok-1", "grok1")
