@@ -112,7 +112,7 @@ def facts_for(profile, backend, gpu="h100", version=None, model=None, engine=Non
     return Facts(
         machine=named_machine(gpu) if isinstance(gpu, str) else gpu,
         engine=engine or chosen.assume(release(version) if version else chosen.newest),
-        model=ModelFacts(source, model or describe_shape(options.shape)),
+        model=ModelFacts(source, chosen.view(model) if model else describe_shape(options.shape)),
     )
 
 

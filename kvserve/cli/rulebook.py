@@ -6,6 +6,7 @@ from kvserve.core.engines import BACKENDS
 from kvserve.core.findings import Rule, rules_in
 from kvserve.export import findings as export_findings
 from kvserve.planning import (
+    architectures,
     builds,
     cache_types,
     companions,
@@ -25,6 +26,7 @@ def rules_by_owner() -> dict[str, tuple[Rule, ...]]:
     owners = {
         "Every engine": rules_in(
             general,
+            architectures,
             companions,
             cache_types,
             context,

@@ -4,8 +4,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from kvserve.model.config_layers import DTYPES, layers_of
-from kvserve.model.config_weights import estimate_weights, expert_counts
+from kvserve.model.config_layers import layers_of
+from kvserve.model.config_states import DTYPES
+from kvserve.model.config_weights import DENSE_WIDTH_KEYS, estimate_weights, expert_counts
 from kvserve.model.description import Model, NotUnderstood, Weights
 from kvserve.model.families import BY_CONFIG, UNKNOWN, Family, has_quirk
 from kvserve.model.metadata import Metadata
@@ -20,26 +21,29 @@ def describe_config(
 ) -> Model:
     """`quant_config` is hf_quant_config.json, where ModelOpt checkpoints keep their scheme."""
     outer = Metadata(config)
-    text = outer.section("text_config", "llm_config", "language_config") or outer
-    name = (text.text("model_type") or outer.text("model_type") or "").removesuffix("_text")
+    text = outer.section("thinker_config") or outer
+    text = text.section("text_config", "llm_config", "language_config") or text
+    name = _family_name(text, outer)
     family = BY_CONFIG.get(name, UNKNOWN)
     text = Metadata({**family.defaults, **text})
     scheme = outer.section("quantization_config") or text.section("quantization_config")
     modelopt = Metadata(quant_config or {}).section("quantization")
     experts, expert_width, active = expert_counts(text)
-    dense_width = text.optional("intermediate_size_mlp", "intermediate_size", "ffn_dim", "n_inner") or 0
+    dense_width = text.optional(*DENSE_WIDTH_KEYS) or 0
     tied = text.get("tie_word_embeddings", outer.get("tie_word_embeddings"))
     max_context, unscaled_context = _context_limits(text, family)
     model = Model(
         family=name or None,
+        architecture=_architecture(outer),
+        has_own_code=any(key.startswith("AutoModel") for key in outer.section("auto_map")),
         max_context=max_context,
         unscaled_context=unscaled_context,
         dtype=DTYPES.get(
             text.text("dtype", "torch_dtype") or outer.text("dtype", "torch_dtype") or "", "bf16"
         ),
-        hidden_size=text.optional("hidden_size", "n_embd"),
+        hidden_size=text.optional("hidden_size", "n_embd", "n_embed"),
         ffn_size=max(dense_width, expert_width * active) or None,
-        vocab_size=text.optional("vocab_size") or outer.optional("vocab_size"),
+        vocab_size=text.optional("vocab_size", "padded_vocab_size") or outer.optional("vocab_size"),
         tied_embeddings=has_quirk(name, Quirk.TIED_EMBEDDINGS) if tied is None else bool(tied),
         experts=experts,
         multimodal=bool(outer.section("vision_config") or outer.section("audio_config")),
@@ -61,6 +65,17 @@ def describe_config(
             if not weight_bytes or 0.94 < estimate.total_bytes / weight_bytes < 0.99:
                 model = replace(model, weights=estimate)
     return model
+
+
+def _architecture(config: Metadata) -> str | None:
+    return next((name for name in config.items_of("architectures") if isinstance(name, str)), None)
+
+
+def _family_name(text: Metadata, outer: Metadata) -> str:
+    """A class that has a row counts first, since two kinds of model may share a type."""
+    if known := [name for name in map(_architecture, (text, outer)) if name and name in BY_CONFIG]:
+        return known[0]
+    return (text.text("model_type") or outer.text("model_type") or "").removesuffix("_text")
 
 
 def _context_limits(config: Metadata, family: Family) -> tuple[int | None, int | None]:

@@ -4,8 +4,9 @@ import re
 from collections import Counter
 from fnmatch import translate
 
-from kvserve.model.config_layers import nemotron_pattern
-from kvserve.model.description import Attention, Layer, Model, Weights
+from kvserve.model.config_kinds import Kind, kinds_of
+from kvserve.model.config_states import mamba_width
+from kvserve.model.description import Attention, Layer, Model, NotUnderstood, Weights
 from kvserve.model.families import BY_CONFIG, Cache, Family
 from kvserve.model.metadata import Metadata
 from kvserve.model.quirks import Quirk
@@ -14,6 +15,18 @@ from kvserve.model.quirks import Quirk
 _BYTES = {"fp8": 1.0, "int8": 1.02, "nvfp4": 0.5625, "mxfp4": 0.53125}
 _PLAIN_ERROR, _QUANTIZED_ERROR, _MIXED_ERROR = 0.005, 0.02, 0.15
 _EXCLUSION_KEYS = ("modules_to_not_convert", "ignore", "exclude_modules", "ignored_layers")
+_ACTIVE_EXPERT_KEYS = (
+    *("num_experts_per_tok", "num_experts_per_token", "experts_per_token"),
+    *("top_k_experts", "moe_k", "moe_top_k", "moe_topk"),
+)
+DENSE_WIDTH_KEYS = (
+    *("intermediate_size_mlp", "dense_intermediate_size", "intermediate_size"),
+    *("ffn_dim", "ffn_hidden_size", "n_inner"),
+)
+_SHARED_WIDTH_KEYS = (
+    *("moe_shared_expert_intermediate_size", "shared_expert_intermediate_size"),
+    *("shared_intermediate_size", "share_expert_dim"),
+)
 _MODULE_NAMES = {
     "attention": ("self_attn", "self_attn.q_proj", "self_attn.o_proj"),
     "recurrent": ("linear_attn", "linear_attn.out_proj", "mixer.in_proj"),
@@ -24,31 +37,36 @@ _MODULE_NAMES = {
 
 def expert_counts(config: Metadata) -> tuple[int, int, int]:
     """Routed experts in a layer, the width of one, and how many one token uses."""
-    experts = config.optional("n_routed_experts", "num_local_experts", "num_experts") or 0
-    width = config.optional("moe_intermediate_size", "intermediate_size") or 0
-    active = config.optional("num_experts_per_tok", "experts_per_token", "top_k_experts") or 0
+    experts = config.optional("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts") or 0
+    width = config.optional("moe_intermediate_size", "expert_ffn_hidden_size", "intermediate_size") or 0
+    active = config.optional(*_ACTIVE_EXPERT_KEYS) or 0
     return (experts, width, active) if experts > 1 else (0, 0, 0)
 
 
 def estimate_weights(model: Model, outer: Metadata, scheme: Metadata) -> Weights:
     config, family = Metadata(model.config), BY_CONFIG[model.family or ""]
-    hidden = config.number("hidden_size", "n_embd")
+    if Quirk.WEIGHTS_NOT_ESTIMATED in family.quirks:
+        raise NotUnderstood("its weights do not follow from the usual keys")
+    hidden = config.number("hidden_size", "n_embd", "n_embed")
     plain = 4 if model.dtype == "f32" else 2
     values: Counter[str] = Counter()
-    for index, layer in enumerate(model.layers):
+    for index, (layer, kind) in enumerate(zip(model.layers, kinds_of(config, family), strict=False)):
         if layer.attention:
             values["attention"] += _attention_values(layer.attention, config, hidden, family)
         values["recurrent"] += _recurrent_values(layer, config, hidden)
-        values.update(_feed_forward_values(index, config, hidden, family))
+        values.update(_feed_forward_values(index, kind, config, hidden, family))
     quantized = _quantized_bytes(model.weight_type, scheme)
     kept = _kept_plain(scheme, len(model.layers) // 2)
-    body = sum(count * (plain if part in kept else quantized or plain) for part, count in values.items())
+    sizes = {part: plain if part in kept else quantized or plain for part in values}
+    if config.get("expert_dtype") == "fp4":
+        sizes["experts"] = min(sizes["experts"], _BYTES["nvfp4" if model.weight_type == "nvfp4" else "mxfp4"])
+    body = sum(count * sizes[part] for part, count in values.items())
     embedding = (model.vocab_size or config.number("vocab_size")) * hidden * plain
     output = 0 if model.tied_embeddings else embedding
     per_layer_inputs = (config.optional("hidden_size_per_layer_input") or 0) * len(model.layers)
     extras = per_layer_inputs * (config.optional("vocab_size_per_layer_input") or 0) + _encoder_values(outer)
     is_mixed = "MIXED" in str(scheme.get("quant_algo")) or (model.quantization and not quantized)
-    if is_mixed or per_layer_inputs:
+    if is_mixed or per_layer_inputs or Quirk.WEIGHTS_ROUGHLY_ESTIMATED in family.quirks:
         error = _MIXED_ERROR
     else:
         error = _QUANTIZED_ERROR if quantized or model.multimodal else _PLAIN_ERROR
@@ -85,13 +103,14 @@ def _kept_plain(scheme: Metadata, layer: int) -> set[str]:
 
 def _attention_values(attention: Attention, config: Metadata, hidden: int, family: Family) -> int:
     heads = attention.heads
+    if family.cache is Cache.COMPRESSED:
+        return _compressed_values(attention, config, hidden)
     if attention.latent_rank is None:
         gated = config.get("attn_output_gate", Quirk.GATED_ATTENTION in family.quirks)
-        query_and_output = heads * attention.head_dim * (3 if gated else 2)
+        query_and_output = heads * (attention.head_dim + attention.v_head_dim * (2 if gated else 1))
         one_matrix = config.get("attention_k_eq_v") and not attention.window
-        return hidden * (
-            query_and_output + attention.kv_heads * attention.head_dim * (1 if one_matrix else 2)
-        )
+        keys_and_values = attention.head_dim + (0 if one_matrix else attention.v_head_dim)
+        return hidden * (query_and_output + attention.kv_heads * keys_and_values)
     rank, plain_dim = attention.latent_rank, config.number("qk_nope_head_dim")
     value_dim, query_rank = config.optional("v_head_dim") or plain_dim, config.optional("q_lora_rank")
     queries = heads * (plain_dim + attention.head_dim - rank)
@@ -107,31 +126,60 @@ def _attention_values(attention: Attention, config: Metadata, hidden: int, famil
     )
 
 
+def _compressed_values(attention: Attention, config: Metadata, hidden: int) -> int:
+    """Queries and outputs pass through a low rank. Each compressor projects keys and their scores."""
+    size, index = attention.head_dim, attention.index_head_dim or 0
+    queries = attention.heads * size
+    projections = 4 if index else 2 if attention.compression else 0
+    return (
+        config.number("q_lora_rank") * (hidden + queries + index * config.number("index_n_heads"))
+        + config.number("o_lora_rank") * (queries + config.number("o_groups") * hidden)
+        + hidden * (size + projections * (size + index))
+    )
+
+
 def _recurrent_values(layer: Layer, config: Metadata, hidden: int) -> int:
     if layer.state is None:
         return 0
-    is_mamba = layer.state.kind == "mamba"
-    kernel = config.number("conv_kernel" if is_mamba else "linear_conv_kernel_dim")
-    inner = layer.state.ssm_values // config.number("ssm_state_size" if is_mamba else "linear_key_head_dim")
+    if layer.state.kind == "conv":
+        return 4 * hidden * hidden
+    if layer.state.kind == "linear":
+        return 0 if layer.attention else 5 * hidden * hidden
+    if layer.state.kind == "mamba":
+        kernel, inner = config.number("conv_kernel", "mamba_d_conv"), mamba_width(config)
+    else:
+        own = config.section("linear_attn_config") or config
+        kernel = own.number("linear_conv_kernel_dim", "short_conv_kernel_size")
+        inner = layer.state.ssm_values // own.number("linear_key_head_dim", "linear_head_dim", "head_dim")
     return hidden * (layer.state.conv_values // max(1, kernel - 1) + 2 * inner)
 
 
-def _feed_forward_values(index: int, config: Metadata, hidden: int, family: Family) -> dict[str, int]:
+def _feed_forward_values(
+    index: int, kind: Kind, config: Metadata, hidden: int, family: Family
+) -> dict[str, int]:
     experts, width, _ = expert_counts(config)
-    dense = config.optional("intermediate_size_mlp", "intermediate_size", "ffn_dim", "n_inner") or 4 * hidden
-    shared = config.optional("moe_shared_expert_intermediate_size", "shared_expert_intermediate_size")
-    shared_experts = 1 if Quirk.ONE_SHARED_EXPERT in family.quirks else config.optional("n_shared_experts")
+    dense = config.optional(*DENSE_WIDTH_KEYS) or 4 * hidden
+    if widths := config.per_layer("intermediate_size", index + 1):
+        dense = Metadata(width=widths[index]).number("width")
+    if config.get("block_auto_adjust_ff_dim"):
+        dense = 2 * (config.optional("block_ff_dim") or dense) // 3
+    shared = config.optional(*_SHARED_WIDTH_KEYS)
+    shared_experts = (
+        1
+        if Quirk.ONE_SHARED_EXPERT in family.quirks
+        else config.optional("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
+    )
     shared = shared or width * (shared_experts or 0)
     matrices = 2 if Quirk.UNGATED_FFN in family.quirks else 3
-    if family.cache is Cache.MAMBA_ATTENTION_OR_FFN:
-        letter = nemotron_pattern(config)[index]
-        is_routed, is_dense = letter == "E", letter == "-"
+    if family.cache in (Cache.MAMBA_ATTENTION_OR_FFN, Cache.MAMBA_ALONE):
+        is_routed, is_dense = kind is Kind.EXPERTS, kind is Kind.DENSE
     else:
-        step = config.optional("interleave_moe_layer_step", "decoder_sparse_step") or 1
-        first = config.optional("first_k_dense_replace") or 0
+        step = config.optional("interleave_moe_layer_step", "decoder_sparse_step", "expert_layer_period") or 1
+        first = config.optional("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index") or 0
+        first = config.items_of("mlp_layer_types").count("dense") or first
         is_routed = bool(experts) and index >= first and (index + 1) % step == 0
         is_dense = not is_routed or Quirk.DENSE_BESIDE_EXPERTS in family.quirks
-    expert_input = config.optional("moe_latent_size") or hidden
+    expert_input = config.optional("moe_latent_size", "routed_expert_hidden_size") or hidden
     return {
         "dense": matrices * hidden * dense * is_dense,
         "experts": matrices * expert_input * width * experts * is_routed,

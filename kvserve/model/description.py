@@ -26,8 +26,9 @@ class Attention:
     """The window is a fixed chunk (Llama 4), not a sliding one."""
     latent_rank: int | None = None
     sparse: bool = False
+    """Sparse MLA."""
     index_head_dim: int | None = None
-    """Set on the sparse layers that keep an indexer cache of their own."""
+    """Set on the layers that keep an indexer cache of their own."""
     compression: int | None = None
     """Beside its window, it keeps one entry for every so many tokens (DeepSeek-V4). Keys serve as values."""
     sinks: bool = False
@@ -45,11 +46,6 @@ class Attention:
         return replace(
             latent, window=self.window, sparse=True, compression=ratio or None, index_head_dim=indexer
         )
-
-    def convolved_state(self, history: int) -> "RecurrentState":
-        """ZAYA convolves queries and keys, and takes half of each value from the token before."""
-        channels = (self.heads + self.kv_heads) * self.head_dim
-        return RecurrentState("linear", history * channels, self.kv_heads * self.v_head_dim // 2)
 
 
 @dataclass(frozen=True)
@@ -100,6 +96,9 @@ class Model:
     unknown_reason: str | None = None
     family: str | None = None
     """`model_type` of config.json (of the text part, in a wrapper), or a GGUF's architecture."""
+    architecture: str | None = None
+    """The class that config.json names, by which vLLM and SGLang find its code."""
+    has_own_code: bool = False
     max_context: int | None = None
     unscaled_context: int | None = None
     """Where the model's own RoPE scaling is part of max_context: the length that it multiplies."""
@@ -126,6 +125,9 @@ class Model:
         """Whether its family has any of them."""
         return any(has_quirk(self.family or "", quirk) for quirk in quirks)
 
+    def unsized(self, reason: str) -> "Model":
+        return replace(self, layers=(), unknown_reason=reason)
+
     @cached_property
     def attentions(self) -> tuple[Attention, ...]:
         """Each kind of attention once, in the order of first use."""
@@ -138,6 +140,10 @@ class Model:
     @property
     def is_sparse(self) -> bool:
         return any(attention.sparse for attention in self.attentions)
+
+    @property
+    def has_indexer(self) -> bool:
+        return any(attention.index_head_dim for attention in self.attentions)
 
     @property
     def is_compressed(self) -> bool:

@@ -62,9 +62,9 @@ def _attentions(keys: Metadata, family: Family, count: int) -> list[Attention | 
             chunked=bool(windows[index] and family.windows and family.windows.chunked),
             sinks=Quirk.SINKS in family.quirks,
             shares_kv=index >= first_shared or sources[index] != index,
-            sparse=any(indexers),
             index_head_dim=indexers[index],
         )
+        attention = replace(attention, sparse=attention.is_mla and any(indexers))
         if family.cache is Cache.COMPRESSED:
             attention = attention.compressed(ratios[index], keys.number("attention.indexer.key_length"))
         attentions[index] = attention
@@ -147,7 +147,12 @@ def _state(keys: Metadata, cache: Cache, attentions: list[Attention | None], ind
     if cache is Cache.LIGHTNING and own:
         return RecurrentState("linear", 0, own.heads * own.head_dim**2)
     if cache is Cache.CONV_AND_ATTENTION and own:
-        return own.convolved_state(2 * (keys.number("ssm.conv_kernel") - 1))
+        # ZAYA convolves queries and keys twice, and takes half of each value from the token before.
+        history, channels = (
+            2 * (keys.number("ssm.conv_kernel") - 1),
+            (own.heads + own.kv_heads) * own.head_dim,
+        )
+        return RecurrentState("linear", history * channels, own.kv_heads * own.v_head_dim // 2)
     if cache is Cache.KIMI_DELTA:
         heads = max(_each(keys, "attention.head_count", len(attentions), [0]))
         return RecurrentState.kimi_delta(
@@ -155,13 +160,7 @@ def _state(keys: Metadata, cache: Cache, attentions: list[Attention | None], ind
         )
     inner, size = keys.number("ssm.inner_size"), keys.number("ssm.state_size")
     conv = (keys.number("ssm.conv_kernel") - 1) * (inner + 2 * (keys.optional("ssm.group_count") or 0) * size)
-    if index in _embedding_layers(keys):
+    if index in keys.items_of("ple.layers"):  # n-gram embeddings pass through a dilated convolution
         history = (keys.number("ple.conv_kernel") - 1) * keys.number("ple.ngram_size")
         conv += history * keys.number("hyper_connection.count") * keys.number("embedding_length")
     return RecurrentState("gated-delta" if cache is Cache.GATED_DELTA else "mamba", conv, inner * size)
-
-
-def _embedding_layers(keys: Metadata) -> list[object]:
-    """Those that add n-gram embeddings, through a dilated convolution."""
-    listed = keys.get("ple.layers")
-    return listed if isinstance(listed, list) else []

@@ -28,6 +28,9 @@ class Metadata(dict[str, Any]):
     def text(self, *keys: str) -> str | None:
         return next((self[key] for key in keys if isinstance(self.get(key), str) and self[key]), None)
 
+    def items_of(self, key: str) -> list[Any]:
+        return self[key] if isinstance(self.get(key), list) else []
+
     def per_layer(self, key: str, count: int) -> list[Any] | None:
         values = self.get(key)
         if not isinstance(values, list) or not values:

@@ -9,11 +9,16 @@ class Quirk(Enum):
     # Attention and cache.
     SINKS = auto()
     TWO_HEAD_SIZES = auto()  # full layers may have larger heads than sliding ones
+    NARROW_VALUES = auto()  # v_head_dim holds for ordinary attention
+    INDEXED_BLOCKS = auto()  # an indexer picks blocks of ordinary keys and values
+    TWO_ATTENTIONS_IN_A_LAYER = auto()
     IMAGES_ATTEND_BOTH_WAYS = auto()
     NEEDS_FP8_SCALES = auto()  # reported to return garbage from an FP8 cache without them
     LIMIT_INCLUDES_ROPE_SCALING = auto()
 
     # Weights, where config.json does not tell.
+    WEIGHTS_NOT_ESTIMATED = auto()
+    WEIGHTS_ROUGHLY_ESTIMATED = auto()
     TIED_EMBEDDINGS = auto()
     GATED_ATTENTION = auto()
     UNGATED_FFN = auto()  # two matrices, not three
@@ -38,6 +43,7 @@ class Quirk(Enum):
     SGLANG_PREFERS_TRTLLM_MLA = auto()
     SGLANG_TRITON_CAME_LATE = auto()  # until then refused, with FlashInfer as the default on Blackwell
 
+    VLLM_EXPANDS_LATENTS = auto()  # and caches them as ordinary keys and values
     VLLM_FLOAT32_STATE = auto()
     VLLM_FP8_CACHE_ON_BLACKWELL = auto()
     VLLM_REFUSES_FLOAT16 = auto()

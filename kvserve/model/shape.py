@@ -42,7 +42,7 @@ def _attention(keys: dict[str, Any]) -> Attention:
         attention,
         window=keys["sliding_window"] or keys["attention_chunk"],
         chunked=bool(keys["attention_chunk"] and not keys["sliding_window"]),
-        sparse=keys["sparse"] or bool(keys["index_head_dim"]),
+        sparse=keys["sparse"] or bool(keys["index_head_dim"] and attention.is_mla),
         index_head_dim=keys["index_head_dim"],
         compression=keys["compression"],
         sinks=keys["sinks"],

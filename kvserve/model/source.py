@@ -18,7 +18,7 @@ from kvserve.model.gguf_header import read_header, shard_headers
 from kvserve.model.loading import USUAL_LOADING, Loading
 from kvserve.model.params import read_config
 from kvserve.model.shape import describe_shape
-from kvserve.profile.schema import ModelFiles
+from kvserve.profile.schema import ModelFiles, Shape
 
 _FRESH_SECONDS = 24 * 3600
 _ENTRY_VERSION = "3"
@@ -83,6 +83,14 @@ class ModelFacts:
     """Why the model's own metadata could not be read."""
     loading: Loading = USUAL_LOADING
 
+    def completed_by(self, shape: Shape | None) -> "ModelFacts":
+        """A shape stands in for layers that are not known."""
+        if self.model.layers or shape is None:
+            return self
+        shaped = describe_shape(shape)
+        known = {key: getattr(self.model, key) or getattr(shaped, key) for key in ("weights", "max_context")}
+        return replace(self, model=replace(shaped, **known), from_shape=True)
+
 
 def source_for(options: ModelFiles, *, prefers_gguf: bool) -> Source:
     is_gguf = bool(options.gguf) and (prefers_gguf or not options.hf)
@@ -107,11 +115,7 @@ def read_model(
         unreadable = f"{source.text} cannot be read ({getattr(error, 'strerror', error)}); check the path."
         problem = error if isinstance(error, ModelError) else ModelError(unreadable)
         model = Model(unknown_reason="its metadata could not be read")
-    if model.layers or options.shape is None:
-        return ModelFacts(source, model, problem=problem, loading=loading)
-    shaped = describe_shape(options.shape)
-    known = {key: getattr(model, key) or getattr(shaped, key) for key in ("weights", "max_context")}
-    return ModelFacts(source, replace(shaped, **known), from_shape=True, problem=problem, loading=loading)
+    return ModelFacts(source, model, problem=problem, loading=loading).completed_by(options.shape)
 
 
 def _read_local(source: Source, loading: Loading) -> tuple[Model, Source]:

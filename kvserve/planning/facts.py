@@ -104,7 +104,7 @@ class Gatherer:
             self._models[key] = read_model(
                 model, prefers_gguf=backend.loads_gguf, loading=loading, outages=self._outages
             )
-        return self._models[key]
+        return as_cached_by(backend, self._models[key], model)
 
     def _companion(self, backend: Backend, files: ModelFiles, main: ModelFacts) -> ModelFacts:
         loading = replace(main.loading, takes_projector=False)
@@ -113,7 +113,7 @@ class Gatherer:
             self._models[key] = read_model(
                 files, prefers_gguf=backend.loads_gguf, loading=loading, outages=self._outages
             )
-        return self._models[key]
+        return as_cached_by(backend, self._models[key], files)
 
     def facts(self, backend: Backend, profile: Profile) -> Facts:
         options = profile.options(backend.name)
@@ -125,6 +125,12 @@ class Gatherer:
         named = absorb(backend, engine, profile).options.companions.values()
         companions = {files: self._companion(backend, files, model) for files in named}
         return Facts(self.machine, engine, model, conversion, can_convert, frozenset(os.environ), companions)
+
+
+def as_cached_by(backend: Backend, known: ModelFacts, files: ModelFiles) -> ModelFacts:
+    if known.from_shape:
+        return known
+    return replace(known, model=backend.view(known.model)).completed_by(files.shape)
 
 
 def _completed(given: tuple[str, ...], usual: tuple[str, ...]) -> tuple[str, ...]:

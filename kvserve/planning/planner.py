@@ -7,6 +7,7 @@ from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Decision, Request
 from kvserve.core.findings import Changes, Finding, Severity
 from kvserve.planning import builds, devices, fit, general, placement, unsized
+from kvserve.planning.architectures import review_architecture
 from kvserve.planning.cache_types import choose_types
 from kvserve.planning.companions import review_companions
 from kvserve.planning.context import choose_context, longest_context
@@ -66,6 +67,7 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
         *absorbed.findings,
         *type_findings,
         *builds.review_build(backend, request),
+        *review_architecture(backend, request),
         *backend.review(decision),
     ]
     if not facts.engine.release_is_known or facts.engine.release < backend.oldest:

@@ -38,7 +38,9 @@ def test_the_cache_is_the_one_that_the_library_allocates(name):
     model = described(name)
     predicted = {kind: cache_bytes(model, SETTINGS[kind]) for kind in ROWS[name]["cache_bytes"]}
     # Not every indexer has the rotation matrix that is counted for it.
-    assert predicted == pytest.approx(ROWS[name]["cache_bytes"], abs=(0.4 if model.is_sparse else 0.01) * MIB)
+    assert predicted == pytest.approx(
+        ROWS[name]["cache_bytes"], abs=(0.4 if model.has_indexer else 0.01) * MIB
+    )
 
 
 def test_no_architecture_is_sized_without_the_librarys_figure():

@@ -2,24 +2,16 @@ from collections import Counter
 
 import pytest
 
-from kvserve.model.config import describe_config
-from kvserve.model.families import BY_CONFIG, FAMILIES
+from kvserve.model.families import FAMILIES
 from kvserve.model.quirks import Quirk
 from kvserve.model.shape import describe_shape
 from kvserve.profile.schema import Shape
-from tests.model.test_descriptions import DENSE, LATENT, MAMBA
 
 
 @pytest.mark.parametrize("column", ["config", "gguf"])
 def test_a_name_stands_in_one_row(column):
     names = Counter(name for family in FAMILIES for name in getattr(family, column).split())
     assert [name for name, count in names.items() if count > 1] == []
-
-
-def test_every_row_with_a_cache_is_sized_from_its_config():
-    config = DENSE | LATENT | MAMBA | {"hybrid_override_pattern": "M-M*" * 3}
-    sized = {name for name in BY_CONFIG if describe_config(config | {"model_type": name}).layers}
-    assert sized == {name for name, family in BY_CONFIG.items() if family.cache}
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,8 @@ from kvserve.core.memory import Memory
 from kvserve.core.releases import Release
 from kvserve.core.settings import Settings
 from kvserve.hardware.visibility import listed_gpus, pin
+from kvserve.model.description import Model
+from kvserve.model.families import BY_CONFIG, UNKNOWN
 from kvserve.profile.schema import Options
 
 _FURTHER_KEYS = "speculation.method speculation.model model.vision model.adapters cpu_experts"
@@ -86,6 +88,12 @@ class Backend(ABC, Generic[R]):
     def combine(self, read: dict[str, object], passed: Passed, concurrency: int) -> dict[str, object]:
         """Correct the values that the table read flag by flag, where flags depend on each other."""
         return read
+
+    def view(self, model: Model) -> Model:
+        """The model as this engine caches it. It has no layers where that is not known."""
+        if model.layers and BY_CONFIG.get(model.family or "", UNKNOWN).unsized_on == self.name:
+            return model.unsized(f"kvserve does not know how {self.title} caches {model.family}")
+        return model
 
     def workers(self, options: Options, passed: Passed) -> Workers:
         return Workers()

@@ -13,7 +13,7 @@ def refusals(runtime: Runtime) -> Iterator[Finding]:
     model, k, v, is_fused = runtime.model, runtime.k, runtime.v, kernels.flash_attention(runtime)
     if model.is_mla and k != v and runtime.release in history.MLA_NEEDS_ONE_TYPE:
         yield one_type(rules.MLA_MIXED, f"An MLA model cannot have K {k} with V {v}.", k)
-    if (model.is_mla or model.is_sparse) and "fp8_e4m3" in (k, v):
+    if (model.is_mla or model.has_indexer) and "fp8_e4m3" in (k, v):
         yield rules.MLA_FP8.found("llama.cpp has no FP8 cache for MLA models or sparse attention.")
     odd = kernels.odd_head(runtime)
     # Where the engine starts all the same, only a profile that names the type gets it, with a warning.

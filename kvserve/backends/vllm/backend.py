@@ -25,6 +25,9 @@ from kvserve.core.memory import Memory
 from kvserve.core.names import NOMINAL_BITS
 from kvserve.core.settings import Settings
 from kvserve.core.units import GIB, ceil_div
+from kvserve.model.description import Attention, Layer, Model
+from kvserve.model.metadata import Metadata
+from kvserve.model.quirks import Quirk
 from kvserve.profile.schema import Options
 
 # vLLM rewrites these before its parser sees them, so flags.json lacks them.
@@ -89,6 +92,13 @@ class Vllm(Backend[Run]):
                 effects = (classify(replace(flag, name=name)) for name in names)
                 return next((each for each in effects if each is None or each.does), Effect(Kind.MODELLED))
         return classify(flag)
+
+    def view(self, model: Model) -> Model:
+        if not (model.is_mla and model.config and model.has(Quirk.VLLM_EXPANDS_LATENTS)):
+            return super().view(model)
+        config, heads = Metadata(model.config), model.attentions[0].heads
+        size = sum(config.optional(f"qk_{part}_head_dim") or 0 for part in ("nope", "rope"))
+        return replace(model, layers=(Layer(Attention(heads, heads, size, size)),) * len(model.layers))
 
     def workers(self, options: Options, passed: Passed) -> Workers:
         """After engine/arg_utils.py. An address or a port alone leaves every copy on this machine."""

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import lcm
 
-from kvserve.backends.vllm import history, resolve
+from kvserve.backends.vllm import compressed, history, resolve
 from kvserve.backends.vllm.resolve import Run
 from kvserve.core.releases import Release
 from kvserve.core.units import ceil_div, round_up
 from kvserve.model.description import Attention, Layer, RecurrentState
+from kvserve.model.metadata import Metadata
 
 _VALUE_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "fp8_e4m3": 1, "fp8_e5m2": 1, "fp8_inc": 1}
 _VALUE_BYTES_WITH_SCALES = {"nvfp4": 9 / 16, "nvfp4_4over6": 9 / 16}
@@ -47,9 +48,10 @@ def token_bytes(attention: Attention, kind: str, tensor: int) -> int:
         head = round_up(ceil_div(keys * key_bits, 8) + norm + ceil_div(values * value_bits, 8) + 4, 2)
     else:
         head = max(1, int((keys + values) * (_VALUE_BYTES_WITH_SCALES.get(kind) or _VALUE_BYTES[kind])))
-    # The indexer's keys are always FP8, with one float32 scale for 128 values.
+    # Beside MLA an indexer's keys are FP8, with one float32 scale for 128 values. Else they have 16 bits.
     index = attention.index_head_dim or 0
-    return max(1, attention.kv_heads // tensor) * head + index + 4 * ceil_div(index, 128)
+    index += 4 * ceil_div(index, 128) if attention.is_mla else index
+    return max(1, attention.kv_heads // tensor) * head + index
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,8 @@ def layout_of(run: Run) -> Layout | None:
     model, split = run.request.model, run.request.options.parallel
     if run.k not in _SIZED or not any(layer.cache or layer.state for layer in model.layers):
         return None
+    if model.is_compressed and not resolve.is_packed(run.request):
+        return None
     state = next((layer.state for layer in model.layers if layer.state), None) if model.is_recurrent else None
     return _lay_out(
         _Cache(
@@ -142,15 +146,19 @@ def _state_keeping(run: Run, state: RecurrentState) -> tuple[int | None, int]:
     if not run.caches_prefixes:
         return 1, 1
     if run.keeps_every_state:
-        chunk = run.request.model.config.get("chunk_size")
-        return None, chunk if isinstance(chunk, int) and chunk > 0 else 128
-    if run.request.release in history.STATE_CHECKPOINTS:
+        return None, Metadata(run.request.model.config).optional("chunk_size", "mamba_chunk_size") or 128
+    is_first_mamba = run.request.model.config.get("mamba_n_groups") == 0
+    is_early = state.kind in ("mamba", "gated-delta") and not is_first_mamba
+    if run.request.release in (history.STATE_CHECKPOINTS if is_early else history.CHECKPOINTS_OF_ANY_STATE):
         return 3, 64 if state.kind == "gated-delta" else 1
     return 2, 1
 
 
 @lru_cache(maxsize=32)
 def _lay_out(cache: _Cache) -> Layout:
+    if any(layer.cache and layer.cache.compression for layer in cache.layers):
+        size, counts = compressed.packed(cache.layers, _stages(cache))
+        return Layout(compressed.BLOCK, size, tuple(Group(count, *table) for table, count in counts.items()))
     windows_kept = cache.keeps_windows or len({each.cache.window for each in cache.layers if each.cache}) < 2
     pages: dict[int, tuple[int | None, bool, int]] = {}
     for at, layer in enumerate(cache.layers):

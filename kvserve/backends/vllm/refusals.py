@@ -148,7 +148,12 @@ def _cpu_errors(request: Request, kind: str) -> Iterator[Finding]:
 
 
 def _gpu_errors(request: Request, kind: str) -> Iterator[Finding]:
-    if request.model.layers:
+    model = request.model
+    if model.is_compressed and not resolve.forced_backend(request) and kind not in ("fp8_e4m3", "fp8_ds_mla"):
+        yield rules.NO_BACKEND.found(f"The kernels of a compressed cache take FP8, and no {kind}.")
+    if model.has_indexer and not model.is_mla and NOMINAL_BITS[kind] < 16 and kind not in kernels.FP8:
+        yield rules.NO_BACKEND.found(f"The sparse attention of this model takes no cache of {kind}.")
+    if model.layers:
         yield from filter(None, (_pick_error(request, pick) for pick in resolve.picks(request, kind)))
         return
     # Of an unknown model, only what holds for every usual kind of layer is known.

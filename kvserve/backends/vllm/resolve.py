@@ -35,6 +35,8 @@ BACKEND_VARIABLE = "VLLM_ATTENTION_BACKEND"
 SPARSE_BLOCK = 64
 """The indexer of sparse MLA reads no other block size, whichever backend attends."""
 
+_INDEXED_BLOCK = 128
+
 # FLASHMLA_SPARSE takes `fp8` and refuses `fp8_e4m3`; every other backend takes both.
 _SPELLINGS = {"f16": "float16", "bf16": "bfloat16", "f32": "auto", "fp8_e4m3": "fp8"}
 _DTYPES = {"half": "f16", "float16": "f16", "bfloat16": "bf16", "float": "f32", "float32": "f32"}
@@ -137,6 +139,8 @@ def automatic_type(request: Request) -> str:
     model, gpus = request.model, capabilities(request)
     if declared := checkpoint_type(request):
         return declared
+    if model.is_compressed:
+        return "fp8_e4m3"
     if model.is_sparse and any(gpu in BLACKWELL_12 for gpu in gpus):
         return "fp8_ds_mla"
     if (
@@ -166,7 +170,8 @@ def type_names(request: Request) -> list[str]:
 def own_spelling(request: Request, kind: str) -> str:
     """The value of --kv-cache-dtype that kvserve writes for this type."""
     name, automatic = _SPELLINGS.get(kind, kind), automatic_type(request)
-    if kind != automatic:
+    # Older releases want to be told that a compressed cache is FP8.
+    if kind != automatic or request.model.is_compressed:
         return name
     if NOMINAL_BITS[kind] < 16:
         return "auto" if request.options.wanted_types == ("auto", "auto") else name
@@ -268,7 +273,8 @@ def given_block(request: Request) -> int | None:
 def picks(request: Request, kind: str) -> list[Pick]:
     """The selector's question for each kind of GPU and layer, the quantized layers first."""
     forced, cache, model = forced_backend(request), spelling(request, kind), request.model
-    if forced and forced not in kernels.KERNELS:
+    # A compressed model brings its own kernels.
+    if model.is_compressed or (forced and forced not in kernels.KERNELS):
         return []
     layers = dict.fromkeys((attention, cache) for attention in model.attentions)
     if skipped := skipped_layers(request, kind):
@@ -327,6 +333,8 @@ def _base_block(request: Request, backend: str | None) -> int:
         if model.is_sparse:
             return SPARSE_BLOCK
         return (given or 16) if (given or 16) % multiple == 0 or multiple == 16 else max(multiple, 64)
+    if model.has_indexer and not model.is_mla:
+        return given or _INDEXED_BLOCK
     default = 64 if request.release in history.DEFAULT_BLOCK_64 or model.is_sparse else 16
     return given or max(default, multiple)
 
@@ -335,6 +343,14 @@ def stored_type(kind: str, backend: str | None) -> str:
     """Two sparse backends turn a plain FP8 cache into DeepSeek's packed one."""
     is_packed = backend in (kernels.FLASHMLA_SPARSE, kernels.SPARSE_SM120) and kind == "fp8_e4m3"
     return "fp8_ds_mla" if is_packed else kind
+
+
+def is_packed(request: Request) -> bool:
+    """Whether a compressed model gets the pages of compressed.py. Other kernels have other pages."""
+    gpus = capabilities(request)
+    is_usual = forced_backend(request) in (None, kernels.FLASHMLA_SPARSE, "FLASHMLA_SPARSE_DSV4")
+    has_kernel = bool(gpus) and all(gpu in HOPPER or gpu in BLACKWELL for gpu in gpus)
+    return is_usual and has_kernel and _keeps_windows(request) and request.release in history.PACKED_PAGES
 
 
 def _is_eager(request: Request) -> bool:

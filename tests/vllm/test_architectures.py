@@ -1,0 +1,72 @@
+"""Every family's cache, against vLLM's own planner with that model built on a described GPU."""
+
+import pytest
+
+from kvserve.model.config import describe_config
+from tests import corpus, support
+from tests.support import codes, planned
+from tests.tools import architectures
+
+ROWS = {row["name"]: row for row in corpus.recorded_rows("vllm/architectures.jsonl")}
+AS_ASKED = {"context": 32768, "max_requests": 16, "chunked_prefill": 8192, "kv_cache.size": "40GiB"}
+V4, M3 = "DeepseekV4ForCausalLM", "MiniMaxM3SparseForCausalLM"
+
+
+def plan_of(name, changes=None, backend="vllm", **facts):
+    row = ROWS[name]
+    changes = AS_ASKED | {"kv_cache.precision": "auto"} | row["set"] | (changes or {})
+    facts = {"gpu": row["gpu"], "version": row["version"], "model": describe_config(row["config"])} | facts
+    return planned(backend, changes, **facts)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ROWS)
+def test_the_capacity_and_the_weights_are_the_engines_own(name):
+    memory, row = plan_of(name).memory, ROWS[name]
+    assert memory.capacity_tokens == pytest.approx(row["tokens"], rel=0.001)
+    if weights := memory.weights:
+        assert 0.99 * weights.low <= row["weights_bytes"] <= weights.high
+
+
+def test_most_of_the_engines_text_models_are_sized():
+    package = next(support.environment("vllm-parser").glob("lib/*/site-packages"))
+    assert len(set(architectures.vllm_text_models(str(package))) & architectures.sized_on_vllm()) >= 125
+
+
+@pytest.mark.parametrize(("name", "precision"), [(V4, "bf16"), (V4, "nvfp4"), (M3, "int8_per_token_head")])
+def test_a_model_with_its_own_kernels_takes_only_their_types(name, precision):
+    plan = plan_of(name, {"kv_cache.precision": precision})
+    assert "vllm-no-attention-backend" in codes(plan)
+
+
+@pytest.mark.parametrize("facts", [{"version": "0.20.0"}, {"gpu": "8xa100"}])
+def test_a_compressed_cache_is_not_sized_where_its_pages_were_not_examined(facts):
+    assert plan_of(V4, **facts).memory.capacity_tokens is None
+
+
+def test_a_family_that_sglang_lays_out_otherwise_is_unknown_there():
+    assert "model-unknown" in codes(plan_of(V4, backend="sglang", version=None))
+
+
+@pytest.mark.parametrize(
+    ("backend", "name", "version", "own_code", "code"),
+    [
+        ("vllm", "Gemma4ForCausalLM", "0.18.0", False, "model-unsupported"),
+        ("vllm", "Gemma4ForCausalLM", "0.18.0", True, "model-fallback"),
+        ("vllm", "Gemma4ForCausalLM", "0.18.1", False, "model-fallback"),
+        ("vllm", "Gemma4ForCausalLM", "0.19.0", False, None),
+        ("vllm", "Lfm3ForCausalLM", "0.26.0", True, "model-unsupported"),
+        ("vllm", "BeamForCausalLM", "0.26.0", False, "model-fallback"),
+        ("vllm", "CwmForCausalLM", "0.13.0", False, None),
+        ("vllm", "JambaForCausalLM@0.34.0", "0.34.1", False, None),
+        ("vllm", "JambaForCausalLM@0.34.0", "0.35.0", False, "model-unsupported"),
+        ("vllm", "LlamaForCausalLM", "0.40.0", False, None),
+        ("sglang", "Gemma4ForCausalLM", "0.5.9", False, "model-unsupported"),
+        ("sglang", "Olmo3ForCausalLM", "1.0.1", False, None),
+        ("sglang", "DoryForCausalLM", "1.0.1", False, "model-fallback"),
+    ],
+)
+def test_a_release_loads_only_what_it_has_code_for(backend, name, version, own_code, code):
+    config = ROWS[name]["config"] | ({"auto_map": {"AutoModelForCausalLM": "own.Model"}} if own_code else {})
+    plan = plan_of(name, backend=backend, version=version, model=describe_config(config))
+    assert {"model-unsupported", "model-fallback"} & set(codes(plan)) == {code} - {None}
