@@ -63,6 +63,7 @@ def run(
     from kvserve.supervise.ports import require_free_port
     from kvserve.supervise.prepare import make_job, require_launchable
     from kvserve.supervise.reservation import reserved
+    from kvserve.supervise.started import keep_profile
 
     console = Console(Style(as_json, log_format is LogFormat.JSON, verbose))
     if console.style.json_log:
@@ -82,6 +83,7 @@ def run(
                 require_free_port(job.host, metrics_port, "--metrics-port")
             plan = fetch_weights(plan, lambda step: console.log("fetch", step))
             job = replace(make_job(plan, rank=node_rank, head=head), verify=not no_verify)
+            keep_profile(plan, job.name)
     except KvserveError as error:
         console.fail(error)
         raise typer.Exit(error.exit_code) from None

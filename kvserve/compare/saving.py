@@ -4,16 +4,18 @@ import json
 import os
 import re
 import tempfile
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
+from kvserve.backends.contract.backend import Backend
 from kvserve.compare.page import render_page
 from kvserve.compare.results import Comparison
 from kvserve.compare.variants import Variant
 from kvserve.core.errors import UsageError
 from kvserve.core.storage import state_dir, write_atomically
-from kvserve.importing.secrets import without_secrets
-from kvserve.profile.schema import ENGINE_KEYS
+from kvserve.importing.secrets import savable_tree
+from kvserve.profile.loading import Profile
 from kvserve.profile.writing import as_typed, profile_text
 
 RESULTS = "results.json"
@@ -51,30 +53,33 @@ def log_path(folder: Path, number: int, label: str) -> Path:
 
 
 def prepare_best(chosen: str) -> Path:
+    return prepare_profile(chosen, "--write-best", _SIGNATURE)
+
+
+def prepare_profile(chosen: str, option: str, signature: str) -> Path:
+    """A file is replaced only if it starts with the command's signature."""
     path = _path(chosen)
     try:
         if path.exists():
             with path.open("rb") as file:
-                if (start := file.read(200)) and _SIGNATURE.encode() not in start:
+                if (start := file.read(200)) and signature.encode() not in start:
                     raise UsageError(
-                        f"--write-best would replace {path}, which it did not write; name another file"
+                        f"{option} would replace {path}, which it did not write; name another file"
                     )
         _try_writing_in(path.parent)
     except OSError as error:
-        raise UsageError(
-            f"--write-best: cannot write {path} ({error.strerror}); name another file"
-        ) from error
+        raise UsageError(f"{option}: cannot write {path} ({error.strerror}); name another file") from error
     return path
 
 
 def write_best(comparison: Comparison, best: Variant, path: Path) -> list[str]:
-    """Returns what the user must do about the secrets that are left out."""
-    backend = best.plan.backend.name
-    tree = dict(best.profile.as_tree(backend))
-    if own := {key: tree.pop(key) for key in ENGINE_KEYS if key in tree}:
-        tree["backends"] = {backend: own}
-    tree, left_out = without_secrets(tree, best.plan.backend)
     header = (_SIGNATURE, comparison.recommendation, f"Measured at {comparison.environment.started_at}.")
+    return write_profile(best.profile, best.plan.backend, path, header)
+
+
+def write_profile(profile: Profile, backend: Backend, path: Path, header: Sequence[str]) -> list[str]:
+    """Returns what the user must do about the secrets that are left out."""
+    tree, left_out = savable_tree(profile, backend)
     _write(path, profile_text(as_typed(tree), header=(*header, *left_out)))
     return left_out
 

@@ -10,7 +10,8 @@ from kvserve.backends.contract.commandline import CommandLine, command_line, tru
 from kvserve.core.secrets import Mask, is_secret, secrets_of
 from kvserve.importing.records import Note, info, warning
 from kvserve.importing.variables import is_unresolved, shown, variable_in
-from kvserve.profile.loading import load_profile
+from kvserve.profile.loading import Profile, load_profile
+from kvserve.profile.schema import ENGINE_KEYS
 
 
 @dataclass
@@ -74,6 +75,14 @@ def _is_secret_flag(flag: PassedFlag, line: CommandLine) -> bool:
     names = flag.known.names if flag.known else (flag.name,)
     is_named = any(is_secret(name, value) for name in names for value in flag.values)
     return is_named or flag.is_called(line.key_flag)
+
+
+def savable_tree(profile: Profile, backend: Backend) -> tuple[dict[str, Any], list[str]]:
+    """What one engine gets of a profile, as `without_secrets` gives it."""
+    tree = dict(profile.as_tree(backend.name))
+    if own := {key: tree.pop(key) for key in ENGINE_KEYS if key in tree}:
+        tree["backends"] = {backend.name: own}
+    return without_secrets(tree, backend)
 
 
 def without_secrets(tree: Mapping[str, Any], backend: Backend) -> tuple[dict[str, Any], list[str]]:

@@ -27,8 +27,8 @@ def choose_offload(decision: Decision) -> tuple[Decision, list[Finding]]:
     usual = decision.settings.offload_bytes
     if decision.options.kv_cache.offload != "auto" or not usual:
         return decision, []
-    spare = _spare_ram(decision)
-    size = usual if spare is None else min(usual, _steady(int(spare * _SHARE_OF_SPARE_RAM)))
+    spare, most = _spare_ram(decision), most_offload(decision)
+    size = usual if most is None else min(usual, most)
     if size == usual:
         return decision, []
     chosen = replace(decision, settings=replace(decision.settings, offload_bytes=size))
@@ -37,6 +37,12 @@ def choose_offload(decision: Decision) -> tuple[Decision, list[Finding]]:
         f"{format_size(spare or 0)} stays free beside the server."
     )
     return chosen, [LOWERED.found(message, field="kv_cache.offload")]
+
+
+def most_offload(decision: Decision) -> int | None:
+    """What is safe to give to prefixes, where the RAM is known."""
+    spare = _spare_ram(decision)
+    return None if spare is None else _steady(int(spare * _SHARE_OF_SPARE_RAM))
 
 
 def _spare_ram(decision: Decision) -> int | None:
