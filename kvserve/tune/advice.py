@@ -41,8 +41,8 @@ def explain(now: Figures, chosen: Candidate, candidates: Sequence[Candidate], re
         )
     if unasked.bits < chosen.bits and (effects := _effects(chosen.figures, unasked.figures)):
         sentences.append(
-            f"If you set {spelled(unasked.changes)} instead, {effects}. That can cost quality: measure it with "
-            f"`kvserve compare`, and allow it with --min-precision {unasked.bits:g}bit."
+            f"If you set {spelled(unasked.changes)} instead, {effects}. That can cost quality: "
+            f"measure it with `kvserve compare`, and allow it with --min-precision {unasked.bits:g}bit."
         )
     return " ".join(sentences)
 

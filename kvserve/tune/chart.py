@@ -118,7 +118,8 @@ def as_svg(curve: Curve, subtitle: str) -> str:
         # The curve rises, so there is room below it and to the right.
         text(_present(curve), x(min(now_x, 0.78)) + 8, y(now_y) + (22 if now_y > 0.08 else -14)),
     ]
-    size = {"width": _WIDTH, "height": _HEIGHT, "viewBox": f"0 0 {_WIDTH} {_HEIGHT}"}
+    frame = {"width": _WIDTH, "height": _HEIGHT, "viewBox": f"0 0 {_WIDTH} {_HEIGHT}"}
     return (
-        element("svg", marks, xmlns="http://www.w3.org/2000/svg", role="img", aria_label=TITLE, **size) + "\n"
+        element("svg", marks, xmlns="http://www.w3.org/2000/svg", role="img", aria_label=TITLE, **frame)
+        + "\n"
     )

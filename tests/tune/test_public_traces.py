@@ -61,9 +61,6 @@ def test_recorded_runs_are_within_two_points():
         outcome = cache_in(run).simulate(requests, run["clients"])
         real = sum(run["cached"]) / sum(request.prompt for request in requests)
         preempted = run["counters"].get("vllm:num_preemptions_total", 0)
-        print(
-            f"{run['title']}: {real:.2%}, {outcome.hit_rate(requests):.2%}; {preempted}, {outcome.preemptions}"
-        )
         assert outcome.hit_rate(requests) == pytest.approx(real, abs=0.02), run["title"]
         assert outcome.preemptions == pytest.approx(preempted, rel=0.2, abs=2), run["title"]
         assert run["clients"] > 1 or outcome.cached == run["cached"], run["title"]
