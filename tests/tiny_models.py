@@ -46,8 +46,23 @@ def sparse_32b(folder) -> Path:
     return write_gguf(path, "qwen2", keys, tensors, vocabulary, gguf.LlamaFileType.MOSTLY_Q4_K_M)
 
 
+def tiny_adapter(folder) -> Path:
+    """A LoRA adapter for the moe model."""
+    pair = {"attn_q.weight.lora_a": ((64, 128), Type.F32), "attn_q.weight.lora_b": ((128, 64), Type.F32)}
+    texts = {"general.type": "adapter", "adapter.type": "lora"}
+    return write_gguf(
+        Path(folder) / "tiny-lora.gguf", "qwen3moe", {}, _in_layers(range(6), pair), texts=texts
+    )
+
+
 def write_gguf(
-    path, architecture, keys, tensors, vocabulary=_TINY_VOCABULARY, file_type=gguf.LlamaFileType.MOSTLY_F16
+    path,
+    architecture,
+    keys,
+    tensors,
+    vocabulary=_TINY_VOCABULARY,
+    file_type=gguf.LlamaFileType.MOSTLY_F16,
+    texts=None,
 ):
     """`keys` lack the architecture's prefix; `tensors` maps a name to its shape (rows first) and type."""
     writer = gguf.GGUFWriter(path, architecture)
@@ -62,6 +77,8 @@ def write_gguf(
     }
     for key, value in keys.items():
         adders[type(value)](f"{architecture}.{key}", value)
+    for key, text in (texts or {}).items():
+        writer.add_string(key, text)
     _add_vocabulary(writer, vocabulary)
     data_bytes = 0
     for name, (shape, kind) in tensors.items():

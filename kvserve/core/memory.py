@@ -5,6 +5,8 @@ from enum import StrEnum
 from functools import cached_property
 from typing import NamedTuple
 
+from kvserve.core.observation import Buffers
+
 
 @dataclass(frozen=True)
 class Span:
@@ -69,6 +71,8 @@ class Memory:
     """What one more token of a long request costs."""
     may_be_less: bool = False
     """A passed flag frees an unknown amount, so the parts are no proof that it does not fit."""
+    buffers: tuple[Buffers, ...] = ()
+    """What the engine will report for each GPU in use, where that is known exactly."""
 
     def with_part(
         self, name: str, role: Role, size: Span | int | None, place: Place | None = None

@@ -1,6 +1,14 @@
 """What a running engine says of itself. None always means that it did not say."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Buffers(NamedTuple):
+    """The bytes on one GPU, those of a draft and of adapters included."""
+
+    weights: int
+    cache: int
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,8 @@ class Observed:
     """Like `weights_bytes`: on the fullest GPU, or in host RAM where none is used."""
     replicas: int | None = None
     """Caches that each serve their own requests. The figures above are those of one."""
+    buffers: tuple[Buffers, ...] | None = None
+    """For each GPU in use."""
     speculation: str | None = None
     """The method as a profile names it, or `off`."""
     adapters: tuple[str, ...] | None = None

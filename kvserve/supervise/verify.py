@@ -1,12 +1,15 @@
 """Set what was asked against what the engine reports."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 
-from kvserve.core.observation import Observed, Verified
+from kvserve.core.observation import Buffers, Observed, Verified
 from kvserve.supervise.job import Wanted
 
 # Engines exchange these for each other: types of one width, and two names of one attention backend.
 _ALIKE = ({"f16", "bf16"}, {"fp8_e4m3", "fp8_ds_mla"}, {"nvfp4", "nvfp4_ds_mla"}, {"nsa", "dsa"})
+# Tensors are padded, and a log rounds each buffer to a hundredth of a MiB.
+_PADDING_SHARE, _ROUNDING_BYTES = 0.005, 64 * 1024
 _OVERRIDDEN = "Look for a wrapper script, a config file or a variable that overrides the setting."
 _TOO_SMALL = (
     "Lower context or concurrency, choose a smaller kv_cache.precision, or give the cache more memory."
@@ -74,7 +77,18 @@ def verify(wanted: Wanted, observed: Observed) -> tuple[Verified, ...]:
     rows.append(row("gpu_layers", wanted.gpu_layers, layers, layers == "all" or enough))
     if wanted.gpu_layers == "all" or layers == "all":
         rows.append(row("attention_device", "gpu", {True: "gpu", False: "cpu", None: None}[on_gpu], on_gpu))
-    return tuple(rows)
+    return (*rows, *_buffer_rows(wanted, observed))
+
+
+def _buffer_rows(wanted: Wanted, observed: Observed) -> Iterator[Verified]:
+    """They show whether experts, layers and a draft are where the plan has them."""
+    reported = observed.buffers or ()
+    for gpu, planned in enumerate(wanted.memory.buffers):
+        found = reported[gpu] if gpu < len(reported) else Buffers(0, 0)
+        for name, size, actual in zip(Buffers._fields, planned, found, strict=True):
+            is_close = math.isclose(size, actual, rel_tol=_PADDING_SHARE, abs_tol=_ROUNDING_BYTES)
+            effective, holds = (actual, is_close) if reported else (None, None)
+            yield Verified(f"gpu{gpu}_{name}_bytes", size, effective, holds)
 
 
 def _has_backends(wanted: Wanted, observed: Observed) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from kvserve import load_profile, plan
+from kvserve.backends.llamacpp.overheads import PROJECTOR_BUFFER
 from kvserve.fetch.weights import fetch_weights
 from tests.hub import serving
 from tests.llamacpp.serving import plan_here, started
@@ -92,7 +93,8 @@ def test_the_projector_is_counted_where_it_is_loaded(hub, files):
     assert planned().memory.weights == text_only.weights + size
     assert planned().memory.overhead.likely > text_only.overhead.likely
     on_host = planned(args=["--no-mmproj-offload"]).memory
-    assert (on_host.weights, on_host.host_bytes) == (text_only.weights, text_only.host_bytes + size)
+    assert on_host.weights == text_only.weights
+    assert on_host.host_bytes == text_only.host_bytes + size + PROJECTOR_BUFFER.likely
     assert planned(backend="llamacpp-python").memory.weights == text_only.weights
 
 
@@ -106,7 +108,7 @@ def test_a_projector_that_is_not_loaded_is_not_downloaded(hub, args):
 
 def test_a_projector_rules_out_shifting(hub):
     shifts = {"kv_cache": {"overflow": "shift"}}
-    assert "--no-mmproj" in planned(**shifts).errors[0].fix
+    assert "model.vision: off" in planned(**shifts).errors[0].fix
     assert codes(planned(args=["--no-mmproj"], **shifts), "error") == []
 
 

@@ -33,7 +33,10 @@ MODELLED = {
     "llama-docker-hf": {"-ngl": ("gpu_layers", "all"), "-ub": ("chunked_prefill", 1024)},
     "llama-script-vars": {"-ngl": ("gpu_layers", 20)},
     "llama-swap-macro-comment": {"--kv-unified": ("max_requests", 4)},
-    "llama-swap-draft": {"-ngl": ("gpu_layers", "all")},
+    "llama-swap-draft": {
+        "--model-draft": ("speculation.model.gguf", "/models/Qwen2.5-Coder-1.5B-Instruct-Q8_0.gguf"),
+        "-ngl": ("gpu_layers", "all"),
+    },
     "lcp-unresolved-vars": {"--n_gpu_layers": ("gpu_layers", "all")},
     "sglang-uv-json": {"--json-model-override-args": ("model.rope_scaling.factor", 4)},
 }

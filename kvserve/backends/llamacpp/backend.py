@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import ClassVar, TypeVar
 
 from kvserve.backends.contract.arguments import Passed, PassedFlag
-from kvserve.backends.contract.backend import NOT_TRANSLATED, Backend, device_environment
+from kvserve.backends.contract.backend import Backend, device_environment
 from kvserve.backends.contract.effects import Effect, Kind
 from kvserve.backends.contract.records import Decision, Engine, Request
 from kvserve.backends.contract.table import Flag, write_flags
 from kvserve.backends.llamacpp import build, flags, history, kernels, layout, memory, refusals, review, rules
 from kvserve.backends.llamacpp.resolve import LATER_FLAGS, Runtime, Server, has_flag, resolve_server
+from kvserve.backends.llamacpp.review_companions import review_speculation
 from kvserve.backends.llamacpp.values import review_values
 from kvserve.core.findings import Finding, rules_in
 from kvserve.core.launch import Launch
@@ -31,7 +32,9 @@ class LlamaEngine(Backend[R]):
     rules = rules_in(rules)
     classes: ClassVar = {"16bit": ("f16",), "8bit": ("q8_0", "fp8_e4m3"), "4bit": ("q4_0",)}
     unsupported: ClassVar[Mapping[str, str]] = {
-        **{key: reason for key, reason in NOT_TRANSLATED.items() if key != "cpu_experts"},
+        "parallel.data": "it runs one copy of the model",
+        "parallel.expert": "it keeps a layer's experts together",
+        "parallel.context": "it keeps a layer's cache with the layer",
         "kv_cache.block_size": "its cache has no blocks",
         "kv_cache.skip_layers": "it keeps one cache type for all layers",
         "kv_cache.scales": "it computes a scale for each block of 32 values",
@@ -64,6 +67,7 @@ class LlamaEngine(Backend[R]):
         caches, offload = options.kv_cache.prefix_caching, resolved.offload_bytes
         settings = Settings(context, options.concurrency, resolved.k, resolved.v, is_fused, caches)
         layers = resolved.request.placed.gpu_layers if resolved.request.gpus else 0
+        settings = replace(settings, speculation=options.speculation.chosen)
         return replace(settings, offload_bytes=offload, gpu_layers=layers, cpu_experts=resolved.cpu_experts)
 
     def memory(self, resolved: R, settings: Settings) -> Memory:
@@ -101,7 +105,8 @@ class LlamaCpp(LlamaEngine[Server]):
     def review(self, decision: Decision[Server]) -> Iterable[Finding]:
         yield from review.review_engine(decision, self.name)
         yield from review.review_server(decision)
-        yield from review_values(decision.request, decision.request.passed)
+        yield from review_speculation(decision.resolved)
+        yield from review_values(decision.resolved, decision.request.passed)
 
     def launch(self, decision: Decision[Server]) -> Launch:
         # Whether the build has a flag outranks the release that it is taken for.

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from kvserve.backends.contract.arguments import Passed, PassedFlag
 from kvserve.backends.contract.commandline import CommandLine, Default, FromVariables, truth
 from kvserve.backends.llamacpp import history, overrides
+from kvserve.backends.llamacpp.companion_flags import as_path
 from kvserve.backends.llamacpp.resolve import TRUE_WORDS
 from kvserve.core.releases import Release
 
@@ -45,7 +46,7 @@ class LlamaCppCommandLine(CommandLine):
             return f"{repo.partition(':')[0]}:{file}" if file else repo
         if on_hub := _HUB_FILE.fullmatch(passed.value("--model-url") or ""):
             return f"{on_hub[1]}:{on_hub[2]}"
-        return as_path(passed.value("--model"))
+        return as_path(file) if (file := passed.value("--model")) else None
 
     def respelt(self, flag: PassedFlag, passed: Passed) -> list[str] | None:
         is_fit = flag.is_called("--fit") or (
@@ -53,6 +54,8 @@ class LlamaCppCommandLine(CommandLine):
         )
         if is_fit and _fits(passed):
             return []  # `defaults` has the keys that stand for these
+        if flag.is_called("--spec-type") and len(uses := passed.called("--spec-type")) > 1:
+            return [flag.name, ",".join(each.value for each in uses)] if flag is uses[-1] else []
         # The first match wins, and a key would come before all of args.
         if flag.is_called("--cpu-moe", "--n-cpu-moe"):
             with suppress(ValueError):
@@ -157,11 +160,6 @@ def _fitted(passed: Passed) -> Iterable[Default]:
     if not (is_split or moves or passed.last("--n-gpu-layers")):
         yield Default("cpu_experts", "auto", "Without -ngl, llama-server moves experts to the CPU to fit.")
         yield Default("gpu_layers", "auto", "Without -ngl, llama-server leaves layers on the CPU to fit.")
-
-
-def as_path(file: str | None) -> str | None:
-    """A profile would take `models/name` for a hub id."""
-    return f"./{file}" if file and re.fullmatch(r"\w[\w.-]*/\w[\w.:-]*(?<!\.gguf)", file) else file
 
 
 COMMAND_LINE = LlamaCppCommandLine

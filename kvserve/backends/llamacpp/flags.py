@@ -6,15 +6,15 @@ from collections.abc import Callable
 from kvserve.backends.contract.arguments import Passed, PassedFlag
 from kvserve.backends.contract.records import Decision, Request
 from kvserve.backends.contract.table import Flag, Written, as_float, as_int, as_switch, as_text, explicit
-from kvserve.backends.llamacpp import history, memory, overrides
-from kvserve.backends.llamacpp.layout import BLOCK_BYTES, ggml_name
+from kvserve.backends.llamacpp import companion_flags, history, memory, overrides
+from kvserve.backends.llamacpp.layout import ggml_name
 from kvserve.backends.llamacpp.resolve import EVERY_LAYER, TRUE_WORDS, Server
+from kvserve.backends.llamacpp.spellings import CACHE_TYPES
 from kvserve.core.names import parse_precision
 from kvserve.core.units import MIB, ceil_div
 from kvserve.profile.schema import RopeScaling
 
 _SIZELESS_OVERRIDE = re.compile(r"[\w-]+\.context_length=int:\d|tokenizer\.[\w.]+=(int|float|bool|str):")
-_TYPES = tuple(map(ggml_name, BLOCK_BYTES))
 _USUAL_BATCH = 2048
 _AUTOMATIC_SLOTS = 4
 _ATTENTION_MODES = {
@@ -67,6 +67,9 @@ def combine(read: dict[str, object], passed: Passed, concurrency: int) -> dict[s
     if "cpu_experts" in values:  # every use of these flags counts
         counts = (int(flag.value) for flag in passed.called("--n-cpu-moe") if flag.value.isdecimal())
         values["cpu_experts"] = "all" if passed.last("--cpu-moe") else max(counts)
+    if "model.adapters" in values:
+        paths = (path for flag in passed.called("--lora") for path in flag.value.split(","))
+        values["model.adapters"] = companion_flags.read_adapters(paths)
     if total:
         values["context"] = min(each or total, total // concurrency)
     elif each:
@@ -75,8 +78,8 @@ def combine(read: dict[str, object], passed: Passed, concurrency: int) -> dict[s
 
 
 def _read_type(flag: PassedFlag) -> str:
-    if flag.value not in _TYPES:
-        raise ValueError(f"llama.cpp's types are {', '.join(_TYPES)}")
+    if flag.value not in CACHE_TYPES:
+        raise ValueError(f"llama.cpp's types are {', '.join(CACHE_TYPES)}")
     return parse_precision(flag.value)
 
 
@@ -143,12 +146,6 @@ TABLE = (
         None,
         lambda d: d.request.source.file_to_name,
         note="Where the quantization alone would not lead to the file.",
-    ),
-    Flag(
-        "--mmproj",
-        None,
-        lambda d: d.request.source.projector_path,
-        note="With `up`: the repository's projector, which --hf-repo loads unasked.",
     ),
     Flag("--alias", "model.served_name", lambda d: d.request.served_name, as_text),
     Flag("--host", "server.host", lambda d: d.options.server.host, as_text),
@@ -221,6 +218,7 @@ TABLE = (
         lambda flag: "none" if flag.value == "none" else None,
         "Else a GPU build takes prompts to a GPU even with no layer there.",
     ),
+    *companion_flags.TABLE,
     Flag(
         "--fit",
         None,

@@ -106,15 +106,19 @@ def layer_bytes(runtime: Runtime, cells: Cells, each_cell: list[float]) -> list[
     """For each layer, its cache and its recurrent state, which is f32 whatever the cache types."""
     sizes = []
     streams = runtime.slots if runtime.model.is_compressed else cells.streams
-    for layer, cell in zip(runtime.model.layers, each_cell, strict=True):
+    for layer, cell, state in zip(runtime.model.layers, each_cell, state_bytes(runtime), strict=True):
         slides = cells.window and layer.attention and layer.attention.window
         size = cell * streams * (cells.window if slides else cells.full)
         if layer.attention and layer.attention.compression:
             size += runtime.slots * _compressed_bytes(layer.attention, cells, cell)
-        if layer.state:
-            size += runtime.slots * _STATE_VALUE_BYTES * (layer.state.conv_values + layer.state.ssm_values)
-        sizes.append(size)
+        sizes.append(size + state)
     return sizes
+
+
+def state_bytes(runtime: Runtime) -> list[int]:
+    each = runtime.slots * _STATE_VALUE_BYTES
+    states = (layer.state for layer in runtime.model.layers)
+    return [each * (state.conv_values + state.ssm_values) if state else 0 for state in states]
 
 
 def _compressed_bytes(attention: Attention, cells: Cells, cell: float) -> float:

@@ -1,26 +1,34 @@
 """The memory of each device under llama.cpp, and whether the fullest one holds its share."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
-from kvserve.backends.llamacpp import layout, overheads, weights
+from kvserve.backends.llamacpp import companions, layout, overheads, weights
 from kvserve.backends.llamacpp.resolve import EVERY_LAYER, Runtime
 from kvserve.backends.llamacpp.split import Split, balance, layers_on_gpu, split_layers
 from kvserve.core.memory import Memory, Place, Role, Span
+from kvserve.core.observation import Buffers
 from kvserve.core.settings import Settings
+from kvserve.model.gguf import tensors_of
 
 
 def predict(runtime: Runtime, settings: Settings) -> Memory:
-    return max(predict_devices(runtime, settings), key=_fullness)
+    devices = predict_devices(runtime, settings)
+    fullest = max(devices, key=_fullness)
+    # Other split modes have buffers that span the GPUs.
+    is_exact = tensors_of(runtime.model) and runtime.gpus and runtime.split_mode in ("layer", "none")
+    if not is_exact or fullest.kv_bytes is None or fullest.is_partly_unsized:
+        return fullest
+    return replace(fullest, buffers=tuple(filter(any, map(_buffers, devices))))
 
 
 def predict_devices(runtime: Runtime, settings: Settings) -> list[Memory]:
     """One for each GPU that gets tensors, or one for the host."""
     if not runtime.gpus:
-        return [_with_projector(runtime, _on_host(runtime, settings))]
+        return [_on_host(runtime, settings)]
     split = split_layers(runtime, balanced_layers(runtime, settings) or runtime.shares)
-    pinned = {override.gpu for override in runtime.overrides}
     devices = enumerate(_on_gpus(runtime, settings, split))
-    return [device for gpu, device in devices if split.uses(gpu) or gpu in pinned]
+    return [device for gpu, device in devices if split.uses(gpu) or _holds_weights(device)]
 
 
 def balanced_layers(runtime: Runtime, settings: Settings) -> tuple[int, ...]:
@@ -38,6 +46,20 @@ def balanced_layers(runtime: Runtime, settings: Settings) -> tuple[int, ...]:
         sizes = [size + caches[at] * runtime.cache_on_gpu for at, size in enumerate(placed.by_layer)]
         rooms.append(device.budget_bytes - device.required.high + split.of_layers(gpu, sizes))
     return balance(sizes[offloaded.start : offloaded.stop], rooms)
+
+
+def _holds_weights(device: Memory) -> bool:
+    return bool(device.weights and device.weights.likely)
+
+
+def _buffers(device: Memory) -> Buffers:
+    """The log names no buffer for a projector."""
+    sizes = (
+        part.size.likely
+        for part in device.parts
+        if part.size and (part.role, part.place) == (Role.WEIGHTS, Place.GPU) and part.name != "projector"
+    )
+    return Buffers(sum(sizes), device.kv_needed_bytes or 0)
 
 
 def _fullness(memory: Memory) -> tuple[bool, bool, bool, float]:
@@ -77,7 +99,7 @@ def _on_gpus(runtime: Runtime, settings: Settings, split: Split) -> list[Memory]
     whole = _with_host_weights(runtime, whole, placed) if placed else whole
     working = overheads.on_gpu(runtime, settings, cells, placed.widest_on_host if placed else 0)
     may_stay_off = not model.layers and (runtime.gpu_layers < EVERY_LAYER or bool(runtime.overrides))
-    devices = []
+    loads, devices = list(companions.loads(runtime, settings, split)), []
     for at, gpu in enumerate(runtime.request.gpus):
         size = placed.gpus[at] if placed and not runtime.moves_weights else None
         device = (
@@ -86,8 +108,9 @@ def _on_gpus(runtime: Runtime, settings: Settings, split: Split) -> list[Memory]
             .with_overhead(working and working + overheads.driver(runtime, gpu))
         )
         device = _with_cache(runtime, device, split.of_layers(at, caches) if runtime.cache_on_gpu else 0)
+        device = _with_loads(runtime, device, loads, at)
         devices.append(replace(device, may_be_less=True) if runtime.moves_weights else device)
-    return [_with_projector(runtime, devices[0]), *devices[1:]]
+    return devices
 
 
 def _with_host_weights(runtime: Runtime, whole: Memory, placed: weights.Placed) -> Memory:
@@ -114,16 +137,22 @@ def _on_host(runtime: Runtime, settings: Settings) -> Memory:
     # Offloaded prefixes take their room only as they come.
     if offload := runtime.request.options.kv_cache.given_offload:
         host = host.with_part("prefixes", Role.OVERHEAD, Span(0, 0, offload))
-    return _with_cache(runtime, host, sum(_caches(runtime, settings)))
+    host = _with_cache(runtime, host, sum(_caches(runtime, settings)))
+    return _with_loads(runtime, host, companions.loads(runtime, settings, split_layers(runtime, ())))
 
 
-def _with_projector(runtime: Runtime, first: Memory) -> Memory:
-    """The repository's image encoder goes whole to the first device."""
-    size = runtime.request.source.projector_bytes
-    if not size or (runtime.gpus and not runtime.projector_on_gpu):
-        return first.with_host_part("projector", Role.WEIGHTS, size)
-    first = first.with_part("projector", Role.WEIGHTS, size)
-    return first.with_part("projector's buffer", Role.OVERHEAD, overheads.PROJECTOR_BUFFER)
+def _with_loads(
+    runtime: Runtime, memory: Memory, loads: Iterable[companions.Load], gpu: int | None = None
+) -> Memory:
+    for name, role, on_host, on_gpus in loads:
+        own = on_host if gpu is None else on_gpus[gpu] if gpu < len(on_gpus) else None
+        if own and own.likely:
+            memory = memory.with_part(name, role, own)
+            if role is Role.CACHE and memory.kv_needed_bytes is not None:
+                memory = replace(memory, kv_needed_bytes=memory.kv_needed_bytes + own.likely)
+        if gpu is not None and on_host.likely:
+            memory = memory.with_part(name, role, on_host, Place.HOST)
+    return memory.with_part("companions", Role.UNSIZED, None) if runtime.has_unsized_companion else memory
 
 
 def _budget(runtime: Runtime, total: int | None, free: int | None) -> int | None:

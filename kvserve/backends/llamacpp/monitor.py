@@ -18,7 +18,8 @@ from kvserve.backends.contract.monitor import (
     Monitor,
     Samples,
 )
-from kvserve.core.observation import Counters, LoggedRequest, Observed
+from kvserve.backends.llamacpp.spellings import SPECULATION_TYPES
+from kvserve.core.observation import Buffers, Counters, LoggedRequest, Observed
 from kvserve.core.units import MIB
 
 _NAMES = {"f8_e4m3": "fp8_e4m3"}
@@ -41,11 +42,12 @@ class LlamaServerMonitor(Monitor):
     patterns: ClassVar = {
         "cache": r"size = +[\d.]+ MiB \( *(\d+) cells, +(\d+) layers, +\d+(?:/(\d+))? seqs\), "
         r"K \((\w+)\): +[\d.]+ MiB, V \((\w+)\)",
-        "buffer": r": +(\S+) (model|KV|RS) buffer size = +([\d.]+) MiB",
+        "buffer": r": +(\S+) (model|LoRA|KV|RS) buffer size = +([\d.]+) MiB",
         "layers": r"offloaded (\d+)/(\d+) layers to GPU",
         "flash": r"llama_context: flash_attn += (\w+)",
         "resolved": r"Flash Attention (?:(?:was auto|not supported), set to )?(enabled|disabled)",
         "splits": r"graph.{0,80}splits = (?:(\d+)(?: / | \(with bs=\d+\), ))?(\d+)",
+        "speculation": r"adding speculative implementation '(\S+)'|(no) implementations specified for spec",
         "pool": r"llama_context: n_ctx += (\d+)",
         "slot": r"(?:n_ctx_slot|new slot, n_ctx) = (\d+)",
         "slots": r"(?:n_slots|n_seq_max) += (\d+)",
@@ -69,6 +71,9 @@ class LlamaServerMonitor(Monitor):
         r"not available in cache|failed to download model|failed to load model ''": (
             "The model could not be downloaded; check its name and the connection, or name a local file."
         ),
+        r"failed to create MTP context": "Remove speculation, or shorten the context.",
+        r"failed to (?:load|apply) lora adapter": "Check that model.adapters were made for this model.",
+        r"failed to load multimodal model": "Check that the projector in model.vision is this model's.",
         r"couldn't bind HTTP server socket": PORT_FIX,
         r"error: invalid argument|error while handling argument": FLAG_FIX,
     }
@@ -76,7 +81,7 @@ class LlamaServerMonitor(Monitor):
     def __init__(self, argv: Sequence[str] = ()) -> None:
         super().__init__(argv)
         self._timed: dict[str, int] = {}
-        self._reads_draft = False
+        self._reads_draft = self._has_draft = False
         if self.has_flag("--rerank", "--reranking"):
             self.routes = (RERANK,)
         elif self.has_flag("--embedding", "--embeddings") and self.value_of("--embedding") != "false":
@@ -88,11 +93,11 @@ class LlamaServerMonitor(Monitor):
         if line.startswith('{"type":"log"'):
             with suppress(ValueError, KeyError):
                 line = str(json.loads(line)["msg"])
-        if "loading draft model" in line:
-            self._reads_draft = True
+        if "loading draft model" in line or "creating MTP draft context" in line:
+            self._reads_draft = self._has_draft = True
         elif "n_slots" in line:
             self._reads_draft = False
-        if self._reads_draft:
+        if self._reads_draft and "buffer size" not in line and "implementation" not in line:
             self._look_for_cause(line)
             return
         if "loading model tensors" in line:
@@ -139,9 +144,17 @@ class LlamaServerMonitor(Monitor):
             flash_attention={"enabled": True, "1": True, "disabled": False, "0": False}.get(fused or ""),
             attention_on_gpu=self._attention_on_gpu(),
             gpu_layers=self._gpu_layers(),
-            weights_bytes=self._fullest("model"),
+            weights_bytes=self._fullest("model", "LoRA"),
             kv_bytes=self._fullest("KV", "RS"),
+            buffers=self._gpu_buffers() or None,
+            speculation=self._speculation(),
         )
+
+    def _speculation(self) -> str | None:
+        """Of several kinds, the one that takes memory, which comes after those that look up n-grams."""
+        found = [match[1] for match in self._all("speculation")]
+        known = [method for name in found for method, kind in SPECULATION_TYPES.items() if kind == name]
+        return known[-1] if known else "off" if found and not any(found) else None
 
     def _buffers(self, *kinds: str) -> dict[str, float]:
         """MiB by device, with every kind of host memory as CPU."""
@@ -152,6 +165,13 @@ class LlamaServerMonitor(Monitor):
                 device = "CPU" if on_host else name.partition("_")[0]
                 sizes[device] = sizes.get(device, 0) + float(size)
         return sizes
+
+    def _gpu_buffers(self) -> tuple[Buffers, ...]:
+        weights, caches = self._buffers("model", "LoRA"), self._buffers("KV", "RS")
+        gpus = sorted({*weights, *caches} - {"CPU"}, key=lambda name: (len(name), name))
+        return tuple(
+            Buffers(round(weights.get(gpu, 0) * MIB), round(caches.get(gpu, 0) * MIB)) for gpu in gpus
+        )
 
     def _fullest(self, *kinds: str) -> int | None:
         sizes = self._buffers(*kinds)
@@ -171,7 +191,7 @@ class LlamaServerMonitor(Monitor):
             return False
         if self._gpu_layers() != "all" or self.has_flag(*_CPU_ON_PURPOSE):
             return None
-        if "CPU" in self._buffers("KV"):
+        if "CPU" in self._buffers("KV") and not self._has_draft:
             return False
         caches = self._all("cache")
         if not (caches and self._all("splits")):

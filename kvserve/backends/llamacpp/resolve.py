@@ -3,20 +3,21 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kvserve.backends.contract.arguments import Passed
 from kvserve.backends.contract.records import Request, Resolved
-from kvserve.backends.llamacpp import history, overrides
+from kvserve.backends.llamacpp import architectures, history, overrides
 from kvserve.backends.llamacpp.build import Build
 from kvserve.backends.llamacpp.overrides import Override
+from kvserve.backends.llamacpp.spellings import CACHE_TYPES, SPECULATION_TYPES
 from kvserve.core.releases import Release
 from kvserve.core.units import GIB
 from kvserve.hardware.machine import Gpu
 from kvserve.hardware.vendor import Accelerator
 from kvserve.hardware.vendors import vendor_of
-from kvserve.model.description import Model
+from kvserve.model.description import Layer, Model
 from kvserve.model.families import gguf_architecture
 from kvserve.model.gguf import tensors_of
 from kvserve.model.metadata import Metadata
@@ -31,9 +32,15 @@ LATER_FLAGS = {
     "--fit": history.FITS_BY_ITSELF,
     "--cache-prompt": history.PREFIX_REUSE_SWITCH,
     "--no-cache-prompt": history.PREFIX_REUSE_SWITCH,
+    "--spec-type": history.NGRAM_DRAFTS,
+    "--spec-draft-n-max": history.DRAFT_TYPES,
+    "--spec-ngram-simple-size-m": history.DRAFT_TYPES,
     "--kv-unified-per-slot": history.LIMIT_FOR_EACH_SLOT,
 }
 
+
+_TYPES = {name: name.replace("f8", "fp8") for name in CACHE_TYPES}
+_SHORT_DRAFT, _LONG_DRAFT = 3, 16
 _USUAL_CHUNK = 512
 _USUAL_CACHE_RAM = 8 * GIB
 TRUE_WORDS = ("on", "enabled", "true", "1")
@@ -68,8 +75,13 @@ class Runtime(Resolved):
     cpu_experts: int | str = 0
     balances: bool = False
     """kvserve divides the layers over the GPUs, by their sizes."""
-    loads_prediction_layers: tuple[bool, ...] = (False, True)
-    """Those for multi-token prediction. Where it is not certain: both answers, the likely one first."""
+    uses_mtp: bool = False
+    draft: "Runtime | None" = None
+    """A second context: a draft model's, or that of the model's own layers for multi-token prediction."""
+    own_context: int | None = None
+    """A draft's, in builds where it can differ from the main one."""
+    state_copies: int = 0
+    """Further ones of each recurrent state, one for each guessed token."""
     slots: int = 1
     shares_pool: bool = False
     names_devices: bool = False
@@ -90,8 +102,32 @@ class Runtime(Resolved):
     @cached_property
     def blocks(self) -> int:
         """The layers that `gpu_layers` counts. Those for multi-token prediction come last, idle or not."""
-        extra = Metadata(self.model.config).optional("nextn_predict_layers") or 0
-        return len(self.model.layers) + min(extra, len(self.model.layers))
+        return len(self.model.layers) + prediction_layers(self.model)
+
+    @property
+    def architecture(self) -> str | None:
+        """The model's, as the keys of its GGUF spell it."""
+        family = self.model.family
+        return gguf_architecture(family) if family and not self.model.config else family
+
+    @property
+    def loads_prediction_layers(self) -> tuple[bool, ...]:
+        """Where that is not certain: both answers, the likely one first."""
+        if self.uses_mtp or self.release in history.SKIPS_IDLE_MTP or self.release not in history.DRAFT_TYPES:
+            return (self.uses_mtp,)
+        return (True,) if self.architecture in architectures.FIRST_WITH_MTP else (False, True)
+
+    @property
+    def projector_bytes(self) -> int:
+        named = self.request.companions.get("model.vision")
+        if named and named.model.weights:
+            return named.model.weights.total_bytes
+        return 0 if self.request.options.model.vision == "off" else self.request.source.projector_bytes
+
+    @property
+    def has_unsized_companion(self) -> bool:
+        is_unread = not all(known.model.weights for known in self.request.companions.values())
+        return is_unread or bool(self.draft and not self.draft.model.layers)
 
     @property
     def build(self) -> Build:
@@ -113,18 +149,20 @@ class Server(Runtime):
     """It has more slots than its pool holds full requests."""
     reuses_chunks: bool
     names_projector: bool
-    architecture: str | None
-    """The model's, as the keys of its GGUF spell it."""
     overrides_metadata: bool
-    stated_length: int | None
+    stated_length: int | None = None
     """The trained length that a passed override gives."""
+    speculation_types: Sequence[str] = ()
+    draft_tokens: int | None = None
+    """What kvserve tells the server."""
+    names_draft: bool = False
 
 
 def resolve_server(request: Request, k: str, v: str) -> Server:
     passed, options, inside = request.passed, request.options, history.comparable(request.release)
     layers = gpu_layers(request, "--n-gpu-layers")
     split_mode = passed.value("--split-mode") or "layer"
-    only = [int(number) for number in re.findall(r"\d{1,4}", passed.value("--device") or "")]
+    only = _numbers(passed.value("--device"))
     if split_mode == "none":
         main = passed.number("--main-gpu") or 0
         only = only[main : main + 1] or [main]
@@ -134,13 +172,8 @@ def resolve_server(request: Request, k: str, v: str) -> Server:
     is_split_open = split_mode == "layer" and not passed.last("--tensor-split")
     cache_place, projector_place = passed.last("--no-kv-offload"), passed.last("--no-mmproj-offload")
     attention = request.engine.grammar and request.engine.grammar.by_name.get("--flash-attn")
-    family = request.model.family
-    architecture = gguf_architecture(family) if family and not request.model.config else family
     stated = ",".join(flag.value for flag in passed.called("--override-kv"))
-    # The first override of a key wins, and that of another architecture is ignored.
-    key = re.escape(architecture) if architecture else "[^,]+"
-    length = re.search(rf"(?:^|,){key}\.context_length=int:(\d{{1,12}})", stated)
-    return Server(
+    server = Server(
         request,
         k,
         v,
@@ -169,11 +202,81 @@ def resolve_server(request: Request, k: str, v: str) -> Server:
         reserves_logits=inside in history.SERVER_RESERVES_LOGITS,
         is_overbooked=slots > options.concurrency,
         reuses_chunks=bool(passed.number("--cache-reuse")),
-        names_projector=bool(passed.last("--mmproj", "--mmproj-url")),
-        architecture=architecture,
+        names_projector="model.vision" in request.companions or bool(passed.last("--mmproj-url")),
         overrides_metadata=bool(stated),
-        stated_length=int(length[1]) if length else None,
     )
+    # The first override of a key wins, and that of another architecture is ignored.
+    key = re.escape(server.architecture) if server.architecture else "[^,]+"
+    length = re.search(rf"(?:^|,){key}\.context_length=int:(\d{{1,12}})", stated)
+    return _with_speculation(replace(server, stated_length=int(length[1])) if length else server)
+
+
+def prediction_layers(model: Model) -> int:
+    return min(Metadata(model.config).optional("nextn_predict_layers") or 0, len(model.layers))
+
+
+def _with_speculation(server: Server) -> Server:
+    """As common/speculative.cpp sets it up."""
+    passed, wanted = server.request.passed, server.request.options.speculation
+    given = [name for flag in passed.called("--spec-type") for name in flag.value.split(",")]
+    types = given or ([SPECULATION_TYPES[wanted.chosen]] if wanted.chosen else [])
+    if not (types or wanted.tokens):
+        return server
+    uses_mtp = "draft-mtp" in types
+    rolls_back = uses_mtp or "draft-eagle3" in types
+    tokens = wanted.tokens or (_SHORT_DRAFT if rolls_back and not given else None)
+    usual = _SHORT_DRAFT if server.release in history.SHORT_DRAFTS else _LONG_DRAFT
+    has_copies = rolls_back and server.architecture in architectures.ROLL_BACK_STATE
+    return replace(
+        server,
+        speculation_types=types,
+        draft_tokens=tokens,
+        names_draft=bool(passed.last("--model-draft", "--hf-repo-draft")),
+        uses_mtp=uses_mtp,
+        draft=_draft(server, uses_mtp),
+        state_copies=(tokens or usual) * has_copies,
+    )
+
+
+def _draft(server: Server, uses_mtp: bool) -> Server | None:
+    request, passed = server.request, server.request.passed
+    if not (request.draft or uses_mtp):
+        return None
+    k, v = (_TYPES.get(passed.value(name) or "", "f16") for name in ("-ctkd", "-ctvd"))
+    chunk = passed.number("--spec-draft-n-ubatch") or 0
+    draft = replace(server, k=k, v=v, chunk=chunk if chunk > 0 else server.chunk)
+    if not request.draft:
+        model = replace(_prediction_model(server.model), weights=None)
+        draft = draft if server.release in history.MTP_HAS_OWN_TYPES else server
+        return replace(draft, request=replace(request, model=model))
+    model, devices, layers = request.draft.model, passed.value("-devd"), passed.number("-ngld")
+    layers = layers if layers is not None and layers >= 0 else EVERY_LAYER * bool(server.gpus)
+    return replace(
+        draft,
+        request=replace(request, model=_prediction_model(model) if uses_mtp else model),
+        positions=gpus_with_layers(
+            request, layers * (devices != "none"), _numbers(devices) or server.positions
+        ),
+        gpu_layers=layers,
+        overrides=tuple(passed_overrides(request, ("-otd", "-cmoed", "-ncmoed"))),
+        own_context=max(0, passed.number("-cd") or 0),
+    )
+
+
+def _prediction_model(model: Model) -> Model:
+    """Only the layers for multi-token prediction keep a cache here. They attend as the model's own do."""
+    count, kinds = len(model.layers), model.attentions
+    if not kinds:
+        return replace(model, layers=())
+    local = model.config.get("attention.sliding_window_pattern")
+    slides = [*local[count:], False] if isinstance(local, list) else [False]
+    kind = next((each for each in reversed(kinds) if bool(each.window) == bool(slides[0])), kinds[-1])
+    layer = Layer(replace(kind, shares_kv=False, index_head_dim=None))
+    return replace(model, layers=(*[Layer()] * count, *[layer] * (prediction_layers(model) or 1)), config={})
+
+
+def _numbers(devices: str | None) -> list[int]:
+    return [int(number) for number in re.findall(r"\d{1,4}", devices or "")]
 
 
 def passed_overrides(request: Request, names: Sequence[str]) -> Iterator[Override]:

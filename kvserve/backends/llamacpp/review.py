@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from kvserve.backends.contract.records import Decision, Request
 from kvserve.backends.llamacpp import (
+    architectures,
     build,
     flags,
     history,
@@ -14,6 +15,7 @@ from kvserve.backends.llamacpp import (
     split,
 )
 from kvserve.backends.llamacpp.resolve import LATER_FLAGS, Runtime, Server, has_flag, unsized_move
+from kvserve.backends.llamacpp.review_companions import review_files
 from kvserve.core.findings import Changes, Finding, Severity
 from kvserve.core.settings import Settings
 from kvserve.core.units import format_size
@@ -26,18 +28,14 @@ _SLOT_KEYS = ("concurrency", "max_requests")
 def review_engine(decision: Decision, name: str) -> Iterator[Finding]:
     """`name` is the backend's."""
     runtime: Runtime = decision.resolved
-    if runtime.split_mode == "tensor" and decision.settings.flash_attention is False:
-        yield rules.TENSOR_SPLIT.found(
-            "The tensor split needs flash attention, which is off.",
-            field=f"backends.{name}.args",
-            fix="Drop the split mode, or turn flash attention on.",
-            set={f"backends.{name}.args": runtime.args_without_split_mode},
-        )
+    if runtime.split_mode == "tensor" and runtime.gpus:
+        yield from _review_tensor_split(runtime, decision.settings, f"backends.{name}.args")
     yield from _review_types(runtime, decision.settings)
     yield from _review_build(runtime)
     yield from _review_placement(runtime)
     yield from _review_sizes(runtime, decision)
     yield from _review_source(runtime)
+    yield from review_files(runtime)
 
 
 def review_server(decision: Decision[Server]) -> Iterator[Finding]:
@@ -51,6 +49,17 @@ def review_server(decision: Decision[Server]) -> Iterator[Finding]:
     yield from _review_prefixes(server, is_trimmed)
     yield from _review_cap(decision)
     yield from _review_outside_settings(server)
+
+
+def _review_tensor_split(runtime: Runtime, settings: Settings, field: str) -> Iterator[Finding]:
+    dropped = {field: runtime.args_without_split_mode}
+    if runtime.architecture in architectures.WITHOUT_TENSOR_SPLIT:
+        message = f"llama.cpp cannot split a {runtime.architecture} model by tensor."
+        yield rules.TENSOR_SPLIT.found(message, field=field, fix="Drop the split mode.", set=dropped)
+    elif settings.flash_attention is False:
+        message = "The tensor split needs flash attention, which is off."
+        fix = "Drop the split mode, or turn flash attention on."
+        yield rules.TENSOR_SPLIT.found(message, field=field, fix=fix, set=dropped)
 
 
 def _review_types(runtime: Runtime, settings: Settings) -> Iterator[Finding]:
@@ -186,6 +195,11 @@ def _review_source(runtime: Runtime) -> Iterator[Finding]:
             field="model.revision",
             fix="Use `up`, or download the file and name it as model.gguf.",
         )
+    for name, adapter in runtime.request.adapters.items():
+        if not adapter.source.is_local:
+            message = f"`up` fetches {adapter.source.text}, but a rendered command cannot."
+            fix = "Use `up`, or download the file and name that."
+            yield rules.WEIGHTS_NOT_PINNED.found(message, field=f"model.adapters.{name}", fix=fix)
 
 
 def _review_absent_flags(request: Request) -> Iterator[Finding]:
@@ -256,7 +270,7 @@ def _review_shifting(server: Server, is_trimmed: bool) -> Iterator[Finding]:
     if server.model.has(Quirk.LLAMACPP_CANNOT_SHIFT) or server.names_projector:
         yield turned_off("for this model, whose positions cannot be moved", "Do without it.")
     elif projector:
-        fix = "Do without it, or add --no-mmproj to args to serve text only."
+        fix = "Do without it, or set model.vision: off to serve text only."
         yield turned_off(f"while the projector {projector} is loaded", fix)
     elif is_trimmed:
         fix = "Keep them at full length, which takes more memory, or do without it."

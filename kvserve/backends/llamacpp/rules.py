@@ -140,23 +140,65 @@ SPLIT_BY_LAYER = Rule(
 TENSOR_SPLIT = Rule(
     "llamacpp-tensor-split",
     Severity.ERROR,
-    "The tensor split rules this cache out",
-    "`--split-mode tensor` needs flash attention, and in b9222 an unquantized cache.",
-    "src/llama-context.cpp in May 2026, 0.1 and 1.0",
+    "The tensor split rules this model or cache out",
+    "`--split-mode tensor` needs flash attention, and before June 2026 an unquantized cache. Most MLA and "
+    "Mamba models cannot be split so.",
+    "src/llama-context.cpp and src/llama-arch.cpp in 1.0; ggml-org/llama.cpp pull request 23792",
 )
 NEEDS_NEWER = Rule(
     "llamacpp-setting-needs-newer-build",
     Severity.WARNING,
     "This build has no flag for a setting",
-    "The setting is left out. That is an error for `prefix_caching: false`, which clients rely on.",
+    "The setting is left out. That is an error for `prefix_caching: false`, which clients rely on, and for "
+    "a method of speculation.",
     "--help of b5649 to 1.0",
 )
 VALUE_REFUSED = Rule(
     "llamacpp-value-refused",
     Severity.ERROR,
     "The server would refuse a passed flag",
-    "It exits at once where a value is none of its choices, or names a device that it does not have.",
+    "It exits at once where a value is no number, is none of its choices, or names a device that it does not "
+    "have. Its --help still lists some flags that it has removed.",
     "common/arg.cpp in 1.0; runs of b9222",
+)
+COMPANION_UNUSABLE = Rule(
+    "llamacpp-companion-unusable",
+    Severity.ERROR,
+    "The draft, projector or adapter does not suit the model",
+    "An adapter needs the model's architecture, and a projector or an EAGLE-3 draft its own. Multi-token "
+    "prediction needs a GGUF that kept those layers, of an architecture for which llama.cpp runs them.",
+    "src/llama-adapter.cpp and common/speculative.cpp in 1.0; runs of b9222",
+)
+MTP_UNCONFIRMED = Rule(
+    "llamacpp-mtp-unconfirmed",
+    Severity.WARNING,
+    "This build may lack multi-token prediction for the model",
+    "It came for Qwen3.5 in May 2026, and for other architectures one at a time until 1.0.",
+    "ggml-org/llama.cpp pull requests 22673 and 24868; src/models/ in 1.0",
+    unknown=True,
+)
+DRAFT_VOCABULARY = Rule(
+    "llamacpp-draft-vocabulary",
+    Severity.WARNING,
+    "The draft has another vocabulary",
+    "The sizes may differ by 128 tokens at most. Else the draft takes memory, and its guesses are of no use.",
+    "common_speculative_are_compatible in 1.0",
+    unknown=True,
+)
+NO_PROJECTOR = Rule(
+    "llamacpp-no-projector",
+    Severity.ERROR,
+    "Image input needs a projector",
+    "llama.cpp keeps a model's image encoder in a second GGUF. It is found unasked only on the hub.",
+    "common/arg.cpp in 1.0",
+)
+ADAPTERS_APPLY = Rule(
+    "llamacpp-adapters-apply",
+    Severity.INFO,
+    "Adapters apply to every request",
+    "llama.cpp does not serve an adapter under a name. In llama-server, a request's `lora` field scales "
+    "each by its position, and --lora-init-without-apply in `args` leaves them off until then.",
+    "tools/server/README.md in 1.0",
 )
 TOO_MANY_SLOTS = Rule(
     "llamacpp-too-many-slots",
@@ -277,8 +319,8 @@ WEIGHTS_NOT_PINNED = Rule(
 MEMORY_UNCOUNTED = Rule(
     "llamacpp-memory-uncounted",
     Severity.WARNING,
-    "A passed flag changes the memory by an unknown amount",
-    "Draft models, projectors and adapters add to it. Tensors on the CPU or on other hosts take from it.",
+    "Something changes the memory by an unknown amount",
+    "A draft, projector or adapter that could not be read adds to it. Tensors on other hosts take from it.",
     unknown=True,
 )
 SETTINGS_IGNORED = Rule(

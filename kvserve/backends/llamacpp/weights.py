@@ -59,6 +59,11 @@ def place(runtime: Runtime, split: Split) -> Placed | None:
     return _placed(tables, loaded, runtime.overrides, split, model.weights.error)
 
 
+def place_beside(runtime: Runtime, split: Split, tensors: Tensors) -> Placed:
+    """An adapter's tensors, each of which goes where the one that it changes is."""
+    return _placed((tensors,), (range(0),), runtime.overrides, split, 0)
+
+
 @lru_cache(maxsize=256)
 def _placed(
     tables: Sequence[Tensors],

@@ -74,7 +74,8 @@ class LlamaCppPython(LlamaEngine[PythonServer]):
                 field="model.gguf",
                 fix="Use `up`, or download the files and name the first as model.gguf.",
             )
-        if not request.passed.last("--logits_all", "--draft_model"):
+        yield from _review_companions(decision.resolved)
+        if not (request.passed.last("--logits_all") or decision.resolved.keeps_logits):
             message = "Requests for logprobs fail, since the logits of the context are not kept."
             yield rules.NO_LOGPROBS.found(message, fix="If clients need them, add --logits_all true to args.")
         yield from self._review_outside_settings(decision.resolved)
@@ -101,6 +102,23 @@ class LlamaCppPython(LlamaEngine[PythonServer]):
         if names := [name for name in server.env_settings if name not in flags.BEAT_THE_FLAGS]:
             yield review.unchecked(names, self.name)
         yield from review.withheld(server, "API_KEY")
+
+
+def _review_companions(server: PythonServer) -> Iterator[Finding]:
+    request, method = server.request, server.request.options.speculation.chosen
+    lacks: dict[str, str] = {}
+    if method not in (None, "ngram"):
+        lacks["speculation"] = f"speculates only with ngram, not with {method}"
+    for name in list(request.adapters)[1:]:
+        lacks[f"model.adapters.{name}"] = "takes one adapter"
+    has_format = server.names_chat_format or request.release in history.GENERIC_VISION
+    if "model.vision" in request.companions and not has_format:
+        lacks["model.vision"] = "loads a projector only with the model's --chat_format in args"
+    for key, limit in lacks.items():
+        fix = f"Use llama-server, or remove {key}."
+        yield rules.COMPANION_UNUSABLE.found(
+            f"llama-cpp-python {limit}.", field=key, fix=fix, set={key: None}
+        )
 
 
 BACKEND = LlamaCppPython()

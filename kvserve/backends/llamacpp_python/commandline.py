@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from kvserve.backends.contract.arguments import Passed
 from kvserve.backends.contract.commandline import CommandLine, Default, FromVariables
-from kvserve.backends.llamacpp.commandline import as_path
+from kvserve.backends.llamacpp.companion_flags import as_path
 from kvserve.backends.llamacpp_python.flags import BEAT_THE_FLAGS
 from kvserve.core.releases import Release
 
@@ -25,7 +25,7 @@ class LlamaCppPythonCommandLine(CommandLine):
     def model(self, passed: Passed) -> str | None:
         repo, file = passed.value("--hf_model_repo_id"), passed.value("--model")
         if not (repo and file):
-            return repo or as_path(file)
+            return repo or (file and as_path(file))
         if "*" not in file:
             return f"{repo}:{file}"
         # A pattern for the file's name, in which a letter may be written as [Qq].

@@ -3,7 +3,9 @@
 from kvserve.backends.contract.arguments import Passed, PassedFlag
 from kvserve.backends.contract.records import Decision
 from kvserve.backends.contract.table import Flag, as_float, as_int, as_text, explicit
+from kvserve.backends.llamacpp.companion_flags import as_path, read_adapters
 from kvserve.backends.llamacpp.flags import if_scaled, read_gpu_layers, unscaled_context
+from kvserve.backends.llamacpp_python import history
 from kvserve.core.units import GIB, size_literal
 from kvserve.model.files import DEFAULT_QUANT
 
@@ -74,6 +76,15 @@ def _read_rope_factor(flag: PassedFlag) -> float | None:
     return float(f"{1 / as_float(flag):.7g}") if 0 < as_float(flag) < 1 else None
 
 
+def _write_projector(decision: Decision) -> str | None:
+    named = decision.request.companions.get("model.vision")
+    return named.source.text if named else None
+
+
+def _uses_ngrams(decision: Decision) -> bool:
+    return decision.options.speculation.method == "ngram"
+
+
 TABLE = (
     Flag("--model", "model.gguf", _write_model, as_text),
     Flag(
@@ -117,6 +128,33 @@ TABLE = (
         "model.rope_scaling.original_context",
         unscaled_context,
         lambda flag: as_int(flag) or None,
+    ),
+    Flag(
+        "--draft_model",
+        "speculation.method",
+        lambda d: _uses_ngrams(d) and "prompt-lookup-decoding",
+        lambda _: "ngram",
+        "It then keeps the logits of the whole context.",
+    ),
+    Flag(
+        "--draft_model_num_pred_tokens",
+        "speculation.tokens",
+        lambda d: d.options.speculation.tokens,
+        as_int,
+    ),
+    Flag("--clip_model_path", "model.vision", _write_projector, lambda flag: as_path(flag.value)),
+    Flag(
+        "--chat_format",
+        None,
+        lambda d: _write_projector(d) and "mtmd",
+        note="With a projector, which only a chat format loads.",
+        releases=history.GENERIC_VISION,
+    ),
+    Flag(
+        "--lora_path",
+        "model.adapters",
+        lambda d: next((each.source.text for each in d.request.adapters.values()), None),
+        lambda flag: read_adapters([flag.value]),
     ),
     Flag(
         "--n_batch",

@@ -6,6 +6,8 @@ from kvserve.core.releases import Change, Release, release
 OLDEST = release("0.3.0")
 NEWEST = release("0.3.38")
 
+GENERIC_VISION = Change("0.3.38", evidence="The chat format mtmd in llama_cpp/server/model.py")
+
 # The llama.cpp whose rules apply, newest first.
 _VENDORED = {
     "1.0.0": Change("0.3.38", evidence="vendor/llama.cpp in 0.3.38"),

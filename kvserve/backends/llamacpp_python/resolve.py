@@ -16,6 +16,7 @@ _SPLIT_MODES: dict[int | None, str] = {0: "none", 2: "row", 3: "tensor"}
 class PythonServer(llamacpp.Runtime):
     keeps_logits: bool
     """Those of the whole context, in host RAM."""
+    names_chat_format: bool
     env_settings: Sequence[str]
     """The variables of the profile's `env` that fill a setting."""
 
@@ -44,6 +45,7 @@ def resolve_server(request: Request, k: str, v: str, grammar: Grammar) -> Python
         maps_weights=is_true(passed, "--use_mmap", True) and not is_true(passed, "--use_mlock", False),
         moves_weights=bool(passed.last("--rpc_servers")),
         inherited=[name for name in settings if name not in env],
-        keeps_logits=is_true(passed, "--logits_all", False) or bool(passed.last("--draft_model")),
+        keeps_logits=is_true(passed, "--logits_all", False) or request.options.speculation.method == "ngram",
+        names_chat_format=bool(passed.last("--chat_format")),
         env_settings=[name for name in settings if name in env],
     )

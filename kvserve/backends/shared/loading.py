@@ -19,7 +19,7 @@ def loading_of(engine: str, options: Options, passed: Passed) -> Loading:
     loading = Loading(tuple(options.env.items()))
     env = loading.environment
     if engine == "llamacpp":
-        takes_projector = _finds_projector(options.env, passed)
+        takes_projector = options.model.vision in (None, "on") and _finds_projector(options.env, passed)
         return replace(loading, download_dir=env.get("LLAMA_CACHE"), takes_projector=takes_projector)
     if engine not in ("vllm", "sglang"):
         return loading
