@@ -32,7 +32,7 @@ class Result(NamedTuple):
 def validate(command_lines, capability="9.0", mib=81559, model="llama-8b", files=None):
     """One Result for each Case, or for each list of the words after `sglang serve`.
 
-    The value of --model-path is replaced by a folder with the config of `model`.
+    The value of --model-path is replaced by a folder with the config of `model`, and a draft likewise.
     """
     python = environment("sglang-parser") / "bin/python"
     cases = [
@@ -60,6 +60,8 @@ def validate(command_lines, capability="9.0", mib=81559, model="llama-8b", files
 def _local(case, folder, number):
     argv = list(case.argv)
     argv[argv.index("--model-path") + 1] = str(write_model(folder, case.model))
+    if (draft := "--speculative-draft-model-path") in argv:
+        argv[argv.index(draft) + 1] = str(write_model(folder, "smollm2"))
     for name, text in (case.files or {}).items():
         (folder / f"{number}-{name}").write_text(text)
         argv = [f"{number}-{name}" if word == name else word for word in argv]

@@ -16,17 +16,19 @@ from unittest import mock
 def simulated(capability, mib):
     from sglang.srt.runtime_context import override_platform
 
-    major, minor = map(int, capability.split("."))
+    is_amd = capability.startswith("gfx")
+    major, minor = (0, 0) if is_amd else map(int, capability.split("."))
     stack = ExitStack()
     platform = override_platform(
-        is_cuda=True,
+        is_cuda=not is_amd,
+        is_hip=is_amd,
         is_sm90=major == 9,
         is_sm100=major == 10,
         is_sm100_or_sm110=major in (10, 11),
         is_sm120=major == 12,
         is_blackwell=major >= 10,
         is_hopper_with_cuda_12_3=major == 9,
-        has_flashinfer=True,
+        has_flashinfer=not is_amd,
         device_sm=10 * major + minor,
         device_capability=(major, minor),
     )
@@ -34,7 +36,9 @@ def simulated(capability, mib):
     for target, value in {
         "torch.cuda.get_device_capability": (major, minor),
         "sglang.srt.arg_groups.memory_hook.get_device_memory_capacity": mib,
-        "sglang.srt.model_executor.cuda_graph_config.default_prefill_backend": "breakable",
+        "sglang.srt.model_executor.cuda_graph_config.default_prefill_backend": "disabled"
+        if is_amd
+        else "breakable",
     }.items():
         stack.enter_context(mock.patch(target, return_value=value))
     return stack

@@ -45,6 +45,18 @@ EVERY_KEY = [
     ("qwen3.5", "h200", {"model.rope_scaling": {"factor": 2}, "context": "512k", "kv_cache.size": "needed"}),
     ("gpt-oss", "h100", {"kv_cache.full_window": True, "kv_cache.precision": "8bit"}),
     ("deepseek-v32", "16xb200", {"parallel.tensor": 16, "kv_cache.precision": "16bit"}),
+    ("qwen3.5", "h200", {"speculation": {"method": "mtp", "tokens": 2}, "model.vision": "off"}),
+    ("qwen3-8b", "h100", {"speculation.model": {"hf": "org/small", "revision": "v2"}}),
+    ("llama-8b", "b200", {"speculation": {"method": "eagle3", "model": "org/head"}}),
+    ("llama-8b", "h100", {"speculation": {"method": "ngram", "tokens": 5}, "model.adapters": {"a": "org/a"}}),
+    ("gemma4", "h200", {"model.vision": "off"}),
+    ("qwen3.5", "4xh200", {"model.vision": "on", "parallel": {"tensor": 2, "data": 2}}),
+    ("deepseek-v2-lite", "4xh100", {"parallel": {"tensor": 4, "expert": True, "context": 2}}),
+    ("deepseek-v2-lite", "4xh100", {"parallel.tensor": 4, "max_requests": 64, ARGS: ["--attn-dp-size", "4"]}),
+    ("llama-8b", "mi300x", {"kv_cache.precision": "8bit", "kv_cache.block_size": 16, "context": "8k"}),
+    ("gemma4", "mi300x", {}),
+    ("deepseek-v2-lite", "mi300x", {"context": "8k"}),
+    ("deepseek-v2-lite", "2xmi300x", {"parallel.tensor": 2}),
 ]
 CARDS = [("7.5", 15360), ("8.0", 40960), ("8.6", 24576), ("8.9", 46068), ("9.0", 81559), ("10.0", 183359)]
 CARDS += [("10.3", 275040), ("12.0", 32607)]
@@ -60,6 +72,17 @@ RARE_CHOICES = {
     "kv_cache.size": ["needed"],
     "context": [2048],
     ARGS: [["--enable-deterministic-inference"], ["--disable-decode-cuda-graph"], ["--dtype", "float16"]],
+}
+FEATURES = {
+    "speculation": [
+        {"method": "ngram"},
+        {"method": "eagle3", "model": "org/head"},
+        {"method": "eagle3", "model": "org/head", "tokens": 4},
+        {"model": "org/small"},
+    ],
+    "model.adapters": [{}, {"a": "org/a"}],
+    "model.vision": ["on", "off"],
+    "parallel": [{"tensor": 4, "context": 2}, {"tensor": 2, "context": 4}, {"pipeline": 2}, {"data": 2}],
 }
 # SGLang refuses these only in its workers, which the simulation does not start.
 LATE = {"sglang-backend-gpu", "sglang-backend-model", "sglang-triton-e4m3", "sglang-cache-type-model"}
@@ -77,21 +100,24 @@ def keyed_plans(version=None):
     return [
         (name, planned("sglang", changes, gpu=gpu, model=model(name), version=version))
         for name, gpu, changes in EVERY_KEY
+        if ARGS not in changes or version in (None, "1.0.1")
     ]
 
 
-def random_plans(count, seed):
+def random_plans(count, seed, features=()):
     dice = random.Random(seed)
     for _ in range(count):
         name = dice.choice(list(CONFIGS))
         changes = {key: dice.choice(values) for key, values in CHOICES.items() if dice.random() < 0.4}
         changes |= {key: dice.choice(values) for key, values in RARE_CHOICES.items() if dice.random() < 0.15}
-        yield name, planned("sglang", changes, gpu=card(*dice.choice(CARDS)), model=model(name, weights=None))
+        changes |= {key: dice.choice(values) for key, values in features if dice.random() < 0.5}
+        gpu = ("4x" if features else "") + card(*dice.choice(CARDS))
+        yield name, planned("sglang", changes, gpu=gpu, model=model(name, weights=None))
 
 
 def as_case(name, plan):
     gpus = plan.decision.request.gpus
-    device = (gpus[0].capability_text, gpus[0].nominal_bytes // MIB) if gpus else (None, 0)
+    device = (gpus[0].capability_text or gpus[0].arch, gpus[0].nominal_bytes // MIB) if gpus else (None, 0)
     files = {path: text.replace("${KEY}", "s3cret: #1") for path, text in plan.launch.files.items()}
     return Case(list(plan.launch.argv[2:]), *device, name, files, dict(plan.launch.env))
 
@@ -104,7 +130,8 @@ def resolve_all(groups):
 @pytest.fixture(scope="module")
 def resolved():
     shipped = [(config, shipped_plan(name)) for name, config in SHIPPED.items()]
-    return resolve_all({"shipped": shipped, "keys": keyed_plans(), "random": list(random_plans(150, 1))})
+    drawn = [*random_plans(150, 1), *random_plans(60, 2, FEATURES.items())]
+    return resolve_all({"shipped": shipped, "keys": keyed_plans(), "random": drawn})
 
 
 def disagreement(plan, result):
@@ -147,7 +174,7 @@ def test_the_rules_agree_with_sglang_on_random_combinations(resolved):
         (plan.launch.argv, why) for plan, result in resolved["random"] if (why := disagreement(plan, result))
     ]
     assert not found
-    assert 30 < sum(result.error is None for _, result in resolved["random"]) < 130
+    assert 40 < sum(result.error is None for _, result in resolved["random"]) < 170
 
 
 @pytest.mark.sampled(1)

@@ -76,7 +76,8 @@ class Sglang(Backend[Run]):
         # A multiple of the cache is known only once the server runs.
         offload = run.offload_gb * 10**9 * run.local_workers or (None if run.offload_ratio else 0)
         radix, page = run.kernels.prefix_caching, run.kernels.page
-        settings = Settings(context, concurrency, run.k, run.v, is_fused, radix, main, page, offload)
+        kind = kernels.stored_type(run.request, run.k)
+        settings = Settings(context, concurrency, kind, kind, is_fused, radix, main, page, offload)
         method = run.drafting.method if run.drafting else None
         return replace(settings, speculation=method, adapters=tuple(run.request.adapters))
 

@@ -150,6 +150,10 @@ def is_on_amd(request: Request) -> bool:
     return bool(request.gpus) and vendor_of(request.gpus[0]) is AMD
 
 
+def stored_type(request: Request, kind: str) -> str:
+    return "fp8_e4m3" if kind == "fp8_e5m2" and is_on_amd(request) else kind
+
+
 def major(request: Request) -> int | None:
     """SGLang chooses for its first GPU."""
     capability = request.gpus[0].capability if request.gpus else None
@@ -182,7 +186,10 @@ def choose_kernels(request: Request, kind: str, wish: Wish) -> Kernels:
     radix &= not (model.is_recurrent and main == "trtllm_mha" and not wish.saves_states)
     if model.is_recurrent and wish.speculates and not wish.saves_states:
         radix &= request.release not in history.STATES_AND_DRAFTS_LOSE_PREFIXES
-    page = page or (1 if main or not request.gpus else None)
+    # On AMD a variable decides between 1 and 64 for sparse MLA, whatever is asked.
+    page = (
+        None if model.is_sparse and is_on_amd(request) else page or (1 if main or not request.gpus else None)
+    )
     return Kernels(main, prefill or main, decode or main, page, radix, replaced_fa3)
 
 
@@ -194,6 +201,8 @@ def _has_own_default(request: Request) -> bool:
 
 def _default(request: Request, wish: Wish) -> str | None:
     model, generation = request.model, major(request)
+    if model.layers and is_on_amd(request):
+        return _default_on_amd(request, wish)
     if generation is None or not model.layers:
         return None
     is_general = generation in wish.falls_back_on and not (model.is_mla or _has_own_default(request))
@@ -209,6 +218,16 @@ def _default(request: Request, wish: Wish) -> str | None:
     if generation not in (10, 12):
         return "fa3"
     return "triton" if model.is_mla or not _flashinfer_has_heads(model) else "flashinfer"
+
+
+def _default_on_amd(request: Request, wish: Wish) -> str:
+    model = request.model
+    if model.is_sparse:
+        return "dsa" if request.release in BACKENDS["dsa"] else "nsa"
+    if model.has_sinks or model.has(Quirk.SGLANG_NEEDS_CHUNK_KERNEL):
+        return "aiter"
+    heads = {each.heads // request.options.parallel.tensor for each in model.attentions if each.is_mla}
+    return "triton" if wish.is_deterministic or model.has(*_OWN_DEFAULT) or heads - {16, 128} else "aiter"
 
 
 def _page(request: Request, page: int | None, *backends: str | None) -> int | None:

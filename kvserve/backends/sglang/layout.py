@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kvserve.backends.contract.records import Request
 from kvserve.backends.sglang import history
-from kvserve.backends.sglang.kernels import FP4, is_on_amd, major
+from kvserve.backends.sglang.kernels import FP4, major
 from kvserve.backends.sglang.resolve import Run
 from kvserve.core.names import NOMINAL_BITS
 from kvserve.core.units import MIB, ceil_div, round_up
@@ -121,7 +121,7 @@ def has_sliding_pool(run: Run) -> bool:
     if model.has_sinks or model.has(Quirk.SGLANG_ALWAYS_WINDOW_POOL):
         return True
     backends = {run.kernels.prefill, run.kernels.decode}
-    if is_on_amd(request) or "flex_attention" in backends or model.has(Quirk.SGLANG_NO_WINDOW_POOL):
+    if backends & {"aiter", "wave", "flex_attention"} or model.has(Quirk.SGLANG_NO_WINDOW_POOL):
         return False
     is_left_out = model.has(Quirk.SGLANG_NO_WINDOW_POOL_ON_FA3) and "fa3" in backends
     return request.release in history.SLIDING_POOL_FOR_ANY_FAMILY and not is_left_out

@@ -60,7 +60,7 @@ def _size_up(run: Run, context: int, layout: Layout | None, loaded: Loaded) -> S
         beyond *= 1 if cap else spare / max(1, room - taken + beyond)
         fraction = max(0.01, floor((room - runtime.likely - beyond) / usable * 10**4) / 10**4)
     runtime += round(beyond)
-    effective = max(0.0, fraction) * _amd_factor(run, context)
+    effective = max(0.0, fraction) * amd_factor(run, context)
     static = effective * usable
     budget = min(budget, budget if share else static + before.likely + runtime.likely + late)
 
@@ -164,7 +164,7 @@ def honours_fraction(request: Request) -> bool:
     return bool(request.options.memory_fraction) and request.release in history.HONOURS_FRACTION_ON_AMD
 
 
-def _amd_factor(run: Run, context: int) -> float:
+def amd_factor(run: Run, context: int) -> float:
     is_aiter = run.kernels.main == "aiter" or (is_on_amd(run.request) and run.kernels.main is None)
     return _AITER_FACTOR if is_aiter and context > 8192 and not honours_fraction(run.request) else 1.0
 

@@ -7,11 +7,11 @@ from bisect import bisect_right
 
 from kvserve.backends.contract.records import Request
 from kvserve.backends.sglang import history
-from kvserve.backends.sglang.kernels import major
+from kvserve.backends.sglang.kernels import is_on_amd, major
 from kvserve.backends.sglang.resolve import Run
 from kvserve.backends.sglang.scheduler import nominal_bytes
 from kvserve.core.memory import Span
-from kvserve.core.units import MIB
+from kvserve.core.units import MIB, ceil_div
 from kvserve.model.description import Model
 
 _HOPPER_CONTEXT = Span(590, 622, 660) * MIB
@@ -20,6 +20,9 @@ _OTHER_CONTEXT = Span(300, 520, 800) * MIB
 _CONTEXTS = {7: _OLDER_CONTEXT, 8: _OLDER_CONTEXT, 9: _HOPPER_CONTEXT}
 _CPU_PROCESSES = Span(2000, 2560, 3430) * MIB
 _NCCL = Span(200, 900, 1800) * MIB
+_ROCM_CONTEXT, _RCCL = Span(200, 800, 2000) * MIB, Span(500, 4000, 9500) * MIB
+_ROCM_BUFFERS = Span(0, 500, 3000) * MIB
+_AITER_PARTITION = 256
 _LOADING, _LOADING_AND_REPACKING = Span(0, 72, 300) * MIB, Span(0, 250, 400) * MIB
 ENCODER_CACHES = Span(0, 100, 1124) * MIB
 _LIBRARY_BUFFERS = 250 * MIB
@@ -39,8 +42,9 @@ def before_loading(request: Request) -> Span:
     if not request.gpus:
         return _CPU_PROCESSES
     context = _CONTEXTS.get(major(request) or 0, _OTHER_CONTEXT)
+    context, links = (_ROCM_CONTEXT, _RCCL) if is_on_amd(request) else (context, _NCCL)
     split = request.options.parallel
-    return context + (_NCCL if split.tensor * split.pipeline > 1 else 0)
+    return context + (links if split.tensor * split.pipeline > 1 else 0)
 
 
 def loading(model: Model) -> Span:
@@ -79,7 +83,22 @@ def runtime(run: Run, context: int, running: int) -> Span:
     high = (held + activations) * (1.5 if model.hidden_size and model.ffn_size else 2)
     table = 4 * (running + 1) * (context + 4)
     drafts = _DRAFT_BUFFERS * bool(run.drafting and run.drafting.method != "ngram")
-    return Span(round(low), round(held + activations), round(high)) + table + drafts
+    return (
+        Span(round(low), round(held + activations), round(high))
+        + table
+        + drafts
+        + _on_rocm(run, context, running)
+    )
+
+
+def _on_rocm(run: Run, context: int, running: int) -> Span:
+    """aiter keeps partial results for every 256 tokens of every request that may run."""
+    model = run.request.model
+    heads = [each.heads * (4 * each.head_dim + 8) for each in model.attentions if not each.is_mla]
+    workspace = running * ceil_div(context, _AITER_PARTITION) * max(heads, default=0) // run.ranks.attention
+    # Models with a window take another kernel, in some releases.
+    aiter = Span(0 if model.has_window else workspace, workspace, workspace) * (run.kernels.decode == "aiter")
+    return aiter + _ROCM_BUFFERS * is_on_amd(run.request)
 
 
 def automatic_fraction(run: Run, context: int, pool_cap: int | None) -> float | None:

@@ -7,11 +7,23 @@ from typing import NamedTuple
 
 from kvserve.backends.contract.records import Request
 from kvserve.backends.sglang import history, rules
-from kvserve.backends.sglang.kernels import BACKENDS, FP4, FP8, PLAIN, Wish, choose_kernels, has_gated_delta
+from kvserve.backends.sglang.kernels import (
+    BACKENDS,
+    FP4,
+    FP8,
+    PLAIN,
+    Wish,
+    choose_kernels,
+    has_gated_delta,
+    is_on_amd,
+    major,
+)
 from kvserve.backends.sglang.resolve import dropping, model_type, plain_type, wish_of
 from kvserve.core.findings import Finding, Rule, Severity
 from kvserve.core.releases import ALL_RELEASES, Change, Releases
+from kvserve.hardware.amd import AMD
 from kvserve.hardware.machine import Gpu
+from kvserve.hardware.vendors import vendor_of
 from kvserve.model.description import Model
 from kvserve.model.quirks import Quirk
 
@@ -44,8 +56,12 @@ class Use(NamedTuple):
         """It is known to be none of these generations."""
         return self.gpu is None or (self.gpu.capability is not None and not self.on(*majors))
 
-    def below(self, major: int, minor: int) -> bool:
-        return bool(self.gpu and self.gpu.capability and self.gpu.capability < (major, minor))
+    def below(self, *capability: int) -> bool:
+        return bool(self.gpu and self.gpu.capability and self.gpu.capability < capability)
+
+    def on_amd(self, but: tuple[str, ...] = ()) -> bool:
+        """With `but`: it is not known to be one of these architectures."""
+        return self.gpu is not None and vendor_of(self.gpu) is AMD and self.gpu.arch not in but
 
     def other_than(self, *backends: str) -> bool:
         """On the CPU and on AMD GPUs, the lists of backends are others."""
@@ -68,6 +84,8 @@ _CUDA_ONLY = ("fa3", "fa4", "flashinfer", "trtllm_mha", "hpc_ops", *_MLA_ONLY)
 _WELL_KNOWN = (*_CUDA_ONLY, "triton", PLAIN, "dsa", "nsa")
 _PLAIN_FP4 = ("fp4_mx_block16", "fp4_e2m1")
 _BLACKWELL = (10, 11, 12)
+_INSTINCT = ("gfx942", "gfx950")
+_AMD_WITH_FP8 = (*_INSTINCT, "gfx1200", "gfx1201")
 
 _NOT_ON_GPU = "The {backend} attention backend does not run on {gpu}."
 _NOT_THIS_TYPE = "The {backend} attention backend cannot read a cache of {kind}."
@@ -109,13 +127,14 @@ LIMITS = (
           lambda u: u.off(10, 12), kinds=("nvfp4",)),
     Limit(rules.TYPE_GPU, "A cache of {kind} needs Blackwell, which {gpu} is not.",
           lambda u: u.off(*_BLACKWELL) and bool(u.model.layers or not u.on(9)), kinds=("mxfp8",)),
+    Limit(rules.TYPE_GPU, "A cache of {kind} needs an NVIDIA GPU.", Use.on_amd, kinds=("mxfp8",)),
     Limit(rules.TYPE_MODEL, "A cache of {kind} is only for Qwen4-Exp.",
           lambda u: bool(u.model.layers), kinds=("fp4_e4m3_block16",)),
     Limit(rules.TYPE_MODEL, "Sparse MLA cannot use a cache of {kind}.",
           lambda u: u.model.is_sparse, kinds=("fp8_e5m2", "mxfp8", *FP4)),
     Limit(rules.TYPE_MODEL, "MLA cannot use a cache of {kind}.", lambda u: u.model.is_mla, kinds=("nvfp4",)),
 
-    Limit(rules.BACKEND_GPU, _NOT_ON_GPU, lambda u: u.gpu is None, _CUDA_ONLY),
+    Limit(rules.BACKEND_GPU, _NOT_ON_GPU, lambda u: u.gpu is None or u.on_amd(), _CUDA_ONLY),
     Limit(rules.BACKEND_GPU, _NOT_ON_GPU, lambda u: u.below(99, 0), ("aiter", "wave", "ascend", "mlu")),
     Limit(rules.BACKEND_GPU, _NOT_ON_GPU, lambda u: u.off(8, 9), ("fa3",)),
     Limit(rules.BACKEND_GPU, _NOT_ON_GPU, lambda u: u.off(*_BLACKWELL), ("trtllm_mla", "tokenspeed_mla")),
@@ -159,6 +178,8 @@ LIMITS = (
           ("flashinfer",), releases=_checked("0.5.16", "0.5.21")),
     Limit(rules.BACKEND_MODEL, _GATED_DELTA, lambda u: u.on(12) and has_gated_delta(u.model),
           ("fa4",), releases=_checked("0.5.16")),
+    Limit(rules.BACKEND_MODEL, _GEMMA4, lambda u: u.model.has(Quirk.TWO_HEAD_SIZES),
+          ("wave",), releases=_checked("0.5.13")),
     Limit(rules.BACKEND_MODEL, "{backend} cannot run this model with deterministic inference.",
           lambda u: u.is_deterministic
           and u.other_than("fa3", "fa4", "triton", *(() if u.model.is_mla else ("flashinfer",)))),
@@ -182,6 +203,11 @@ LIMITS = (
 
     Limit(rules.TURING, "SGLang's packages may have no kernels for {gpu}.", lambda u: u.below(8, 0)),
     Limit(rules.KERNEL_UNKNOWN, _NO_KERNEL, lambda u: u.off(9, 10), ("fa4", "dsa", "nsa")),
+    Limit(rules.KERNEL_UNKNOWN, _NO_KERNEL, lambda u: u.on_amd(but=_INSTINCT), ("aiter", "dsa", "nsa")),
+    Limit(rules.KERNEL_UNKNOWN, "kvserve has no rules for {backend}.",
+          lambda u: u.on_amd() and u.backend not in (None, "aiter", *_WELL_KNOWN)),
+    Limit(rules.KERNEL_UNKNOWN, "{gpu} has no hardware for {kind}.",
+          lambda u: u.on_amd(but=_AMD_WITH_FP8) and u.backend != PLAIN, kinds=FP8),
     Limit(rules.KERNEL_UNKNOWN, _NO_KERNEL, lambda u: u.off(9), ("flashmla",)),
     Limit(rules.KERNEL_UNKNOWN, _NO_KERNEL, lambda u: u.off(10), ("cutlass_mla",)),
     Limit(rules.KERNEL_UNKNOWN, "kvserve has no rules for {backend}.", lambda u: u.other_than(*_WELL_KNOWN)),
@@ -219,7 +245,7 @@ _FALLBACKS = (None, "flashinfer", "triton")
 
 def _met(limits: Limits, request: Request, kind: str, wish: Wish) -> Iterator[Finding]:
     kernels = choose_kernels(request, kind, wish)
-    gpus = {gpu.capability: gpu for gpu in reversed(request.gpus)}.values() or (None,)
+    gpus = {(gpu.capability, gpu.arch): gpu for gpu in reversed(request.gpus)}.values() or (None,)
     uses = [
         Use(request, gpu, kind, phase, backend, kernels.prefill != kernels.decode, wish.is_deterministic)
         for gpu in gpus
@@ -280,7 +306,7 @@ def doubts(request: Request, kind: str) -> Iterator[Finding]:
 
 def _moved(found: Finding, request: Request, kind: str, wish: Wish, limits: Limits) -> Finding | None:
     """The finding with another backend as its fix."""
-    fallbacks = _FALLBACKS if request.gpus and request.gpus[0].capability else _FALLBACKS[:1]
+    fallbacks = _FALLBACKS if major(request) or is_on_amd(request) else _FALLBACKS[:1]
     better = next((each for each in map(wish.only, fallbacks) if _runs(request, kind, each, limits)), None)
     if better is None:
         return None
@@ -294,5 +320,5 @@ def remark(request: Request, kind: str) -> str:
     backend = choose_kernels(request, kind, wish_of(request)).decode
     if backend is None or kind not in (*FP8, *FP4, "mxfp8"):
         return backend or ""
-    is_native = backend not in ("flashinfer", "triton", PLAIN) and kind not in _PLAIN_FP4
+    is_native = backend not in ("flashinfer", "triton", "aiter", PLAIN) and kind not in _PLAIN_FP4
     return f"{'native' if is_native else 'storage only'}, {backend}"

@@ -6,9 +6,9 @@ from kvserve.backends.contract.records import Decision, Request
 from kvserve.backends.contract.table import explicit
 from kvserve.backends.sglang import history, refusals, rules, variables
 from kvserve.backends.sglang.flags import review_flags
-from kvserve.backends.sglang.kernels import PLAIN, has_gated_delta, major
+from kvserve.backends.sglang.kernels import PLAIN, has_gated_delta, is_on_amd, major
 from kvserve.backends.sglang.layout import has_sliding_pool
-from kvserve.backends.sglang.memory import Sizing, size_up
+from kvserve.backends.sglang.memory import Sizing, amd_factor, size_up
 from kvserve.backends.sglang.resolve import Run, dropping
 from kvserve.backends.sglang.review_features import review_features
 from kvserve.backends.sglang.rules import setting
@@ -28,6 +28,7 @@ def review(decision: Decision[Run]) -> Iterator[Finding]:
     yield from _build(request)
     yield from _compiler(run)
     yield from _attention(run)
+    yield from _rocm(decision)
     yield from _pages(run)
     yield from _scales(request, kind)
     yield from _offload(decision)
@@ -73,6 +74,21 @@ def _attention(run: Run) -> Iterator[Finding]:
         message = f"SGLang turns prefix caching off here, with the {kernels.main} backend."
         fix = "Use the triton backend, or accept it with prefix_caching: false."
         yield setting(rules.PREFIX_CACHE_OFF, message, "kv_cache.prefix_caching", False, fix)
+
+
+def _rocm(decision: Decision[Run]) -> Iterator[Finding]:
+    run, request, kind = decision.resolved, decision.request, decision.settings.k
+    if not is_on_amd(request):
+        return
+    notes = ["Its overheads were never measured on an AMD GPU, so they are wide ranges."]
+    if amd_factor(run, decision.settings.context) < 1:
+        notes.append("With aiter and a context above 8,192, it takes 15% off its memory fraction.")
+    if kind == "fp8_e4m3" and (request.gpus[0].arch or "").startswith("gfx94"):
+        notes.append("FP8 is e4m3fnuz on this GPU, which ends at 240 and not at 448.")
+    yield rules.ON_ROCM.found(" ".join(["SGLang runs on ROCm here.", *notes]))
+    if kind != run.k:
+        message = f"On AMD GPUs SGLang stores {kind} in place of {run.k}."
+        yield setting(rules.TYPE_REPLACED, message, "kv_cache.precision", kind, f"Ask for {kind}.")
 
 
 def _pages(run: Run) -> Iterator[Finding]:

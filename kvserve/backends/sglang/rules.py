@@ -110,6 +110,21 @@ BACKEND_REPLACED = Rule(
     "fa3 reads only fp8_e4m3. SGLang takes the slower backend, and says so in one line of its log.",
     "A run of SGLang 0.5.16 on an H100; arg_groups/overrides.py",
 )
+TYPE_REPLACED = Rule(
+    "sglang-cache-type-replaced",
+    Severity.WARNING,
+    "On AMD GPUs fp8_e5m2 means fp8_e4m3",
+    "SGLang takes the GPU's own FP8 type for both words, and does not say so.",
+    "SGLang 1.0.1 mem_cache/kv_cache_dtype.py",
+)
+ON_ROCM = Rule(
+    "sglang-rocm",
+    Severity.INFO,
+    "What differs on an AMD GPU",
+    "The rules were read in SGLang's source, and nothing was run. aiter keeps a workspace that grows with "
+    "the context and the running requests, and `max_requests` makes it smaller.",
+    "SGLang 1.0.1 arg_groups/memory_hook.py and layers/attention/aiter_backend.py",
+)
 FLASH_ATTENTION = Rule(
     "sglang-flash-attention",
     Severity.WARNING,

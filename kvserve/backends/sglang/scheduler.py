@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from kvserve.backends.contract.records import Request
 from kvserve.backends.sglang import history
-from kvserve.backends.sglang.kernels import PLAIN, Kernels
+from kvserve.backends.sglang.kernels import PLAIN, Kernels, is_on_amd
 from kvserve.core.releases import ALL_RELEASES, Change, Releases
 from kvserve.core.units import GIB, round_up
 from kvserve.model.quirks import Quirk
@@ -66,6 +66,7 @@ def default_schedule(request: Request, cap: int | None, replicas: int) -> Schedu
         batch = max(1, cap // replicas) if release in history.REQUEST_CAP_RAISES_GRAPHS else min(batch, cap)
     split = options.parallel
     has_prefill_graphs = release in history.PREFILL_GRAPHS and split.pipeline == split.context == 1
+    has_prefill_graphs &= not is_on_amd(request)
     chunk = tier.chunk if options.chunked_prefill == "auto" else options.chunked_prefill
     return Schedule(None if chunk == "off" else max(1, chunk // replicas), batch, True, has_prefill_graphs)
 
