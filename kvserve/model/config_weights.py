@@ -64,7 +64,7 @@ def estimate_weights(model: Model, outer: Metadata, scheme: Metadata) -> Weights
     embedding = (model.vocab_size or config.number("vocab_size")) * hidden * plain
     output = 0 if model.tied_embeddings else embedding
     per_layer_inputs = (config.optional("hidden_size_per_layer_input") or 0) * len(model.layers)
-    extras = per_layer_inputs * (config.optional("vocab_size_per_layer_input") or 0) + _encoder_values(outer)
+    extras = per_layer_inputs * (config.optional("vocab_size_per_layer_input") or 0) + encoder_values(outer)
     is_mixed = "MIXED" in str(scheme.get("quant_algo")) or (model.quantization and not quantized)
     if is_mixed or per_layer_inputs or Quirk.WEIGHTS_ROUGHLY_ESTIMATED in family.quirks:
         error = _MIXED_ERROR
@@ -187,7 +187,7 @@ def _feed_forward_values(
     }
 
 
-def _encoder_values(outer: Metadata) -> int:
+def encoder_values(outer: Metadata) -> int:
     vision = outer.section("vision_config")
     depth = vision.optional("depth", "num_hidden_layers", "vt_num_hidden_layers") or 0
     hidden = vision.optional("vt_hidden_size", "embed_dim", "hidden_size") or 0

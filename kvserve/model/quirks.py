@@ -33,6 +33,8 @@ class Quirk(Enum):
     SGLANG_ALWAYS_WINDOW_POOL = auto()  # a pool for the sliding layers, in every release
     SGLANG_NO_WINDOW_POOL = auto()
     SGLANG_NO_WINDOW_POOL_ON_FA3 = auto()
+    SGLANG_DRAFTS_A_TREE = auto()  # by default, where other families get one chain of guesses
+    SGLANG_DROPS_TOWER = auto()
     SGLANG_ENCODER_IS_OPT_IN = auto()
     SGLANG_FEWER_RUNNING_REQUESTS = auto()
     SGLANG_LOADS_SCALE_FILE = auto()

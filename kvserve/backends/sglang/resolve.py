@@ -25,9 +25,7 @@ from kvserve.profile.schema import Options
 ARGS_KEY = "backends.sglang.args"
 DP_ATTENTION = "--enable-dp-attention"
 as_count = as_suffixed({"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30})
-DROP_TOWER = ("gemma4", "muse_glimmer", "deepseek_v4", "kimi_k3", "minimax_m3", "minimax_m3_vl")
 
-_DRAFT_A_TREE = ("llama", "grok-1", "grok1")
 _DTYPES = {"half": "f16", "float16": "f16", "bfloat16": "bf16", "float": "f32", "float32": "f32"}
 _REACHED_FROM_OUTSIDE = ("--dist-init-addr", "--disaggregation-mode", "--hicache-storage-backend")
 _Number = TypeVar("_Number", int, float)
@@ -185,7 +183,7 @@ def _drafting(request: Request) -> Drafting | None:
         steps = asked.tokens or (max(1, tokens - 1) if tokens and (branches or 1) == 1 else 3)
         tokens = tokens if tokens and (branches or 1) > 1 else steps + 1
         return Drafting(asked.chosen, steps, branches or 1, tokens, is_stated=True)
-    is_tree = asked.chosen != "draft" and request.model.family in _DRAFT_A_TREE
+    is_tree = asked.chosen != "draft" and request.model.has(Quirk.SGLANG_DRAFTS_A_TREE)
     return Drafting(asked.chosen, 5, 4, 8) if is_tree else Drafting(asked.chosen, 3, 1, 4)
 
 
@@ -202,7 +200,8 @@ def _lora(request: Request) -> Lora | None:
 def _media(request: Request) -> Media:
     model, vision, passed = request.model, request.options.model.vision, request.passed
     is_off = vision == "off" and request.release in history.TEXT_ONLY
-    is_replaced = is_off and model.family in DROP_TOWER and not passed.last("--disable-multimodal")
+    can_drop = model.multimodal and model.has(Quirk.SGLANG_DROPS_TOWER)
+    is_replaced = is_off and can_drop and not passed.last("--disable-multimodal")
     drops_tower = is_replaced or passed.is_on("--language-model-only")
     is_left_out = is_off or drops_tower or (model.has(Quirk.SGLANG_ENCODER_IS_OPT_IN) and vision != "on")
     is_served = model.multimodal and not is_left_out

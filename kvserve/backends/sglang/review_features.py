@@ -6,7 +6,7 @@ from kvserve.backends.sglang import history, rules, variables
 from kvserve.backends.sglang.adapters import stated_ranks
 from kvserve.backends.sglang.kernels import PLAIN, has_gated_delta, is_on_amd
 from kvserve.backends.sglang.layout import draft_layers, has_mtp_layers
-from kvserve.backends.sglang.resolve import ARGS_KEY, DROP_TOWER, Drafting, Run, dropping, passing
+from kvserve.backends.sglang.resolve import ARGS_KEY, Drafting, Run, dropping, passing
 from kvserve.backends.sglang.rules import setting
 from kvserve.backends.sglang.weights import loaded_of
 from kvserve.core.findings import Changes, Finding, Severity
@@ -133,7 +133,7 @@ def _media(run: Run) -> Iterator[Finding]:
         message = "SGLang takes the tower from the checkpoint, and loads no projector."
         yield setting(rules.IGNORED, message, "model.vision", None, "Remove the key.")
     came_later = model.has(Quirk.TWO_HEAD_SIZES) and request.release not in history.TEXT_ONLY
-    if run.media.drops_tower and model.layers and (came_later or model.family not in DROP_TOWER):
+    if run.media.drops_tower and model.layers and (came_later or not model.has(Quirk.SGLANG_DROPS_TOWER)):
         message = f"SGLang {request.release} refuses --language-model-only for this model."
         changes = {"model.vision": "off", **dropping(request, "--language-model-only")}
         yield rules.TOWER_REFUSED.found(message, field=ARGS_KEY, fix="Use model.vision: off.", set=changes)

@@ -8,7 +8,7 @@ from kvserve.backends.sglang.layout import draft_layers, has_mtp_layers, stages
 from kvserve.backends.sglang.resolve import Ranks, Run
 from kvserve.core.memory import Span
 from kvserve.core.units import round_up
-from kvserve.model.config_weights import _encoder_values
+from kvserve.model.config_weights import encoder_values
 from kvserve.model.description import Attention, Layer, Model
 from kvserve.model.metadata import Metadata
 from kvserve.model.quirks import Quirk
@@ -51,7 +51,7 @@ class Makeup:
         self._model, self._config, self._hidden = model, Metadata(model.config), model.hidden_size or 0
         self.embedding = min(plain * (model.vocab_size or 0) * self._hidden, total // 2)
         self.output = 0 if model.tied_embeddings else self.embedding
-        self.tower = plain * _encoder_values(Metadata({"vision_config": model.vision_config}))
+        self.tower = plain * encoder_values(Metadata({"vision_config": model.vision_config}))
         self.body = max(0, total - self.embedding - self.output - self.tower)
         # Checkpoints in FP4 mostly keep their attention unquantized.
         bits = (model.weight_type or "").removeprefix("fp").removeprefix("int")
