@@ -28,6 +28,13 @@ def tiny_model(kind, folder) -> Path:
     return write_gguf(Path(folder) / f"tiny-{kind}.gguf", architecture, keys, tensors)
 
 
+def sparse_moe(folder) -> Path:
+    """3.5 GiB, in 12 layers."""
+    return write_gguf(
+        Path(folder) / "sparse-moe.gguf", *_qwen3moe(layers=12, hidden=1024, ffn=1024, experts=48)
+    )
+
+
 def sparse_32b(folder) -> Path:
     """The shape, tensor types and vocabulary size of Qwen2.5-32B-Instruct in Q4_K_M."""
     layers, hidden, ffn, kv_width, vocabulary = 64, 5120, 27648, 1024, 152064
@@ -161,15 +168,15 @@ def _qwen35_with_mtp():
     )
 
 
-def _qwen3moe():
+def _qwen3moe(layers=6, hidden=128, ffn=256, experts=4):
     """Its output matrix is the embedding."""
-    keys = _keys(6, context=32768, hidden=128, ffn=256, heads=2, kv_heads=1, rope_base=1e6)
-    keys |= {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 256}
-    block = _attention(128, 128, 64) | _norms(attn_norm=128, ffn_norm=128, attn_q_norm=64, attn_k_norm=64)
-    block |= _matrices(Type.F32, ffn_gate_inp=(4, 128))
-    wide = (4, 256, 128)
-    block |= _matrices(Type.F16, ffn_gate_exps=wide, ffn_up_exps=wide, ffn_down_exps=(4, 128, 256))
-    return "qwen3moe", keys, _ends(128) | _in_layers(range(6), block)
+    keys = _keys(layers, 32768, hidden, ffn, heads=hidden // 64, kv_heads=hidden // 128, rope_base=1e6)
+    keys |= {"expert_count": experts, "expert_used_count": 2, "expert_feed_forward_length": ffn}
+    block = _attention(hidden, hidden, hidden // 2) | _matrices(Type.F32, ffn_gate_inp=(experts, hidden))
+    block |= _norms(attn_norm=hidden, ffn_norm=hidden, attn_q_norm=64, attn_k_norm=64)
+    wide = (experts, ffn, hidden)
+    block |= _matrices(Type.F16, ffn_gate_exps=wide, ffn_up_exps=wide, ffn_down_exps=(experts, hidden, ffn))
+    return "qwen3moe", keys, _ends(hidden) | _in_layers(range(layers), block)
 
 
 def _deepseek2():

@@ -16,6 +16,7 @@ from kvserve.planning import (
     general,
     offload,
     passed_args,
+    passed_paths,
     placement,
     workers,
 )
@@ -38,6 +39,7 @@ def rules_by_owner() -> dict[str, tuple[Rule, ...]]:
             devices,
             cuda_tools,
             passed_args,
+            passed_paths,
         )
     }
     for backend in map(get_backend, BACKENDS):

@@ -58,7 +58,4 @@ def _converted_weights(model: Model) -> Weights | None:
     values = model.weights.total_bytes / (4 if model.dtype == "f32" else 2)
     embedding = round((model.vocab_size or 0) * (model.hidden_size or 0) * _Q8_BYTES_PER_VALUE)
     error = max(model.weights.error, 0.005)
-    output = 0 if model.tied_embeddings else embedding
-    return Weights(
-        round(values * _Q8_BYTES_PER_VALUE), error, embedding or None, output if embedding else None
-    )
+    return Weights(round(values * _Q8_BYTES_PER_VALUE), error, embedding or None)

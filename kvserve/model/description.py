@@ -9,6 +9,9 @@ from kvserve.model.quirks import Quirk
 MOST_LAYERS = 4096
 INDEXED_COMPRESSION = 4
 
+Tensors = tuple[tuple[str, int], ...]
+"""Names and bytes."""
+
 
 class NotUnderstood(Exception):
     """The metadata describes something that kvserve has no formula for."""
@@ -82,9 +85,7 @@ class Weights:
     error: float = 0.0
     """0 for file sizes; else the share by which this estimate from the config may be off."""
     embedding_bytes: int | None = None
-    output_bytes: int | None = None
-    """0 where the output matrix is the embedding."""
-    layer_bytes: tuple[int, ...] = ()
+    tensors: Tensors = ()
     """Known only from a GGUF's tensor table."""
 
 
@@ -132,6 +133,10 @@ class Model:
     def attentions(self) -> tuple[Attention, ...]:
         """Each kind of attention once, in the order of first use."""
         return tuple(dict.fromkeys(layer.attention for layer in self.layers if layer.attention))
+
+    @property
+    def tensors(self) -> Tensors:
+        return self.weights.tensors if self.weights else ()
 
     @property
     def is_mla(self) -> bool:

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from kvserve.model.description import Model, NotUnderstood, Weights
 from kvserve.model.families import BY_GGUF
@@ -13,20 +13,6 @@ from kvserve.model.metadata import Metadata
 
 ARCHITECTURES = tuple(BY_GGUF)
 _SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
-
-
-Tensors = tuple[tuple[str, int], ...]
-"""Names and bytes."""
-
-
-@dataclass(frozen=True)
-class GgufWeights(Weights):
-    tensors: Tensors = ()
-
-
-def tensors_of(model: Model) -> Tensors:
-    """Empty where the description does not come from a GGUF."""
-    return model.weights.tensors if isinstance(model.weights, GgufWeights) else ()
 
 
 def shard_names(name: str) -> list[str]:
@@ -57,7 +43,7 @@ def describe_gguf(headers: Sequence[Header]) -> Model:
         or everything.section("tokenizer.ggml.tokens").optional("length"),
         tied_embeddings=not any(name.partition(".")[0] == "output" for name in parts),
         experts=keys.optional("expert_count") or 0,
-        weights=GgufWeights(parts.total(), tensors=tuple(parts.items())),
+        weights=Weights(parts.total(), tensors=tuple(parts.items())),
         config=keys,
     )
     try:

@@ -23,6 +23,7 @@ from kvserve.model.description import Model
 from kvserve.model.shape import describe_shape
 from kvserve.model.source import ModelFacts, Outages, read_model, source_for
 from kvserve.planning.passed_args import absorb
+from kvserve.planning.passed_paths import find_absent
 from kvserve.profile.loading import Profile
 from kvserve.profile.schema import ModelFiles, Options
 
@@ -38,6 +39,8 @@ class Facts:
     """The gguf package is installed."""
     environment: frozenset[str] = frozenset()
     companions: Mapping[ModelFiles, ModelFacts] = field(default_factory=dict)
+    absent_paths: frozenset[str] = frozenset()
+    """Of those that passed flags name."""
 
     def companion(self, files: ModelFiles, *, prefers_gguf: bool) -> ModelFacts:
         """A change to the profile may name one that was not gathered."""
@@ -122,9 +125,19 @@ class Gatherer:
         converts = backend.loads_gguf and not model.source.is_gguf
         conversion = plan_conversion(model, cache_dir()) if converts else None
         can_convert = not conversion or conversion.target.exists() or find_spec("gguf") is not None
-        named = absorb(backend, engine, profile).options.companions.values()
+        absorbed = absorb(backend, engine, profile)
+        named = absorbed.options.companions.values()
         companions = {files: self._companion(backend, files, model) for files in named}
-        return Facts(self.machine, engine, model, conversion, can_convert, frozenset(os.environ), companions)
+        return Facts(
+            self.machine,
+            engine,
+            model,
+            conversion,
+            can_convert,
+            frozenset(os.environ),
+            companions,
+            find_absent(backend, absorbed.passed),
+        )
 
 
 def as_cached_by(backend: Backend, known: ModelFacts, files: ModelFiles) -> ModelFacts:

@@ -14,6 +14,7 @@ from kvserve.planning.context import choose_context, longest_context
 from kvserve.planning.facts import Facts
 from kvserve.planning.offload import choose_offload
 from kvserve.planning.passed_args import CLASH, absorb
+from kvserve.planning.passed_paths import review_paths
 from kvserve.planning.plan import Plan
 from kvserve.planning.resets import with_reset
 from kvserve.planning.workers import review_workers, select_gpus
@@ -80,6 +81,7 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
         *general.review_options(backend, request),
         *general.review_move(backend, profile),
         *by_release,
+        *review_paths(backend, request, facts.absent_paths),
         *unsized.review_unsized(backend, request),
         *context_findings,
         *placement.review_placement(request),

@@ -5,6 +5,7 @@
 import pytest
 
 from kvserve.backends import get_backend
+from kvserve.backends.llamacpp.overrides import EXPERTS
 from kvserve.planning.passed_args import absorb
 from tests.importing.support import imported, profile_of
 
@@ -68,6 +69,15 @@ GIB = 2**30
         ("llama-server -hf org/r -hff m-Q8_0.gguf", {"model.gguf": "org/r:m-Q8_0.gguf"}),
         ("llama-server -mu https://huggingface.co/org/r/resolve/main/m.gguf", {"model.gguf": "org/r:m.gguf"}),
         (PYTHON, {"context": 2048, "gpu_layers": 0, "flash_attention": "off"}),
+        (f"{LLAMA} -c 8192", {"cpu_experts": "auto", "gpu_layers": "auto", "args": ()}),
+        (f"{LLAMA} -ngl auto --fit on", {"cpu_experts": "auto", "gpu_layers": "auto", "context": "max", "args": ()}),
+        (f"{LLAMA} --fit off", {"cpu_experts": 0, "gpu_layers": "all", "context": "model"}),
+        (f"{LLAMA} -ncmoe 20 -ncmoe 3", {"cpu_experts": 20, "gpu_layers": "all", "args": ()}),
+        (f"{LLAMA} -ot blk.1=CUDA0 -ncmoe 2", {"cpu_experts": 0, "args": ("-ot", "blk.1=CUDA0", "--override-tensor", rf"blk\.(0|1){EXPERTS}=CPU")}),
+        (f"{LLAMA} --spec-type draft-mtp --spec-draft-n-max 2", {"speculation.method": "mtp", "speculation.tokens": 2, "args": ()}),
+        (f"{LLAMA} --spec-type ngram-mod --spec-type draft-mtp", {"args": ("--spec-type", "ngram-mod,draft-mtp")}),
+        (f"{LLAMA} -hfd org/small:Q8_0 --draft-max 8", {"speculation.model.gguf": "org/small:Q8_0", "speculation.tokens": 8}),
+        (f"{LLAMA} --no-mmproj --lora /a.gguf --lora /b.gguf", {"model.vision": "off", "model.adapters": {"a": "/a.gguf", "b": "/b.gguf"}}),
         (f"{PYTHON} --type_k 8 --type_v 2 --flash_attn True", {"wanted_types": ("q8_0", "q4_0"), "flash_attention": "on"}),
         (f"PORT=1 N_CTX=1 {PYTHON} --port 2 --n_ctx 2", {"server.port": 1, "context": 2, "env": {}}),
         ("python -m llama_cpp.server --hf_model_repo_id org/r --model '*q8_0.gguf'", {"model.gguf": "org/r:q8_0"}),

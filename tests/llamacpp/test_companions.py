@@ -62,6 +62,25 @@ def test_mtp_keeps_a_cache_of_its_own_and_a_state_for_each_guess(plan):
     assert parts(chosen)["weights"] > parts(plan("mtp"))["weights"] == parts(plan("hybrid"))["weights"]
 
 
+def test_an_eagle3_draft_has_one_layer_and_the_models_output_matrix(plan, tmp_path):
+    keys = {"block_count": 1, "embedding_length": 128, "attention.head_count": 2}
+    head = write_gguf(tmp_path / "head.gguf", "eagle3", keys, {"fc.weight": ((128, 384), Type.F16)})
+    chosen = plan("hybrid", {"speculation.method": "eagle3", "speculation.model": str(head)})
+    assert (chosen.verdict, parts(chosen)["draft weights"]) == ("yes", 128 * 384 * 2)
+    assert (parts(chosen)["draft cache"], "draft state" in parts(chosen)) == (2 * MIB, True)
+
+
+def test_a_passed_file_must_exist_where_the_server_will_run(files, tmp_path):
+    def found(path, **machine):
+        own = {"llamacpp": {"args": ["--chat-template-file", str(path)]}}
+        profile = kvserve.load_profile({"backend": "llamacpp", "model": files["moe"], "backends": own})
+        findings = kvserve.plan(profile, **machine).findings
+        return [finding.severity for finding in findings if finding.code == "args-path-absent"]
+
+    absent = tmp_path / "absent.jinja"
+    assert (found(files["moe"]), found(absent), found(absent, gpu="t4")) == ([], ["error"], ["warning"])
+
+
 def test_an_older_build_gives_each_slot_a_whole_draft_context(plan):
     changes = {"speculation.model": "dense", "speculation.tokens": 5, "max_requests": 4}
     old, new = plan("moe", changes, version="b7700"), plan("moe", changes)

@@ -20,12 +20,6 @@ from kvserve.model.description import Model
 from kvserve.model.families import BY_CONFIG, UNKNOWN
 from kvserve.profile.schema import Options
 
-_FURTHER_KEYS = "speculation.method speculation.model model.vision model.adapters cpu_experts"
-NOT_TRANSLATED = dict.fromkeys(
-    (*_FURTHER_KEYS.split(), "parallel.data", "parallel.expert", "parallel.context"),
-    "kvserve has no flags for it on this engine",
-)
-
 
 class Backend(ABC, Generic[R]):
     """Only `find` does I/O. Planning calls the rest many times, to search for what fits."""
@@ -52,6 +46,8 @@ class Backend(ABC, Generic[R]):
     """Its own codes for two of planning's checks, where it has any."""
     memory_rules: ClassVar[Sequence[Rule]] = ()
     """Its own errors that rest on predicted sizes, and so are in doubt beside such a flag."""
+    path_flags: ClassVar[Sequence[str]] = ()
+    """Those whose value is a file or folder that must exist."""
     classes: ClassVar[Mapping[str, Sequence[str]]]
     """For 16bit, 8bit and 4bit: the exact types to try, best first."""
     unsupported: ClassVar[Mapping[str, str]]

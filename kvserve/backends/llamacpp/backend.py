@@ -13,7 +13,7 @@ from kvserve.backends.contract.table import Flag, write_flags
 from kvserve.backends.llamacpp import build, flags, history, kernels, layout, memory, refusals, review, rules
 from kvserve.backends.llamacpp.resolve import LATER_FLAGS, Runtime, Server, has_flag, resolve_server
 from kvserve.backends.llamacpp.review_companions import review_speculation
-from kvserve.backends.llamacpp.values import review_values
+from kvserve.backends.llamacpp.values import PATH_FLAGS, review_values
 from kvserve.core.findings import Finding, rules_in
 from kvserve.core.launch import Launch
 from kvserve.core.memory import Memory
@@ -89,6 +89,7 @@ class LlamaCpp(LlamaEngine[Server]):
     install_advice = "Install llama.cpp from conda-forge or Homebrew"
     gpu_build_advice = "Install a GPU build of llama.cpp, such as conda-forge's CUDA build"
     table = flags.TABLE
+    path_flags = PATH_FLAGS
 
     def find(self, options: Options) -> Engine | None:
         return build.find_server(options.command, self.catalogue)

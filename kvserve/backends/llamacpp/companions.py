@@ -9,7 +9,6 @@ from kvserve.backends.llamacpp.resolve import Runtime
 from kvserve.backends.llamacpp.split import Split, split_layers
 from kvserve.core.memory import Role, Span
 from kvserve.core.settings import Settings
-from kvserve.model.gguf import tensors_of
 
 _NONE = Span.exactly(0)
 
@@ -32,7 +31,7 @@ def loads(runtime: Runtime, settings: Settings, split: Split) -> Iterator[Load]:
         # A draft is divided over the GPUs as the main model is.
         shares = [split.parts[at] for at in draft.positions]
         yield from _draft(draft, settings, split_layers(draft, shares))
-    adapters = [tensor for each in runtime.request.adapters.values() for tensor in tensors_of(each.model)]
+    adapters = [tensor for each in runtime.request.adapters.values() for tensor in each.model.tensors]
     if adapters:
         yield _weights("adapters", weights.place_beside(runtime, split, tuple(adapters)))
     if size := runtime.projector_bytes:

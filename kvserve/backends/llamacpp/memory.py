@@ -9,14 +9,13 @@ from kvserve.backends.llamacpp.split import Split, balance, layers_on_gpu, split
 from kvserve.core.memory import Memory, Place, Role, Span
 from kvserve.core.observation import Buffers
 from kvserve.core.settings import Settings
-from kvserve.model.gguf import tensors_of
 
 
 def predict(runtime: Runtime, settings: Settings) -> Memory:
     devices = predict_devices(runtime, settings)
     fullest = max(devices, key=_fullness)
     # Other split modes have buffers that span the GPUs.
-    is_exact = tensors_of(runtime.model) and runtime.gpus and runtime.split_mode in ("layer", "none")
+    is_exact = runtime.model.tensors and runtime.gpus and runtime.split_mode in ("layer", "none")
     if not is_exact or fullest.kv_bytes is None or fullest.is_partly_unsized:
         return fullest
     return replace(fullest, buffers=tuple(filter(any, map(_buffers, devices))))

@@ -17,9 +17,9 @@ from kvserve.core.units import GIB
 from kvserve.hardware.machine import Gpu
 from kvserve.hardware.vendor import Accelerator
 from kvserve.hardware.vendors import vendor_of
-from kvserve.model.description import Layer, Model
+from kvserve.model.description import Layer, Model, NotUnderstood
 from kvserve.model.families import gguf_architecture
-from kvserve.model.gguf import tensors_of
+from kvserve.model.gguf_layers import layers_of
 from kvserve.model.metadata import Metadata
 
 EVERY_LAYER = 999
@@ -250,6 +250,9 @@ def _draft(server: Server, uses_mtp: bool) -> Server | None:
         draft = draft if server.release in history.MTP_HAS_OWN_TYPES else server
         return replace(draft, request=replace(request, model=model))
     model, devices, layers = request.draft.model, passed.value("-devd"), passed.number("-ngld")
+    if model.family == "eagle3":  # no model by itself, but a layer like Llama's
+        with suppress(NotUnderstood):
+            model = replace(model, layers=layers_of(Metadata(model.config), "llama"))
     layers = layers if layers is not None and layers >= 0 else EVERY_LAYER * bool(server.gpus)
     return replace(
         draft,
@@ -292,7 +295,7 @@ def unsized_move(request: Request) -> str | None:
     if passed.value("--fit") in TRUE_WORDS and passed.value("--n-gpu-layers") in ("auto", "-1"):
         return "--fit lets the engine move layers to the host"
     by_name = passed.last("--override-tensor") or passed.number("--n-cpu-ffn")
-    if request.gpus and by_name and not tensors_of(request.model):
+    if request.gpus and by_name and not request.model.tensors:
         return "args move tensors by name, and the GGUF's tensor table was not read"
     return None
 

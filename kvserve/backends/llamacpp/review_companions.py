@@ -6,7 +6,6 @@ from kvserve.backends.llamacpp import architectures, history, rules
 from kvserve.backends.llamacpp.resolve import Runtime, Server, prediction_layers
 from kvserve.backends.llamacpp.spellings import SPECULATION_TYPES
 from kvserve.core.findings import Finding, Severity
-from kvserve.model.gguf import tensors_of
 
 _SINCE = {"mtp": history.DRAFT_TYPES, "eagle3": history.EAGLE3, "ngram": history.NGRAM_DRAFTS}
 _MOST_VOCABULARY_GAP = 128
@@ -21,7 +20,7 @@ def review_files(runtime: Runtime) -> Iterator[Finding]:
         elif not key.startswith("speculation") and wanted and model.family not in (None, wanted):
             message = f"{known.source.text} has the architecture {model.family}, not {wanted}."
             yield _unusable(message, key)
-        elif key.startswith("model.adapters") and not any(".lora_" in name for name, _ in tensors_of(model)):
+        elif key.startswith("model.adapters") and not any(".lora_" in name for name, _ in model.tensors):
             yield _unusable(f"{known.source.text} is no LoRA adapter.", key)
     if request.options.model.vision == "on" and not runtime.projector_bytes and request.source.files:
         yield rules.NO_PROJECTOR.found(
@@ -38,7 +37,7 @@ def review_files(runtime: Runtime) -> Iterator[Finding]:
 def review_speculation(server: Server) -> Iterator[Finding]:
     request = server.request
     methods = [method for method, name in SPECULATION_TYPES.items() if name in server.speculation_types]
-    draft = request.draft.model if request.draft and server.draft else None
+    draft = server.draft.model if request.draft and server.draft else None
     for method in methods:
         if method in _SINCE and server.release not in _SINCE[method]:
             yield rules.NEEDS_NEWER.found(
@@ -70,7 +69,7 @@ def review_speculation(server: Server) -> Iterator[Finding]:
 
 def _review_mtp(server: Server) -> Iterator[Finding]:
     model, architecture = server.model, server.architecture
-    names = [name for name, _ in tensors_of(model)]
+    names = [name for name, _ in model.tensors]
     if names and not (
         prediction_layers(model) and any(f"blk.{server.blocks - 1}." in f"{name}." for name in names)
     ):

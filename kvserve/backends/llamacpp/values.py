@@ -10,6 +10,12 @@ from kvserve.backends.llamacpp.resolve import Server
 from kvserve.backends.llamacpp.spellings import CACHE_TYPES
 from kvserve.core.findings import Finding
 
+PATH_FLAGS = (
+    *("--chat-template-file", "--grammar-file", "--json-schema-file", "--api-key-file", "--ui-config-file"),
+    *("--webui-config-file", "--slot-save-path", "--media-path", "--control-vector", "--path"),
+    *("--ssl-key-file", "--ssl-cert-file"),
+)
+
 _ARGS = "backends.llamacpp.args"
 _REMOVED = (
     "--draft-max",

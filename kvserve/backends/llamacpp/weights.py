@@ -10,8 +10,7 @@ from kvserve.backends.llamacpp.overrides import EXPERTS, Override
 from kvserve.backends.llamacpp.resolve import Runtime
 from kvserve.backends.llamacpp.split import Split
 from kvserve.core.memory import Span
-from kvserve.model.description import Model, Weights
-from kvserve.model.gguf import Tensors, tensors_of
+from kvserve.model.description import Model, Tensors, Weights
 
 # Lookup tables, which stay on the host.
 _INPUTS = ("token_embd", "per_layer_token_embd", "position_embd", "token_types", "value_embd")
@@ -53,7 +52,7 @@ def place(runtime: Runtime, split: Split) -> Placed | None:
     model = runtime.model
     if not model.weights:
         return None
-    tables = (listed,) if (listed := tensors_of(model)) else tuple(_estimates(model, model.weights))
+    tables = (listed,) if (listed := model.tensors) else tuple(_estimates(model, model.weights))
     skipped = range(len(model.layers), runtime.blocks) if model.layers else range(0)
     loaded = tuple(range(0) if loads else skipped for loads in runtime.loads_prediction_layers)
     return _placed(tables, loaded, runtime.overrides, split, model.weights.error)
