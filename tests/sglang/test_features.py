@@ -175,17 +175,17 @@ def test_a_share_on_rocm_leaves_room_for_the_workspace_of_aiter():
     assert few.memory.kv_bytes - many.memory.kv_bytes > 512 * 32 * 128 * (4 * 128 + 8)
 
 
-@pytest.mark.parametrize(("version", "reported"), [("0.5.20", 6000), ("1.0.1", 12_000)])
+@pytest.mark.parametrize("reported", [6000, 12_000])
 @pytest.mark.parametrize("is_obeyed", [True, False])
-def test_verification_reads_speculation_adapters_and_all_ranks(version, reported, is_obeyed):
+def test_verification_reads_speculation_adapters_and_all_ranks(reported, is_obeyed):
     plan = plan_for("qwen3-8b", EAGLE3 | SQL)
-    info = {"version": version, "dp_size": 1, "dcp_size": 2, "max_total_num_tokens": reported}
+    info = {"dp_size": 1, "dcp_size": 2, "max_total_num_tokens": reported}
     info["speculative_algorithm"] = "EAGLE3" if is_obeyed else None
     models = [{"id": "model", "max_model_len": 8192}, *[{"id": "sql", "parent": "model"}] * is_obeyed]
     pages = {"/server_info": info, "/v1/models": {"data": models}}
-    observed = new_monitor("sglang", ()).observe(
-        lambda path: Reply(200, json.dumps(pages.get(path))), "model"
-    )
+    monitor = new_monitor("sglang", ())
+    monitor.read("KV Cache is allocated. dtype: torch.bfloat16, #tokens: 6000, K size: 0.41 GB")
+    observed = monitor.observe(lambda path: Reply(200, json.dumps(pages.get(path))), "model")
     rows = {row.setting: row.ok for row in verify(Wanted(plan.settings, plan.memory, "all"), observed)}
     assert (rows["speculation"], rows["adapters"], observed.capacity_tokens) == (is_obeyed, is_obeyed, 12_000)
     assert flag_value(plan, "--lora-paths") == "sql=org/sql"

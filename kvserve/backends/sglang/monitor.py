@@ -1,15 +1,12 @@
 """Reading SGLang. Its /health computes a token, and gives 503 after any 20 s with no output."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import ClassVar
 
 from kvserve.backends.contract.monitor import FLAG_FIX, SHRINK, Ask, Monitor, Reply, Samples
-from kvserve.backends.sglang import history
 from kvserve.backends.sglang.algorithms import METHODS
 from kvserve.core.names import NOMINAL_BITS
 from kvserve.core.observation import Counters, Observed
-from kvserve.core.releases import release
 from kvserve.core.units import GIB
 
 _TORCH_NAMES = {
@@ -29,6 +26,7 @@ class SglangMonitor(Monitor):
     patterns: ClassVar = {
         "dtype": r"(?:KV Cache (?:is allocated|VA upper bound)\. dtype|Using KV cache dtype): torch\.(\w+)",
         "tokens": r"max_total_num_tokens=(\d+), chunked_prefill_size",
+        "rows": r"KV Cache is allocated\..{0,80}#tokens: (\d+)",
         "context": r"max_running_requests=\d+, context_len=(\d+)",
         "requests": r"max_running_requests=(\d+), context_len",
         "device": r"context_len=\d+, available_(cpu|gpu)_mem",
@@ -70,7 +68,9 @@ class SglangMonitor(Monitor):
         info = _server_info(ask)
         kind = self._cache_type(info.at("kv_cache_dtype"))
         tokens = info.number_at("max_total_num_tokens") or self._count("tokens")
-        tokens = tokens and tokens * _ranks_left_out(info)
+        # Before 0.5.21 it reports the tokens of one GPU, of those that share out each request.
+        if tokens and any(int(match[1]) == tokens for match in list(self._all("rows"))[:1]):
+            tokens *= info.number_at("dcp_size") or 1
         promised = self._count("context") or ask("/v1/models").number_at("data", 0, "max_model_len")
         # It starts with a pool below the context, and then refuses the requests that do not fit.
         context = min(promised, tokens) if promised and tokens else None
@@ -153,14 +153,6 @@ class SglangMonitor(Monitor):
 def _server_info(ask: Ask) -> Reply:
     info = ask("/server_info")
     return ask("/get_server_info") if info.status == 404 else info
-
-
-def _ranks_left_out(info: Reply) -> int:
-    """Older releases report the tokens of one GPU, of those that share out each request."""
-    with suppress(ValueError):
-        if release(str(info.at("version"))) not in history.REPORTS_TOKENS_OF_ALL_RANKS:
-            return info.number_at("dcp_size") or 1
-    return 1
 
 
 def _speculation(info: Reply) -> str | None:
