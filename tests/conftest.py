@@ -1,5 +1,6 @@
 import os
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,7 +11,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # SmolLM2, and what starts a server.
-_SLOW_FIXTURES = {"smollm2", "start", "detached"}
+_SLOW_FIXTURES = {"smollm2", "start", "detached", "vulkan"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -68,3 +69,20 @@ def smollm2_gguf(smollm2, tmp_path_factory):
     target = tmp_path_factory.mktemp("gguf") / "smollm2.gguf"
     convert(smollm2, target, lambda done, total: None)
     return target
+
+
+@pytest.fixture
+def vulkan(monkeypatch):
+    """llama-server sees one real device, Vulkan0: the CPU, behind Mesa's software driver."""
+    from tests import support
+
+    support.program("llama-server")
+    driver = next(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"), None)
+    if driver is None:
+        support.unavailable("Mesa's software Vulkan driver is not installed; run .ci/install vulkan")
+    monkeypatch.setenv("VK_ICD_FILENAMES", str(driver))
+    # Unless it is named, a software device is skipped.
+    monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")
+    monkeypatch.setenv("LP_NUM_THREADS", "1")
+    # Compiling the shaders takes a minute, so they are kept between runs.
+    monkeypatch.setenv("MESA_SHADER_CACHE_DIR", str(support.tools_folder() / "mesa-shaders"))

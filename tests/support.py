@@ -67,9 +67,13 @@ def needs_module(name):
         unavailable(f"the Python package {name} is not installed")
 
 
+def tools_folder():
+    return Path(os.environ.get("KVSERVE_TEST_TOOLS") or Path.home() / ".cache/kvserve-ci")
+
+
 def tool(name, program):
     """A program of something that .ci/install made, and so of the release that it pins."""
-    folder = Path(os.environ.get("KVSERVE_TEST_TOOLS") or Path.home() / ".cache/kvserve-ci") / name
+    folder = tools_folder() / name
     if not (folder / "bin" / program).exists():
         unavailable(f"the environment {name} is not installed; run .ci/install {name}")
     return folder / "bin" / program
