@@ -63,6 +63,8 @@ KEYS = {
     "parallel.nodes": [2],
     "server.api_key_env": ["MY_KEY"],
 }
+SMALL = {"layers": 8, "attention_heads": 8, "head_dim": 64, "weights": "1GiB"}
+SMALL_DRAFT = {"model": {"gguf": "/models/small.gguf", "shape": SMALL}}
 ENGINE_KEYS = {
     "vllm": {
         "attention_backend": ["FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLASHMLA", "TRITON_MLA", "novel"],
@@ -100,8 +102,27 @@ ENGINE_KEYS = {
         "parallel.expert": [True],
         "parallel.context": [1, 2],
     },
-    "llamacpp": {"args": ["-c 65536 -np 4", "-fa", "-fa off", "-nkvo", "--no-mmap", "-ctv q4_0", "-ub 2048"]},
-    "llamacpp-python": {"args": ["--type_k 4", "--n_ctx 999999", "--flash_attn false", "--logits_all true"]},
+    "llamacpp": {
+        "args": [
+            *("-c 65536 -np 4", "-fa", "-fa off", "-nkvo", "--no-mmap", "-ctv q4_0", "-ub 2048", "-ncmoe 9"),
+            *("-cmoe", "-ot exps=CUDA1", "-sm tensor", "--draft-max 8", "--spec-type draft-mtp -ctkd q8_0"),
+        ],
+        "cpu_experts": ["auto", "auto", "all", 7],
+        "gpu_layers": ["auto"],
+        "speculation": [
+            {"method": "mtp"},
+            {"method": "ngram", "tokens": 4},
+            {"method": "eagle3"},
+            SMALL_DRAFT,
+        ],
+        "model.vision": ["on", "off", "/models/mmproj.gguf"],
+    },
+    "llamacpp-python": {
+        "args": ["--type_k 4", "--n_ctx 999999", "--flash_attn false", "--logits_all true"],
+        "gpu_layers": ["auto"],
+        "speculation": [{"method": "mtp"}, {"method": "ngram"}],
+        "model.adapters": [{"sql": "/sql.gguf"}, {"sql": "/sql.gguf", "law": "/law.gguf"}],
+    },
 }
 STATE = {"kind": "gated-delta", "conv_values": 30720, "ssm_values": 786432, "ssm_dtype": "f32"}
 STRUCTURES = [
@@ -132,6 +153,7 @@ def random_plan(backend, seed):
     shape |= {"weights": chance.choice(["1GiB", "6GiB", "15GiB", "60GiB", None])}
     shape |= chance.choice([{}, {"hidden_size": 4096, "ffn_size": 14336, "vocab_size": 128256}])
     shape |= chance.choice(STRUCTURES) | chance.choice(CHECKPOINTS)
+    shape |= {"experts": chance.choice([0, 64])} if "llama" in backend else {}
     changes = {key: chance.choice(values) for key, values in KEYS.items() if chance.random() < 0.2}
     own = ENGINE_KEYS[backend].items()
     changes |= {
