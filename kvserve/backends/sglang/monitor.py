@@ -23,6 +23,7 @@ _OTHER_BACKEND = "Choose another attention_backend or kv_cache.precision, or lea
 class SglangMonitor(Monitor):
     alive_path = "/v1/models"
     has_workers = True
+    length_histograms = ("sglang:prompt_tokens_histogram", "sglang:generation_tokens_histogram")
     patterns: ClassVar = {
         "dtype": r"(?:KV Cache (?:is allocated|VA upper bound)\. dtype|Using KV cache dtype): torch\.(\w+)",
         "tokens": r"max_total_num_tokens=(\d+), chunked_prefill_size",

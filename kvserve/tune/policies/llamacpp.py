@@ -145,8 +145,11 @@ class _PromptCache:
         if held.length == held.request.prompt:
             del self._unanswered[held.request.path[-1]]
 
-    def best(self, held: _Held, request: Request) -> _Held:
-        """From old to new, an entry wins if it beats the best so far in both of its shares. It leaves."""
+    def trade(self, held: _Held, request: Request, room: int) -> _Held:
+        """From old to new, an entry wins if it beats the best so far in both of its shares.
+
+        It moves to the slot. If the pool has no room for it, it stays, and the slot loses what it held.
+        """
         best, shared, since = held, request.shares_with(held.request), -1
         kept = shared / held.length if held.length else -1
         while shared < request.prompt:
@@ -159,6 +162,8 @@ class _PromptCache:
             else:
                 break
         if best is not held:
+            if best.length > room:
+                return _EMPTY
             self._remove(best)
         return best
 
@@ -185,7 +190,8 @@ class _Server:
         at, trades = self._choose(request)
         if trades and cache.host_tokens:
             ram.save(slots[at])
-            slots[at] = ram.best(slots[at], request)
+            others = sum(each.length for each in slots) - slots[at].length if cache.shares_pool else 0
+            slots[at] = ram.trade(slots[at], request, cache.tokens - others)
             ram.trim()
         cached = min(request.shares_with(slots[at].request), request.prompt - 1)
         self._used[at] = now = next(self._clock)
