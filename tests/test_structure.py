@@ -45,18 +45,14 @@ def test_no_release_number_stands_inside_a_function(package):
 
 @pytest.mark.parametrize("engine", BACKENDS)
 def test_every_boundary_is_a_change_with_its_evidence(engine):
-    """A bare range, or a comparison with a release's text, would be a boundary that nobody can trace."""
+    """A bare range would be a boundary that nobody can trace."""
     calls = (
         (path, node)
         for path, tree in modules(get_backend(engine).folder).items()
         for node in ast.walk(tree)
         if isinstance(node, ast.Call)
     )
-    bare = [
-        f"{path.name}:{call.lineno}"
-        for path, call in calls
-        if re.search(r"\b(Releases|at_least)$", ast.unparse(call.func))
-    ]
+    bare = [f"{path.name}:{call.lineno}" for path, call in calls if ast.unparse(call.func) == "Releases"]
     assert bare == []
 
 

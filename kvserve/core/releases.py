@@ -26,9 +26,6 @@ class Release:
         """The major and minor number."""
         return self.order[1:3]
 
-    def at_least(self, text: str) -> bool:
-        return self.order >= release(text).order
-
 
 @cache
 def release(text: str) -> Release:
@@ -51,9 +48,9 @@ class Releases:
     before: str | None = None
 
     def __contains__(self, candidate: Release) -> bool:
-        if self.since and not candidate.at_least(self.since):
+        if self.since and candidate < release(self.since):
             return False
-        return not (self.before and candidate.at_least(self.before))
+        return not self.before or candidate < release(self.before)
 
     def __str__(self) -> str:
         ends = [f"{word} {end}" for word, end in (("from", self.since), ("before", self.before)) if end]

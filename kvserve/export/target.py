@@ -45,9 +45,9 @@ class _ImageGatherer(Gatherer):
         command = images_of(backend).command
         if self._is_own_image and options.command:
             command = options.command + (command[1:] if len(options.command) == 1 else ())
-        engine = replace(backend.assume(self.release or backend.newest), command=command)
-        if self._is_own_image:
-            engine = replace(engine, traits={**engine.traits, "is_own_build": True})
+        engine = replace(
+            backend.assume(self.release or backend.newest), command=command, is_own_build=self._is_own_image
+        )
         # Without a GPU, the image is that of the CPU build.
         return (
             engine

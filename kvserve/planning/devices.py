@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Request
-from kvserve.backends.shared.cuda_tools import COMPATIBILITY_SWITCH, tools_of
 from kvserve.core.findings import Finding, Rule, Severity
 from kvserve.core.units import format_size
 from kvserve.hardware.machine import Gpu, Machine
@@ -133,9 +132,9 @@ def _review_driver(backend: Backend, request: Request) -> Iterator[Finding]:
         f"CUDA {built_for[0]}."
     )
     fix = f"Upgrade the driver, or install a build for CUDA {machine.cuda[0]}."
-    is_switched_on = backend.name == "vllm" and tools_of(request).switches.get(COMPATIBILITY_SWITCH)
+    has_geforce = any("GeForce" in gpu.name for gpu in request.gpus)
     is_on_path = "compat" in request.options.env.get("LD_LIBRARY_PATH", "")
-    if (is_switched_on or is_on_path) and not any("GeForce" in gpu.name for gpu in request.gpus):
+    if (request.engine.loads_cuda_compat or is_on_path) and not has_geforce:
         yield FORWARD_COMPATIBILITY.found(f"{message} It starts only if cuda-compat bridges that.", fix=fix)
     else:
         yield DRIVER_TOO_OLD.found(message, fix=fix)

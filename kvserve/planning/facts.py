@@ -12,7 +12,6 @@ from kvserve.backends import get_backend
 from kvserve.backends.contract.arguments import Passed
 from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Engine
-from kvserve.backends.shared.loading import loading_of
 from kvserve.core.errors import UsageError
 from kvserve.core.pythons import is_python
 from kvserve.core.releases import Release, release
@@ -101,7 +100,7 @@ class Gatherer:
     def model(self, backend: Backend, options: Options) -> ModelFacts:
         model, args = options.model, options.args
         passed = backend.grammar(self.engine(backend, options)).split(args) if args else Passed()
-        loading = loading_of(backend.name, options, passed)
+        loading = backend.loading(options, passed)
         key = (model.hf, model.gguf, model.revision, model.shape, backend.loads_gguf, loading)
         if key not in self._models:
             self._models[key] = read_model(

@@ -18,9 +18,10 @@ import typer
 from kvserve import KvserveError, load_profile
 from kvserve.backends import get_backend
 from kvserve.backends.llamacpp.build import Build as LlamaBuild
-from kvserve.backends.shared.cuda_tools import CudaTools
+from kvserve.backends.vllm.build import Build as VllmBuild
 from kvserve.core.releases import release
 from kvserve.hardware.catalogue import named_machine
+from kvserve.hardware.cuda_toolkit import CudaTools
 from kvserve.model.config import describe_config
 from kvserve.model.gguf import describe_gguf
 from kvserve.model.shape import describe_shape
@@ -86,13 +87,16 @@ def _engine(backend, case):
         return engine
     if "llama" in backend.name:
         engine = LlamaBuild(engine.release, engine.command, **build.get("traits", {}))
+    elif backend.name == "vllm":
+        avx512, sampler = build.get("traits", {}).get("avx512"), build.get("flashinfer_sampler")
+        engine = VllmBuild(engine.release, engine.command, has_avx512=avx512, flashinfer_sampler=sampler)
     return replace(
         engine,
         is_installed=True,
         release_is_known=build.get("release_is_known", True),
         accelerator=build.get("accelerator"),
         cuda=(build["cuda"], 0) if "cuda" in build else None,
-        traits=build.get("traits", {}) | {"cuda_tools": CudaTools(**build.get("cuda_tools", {}))},
+        cuda_tools=CudaTools(**build.get("cuda_tools", {})),
     )
 
 

@@ -10,6 +10,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from kvserve.backends import get_backend
+from kvserve.core.releases import release
 from kvserve.core.units import format_size
 from kvserve.profile.loading import load_profile
 from tests.supervise.harness import lives, running, wait_for, write_profile
@@ -101,7 +102,7 @@ def profile_for(name, folder):
     if engine is None:
         pytest.skip(f"{backend.title} is not installed; {variable} may name its command")
     if name == "sglang":
-        phases = ("decode-", "prefill-") if engine.release.at_least("1.0") else ("",)
+        phases = ("decode-", "prefill-") if engine.release >= release("1.0") else ("",)
         own["args"] = [*own["args"], *(f"--disable-{phase}cuda-graph" for phase in phases)]
     return keys, engine
 

@@ -6,8 +6,9 @@ import pytest
 
 from kvserve.backends import get_backend
 from kvserve.backends.contract.monitor import new_monitor
-from kvserve.backends.shared import cuda_tools
+from kvserve.backends.vllm.build import COMPATIBILITY_SWITCH, SAMPLER_SWITCH
 from kvserve.core import pythons
+from kvserve.hardware import cuda_toolkit
 from kvserve.hardware.catalogue import named_machine
 from kvserve.profile.loading import load_profile
 from tests.support import LLAMA_8B, codes, planned
@@ -22,9 +23,9 @@ PACKAGED = "lib/nvidia/cu13/bin/nvcc"
 def installed(tmp_path, monkeypatch):
     """Plan for an engine's environment that holds `files`, on a host with no toolkit of its own."""
     monkeypatch.setenv("PATH", str(tmp_path / "nothing"))
-    for name in ("CUDA_HOME", "CUDA_PATH", cuda_tools.SAMPLER_SWITCH, cuda_tools.COMPATIBILITY_SWITCH):
+    for name in ("CUDA_HOME", "CUDA_PATH", SAMPLER_SWITCH, COMPATIBILITY_SWITCH):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(cuda_tools, "_DEFAULT_TOOLKIT", tmp_path / "default")
+    monkeypatch.setattr(cuda_toolkit, "_DEFAULT_TOOLKIT", tmp_path / "default")
     monkeypatch.setattr(pythons, "folders_of", lambda program: [tmp_path / "lib"])
 
     def plan(name, files=(), changes=None, env=None, gpu="rtx4090", cuda="13.0"):

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from kvserve.backends.contract.records import Engine
+from kvserve.backends.vllm.build import Build
 from kvserve.core.releases import release
 from kvserve.core.units import GIB
 from kvserve.hardware.machine import Machine
@@ -39,8 +40,8 @@ GEMMA_3 = SMALL | {"family": "gemma3", "multimodal": True, "head_dim": 256}
 HOST = Machine(is_local=True, ram_bytes=32 * GIB, free_ram_bytes=20 * GIB)
 
 
-def cpu_build(version="0.32.0", **traits):
-    return Engine(release(version), VLLM.command, True, accelerator="cpu", traits=traits)
+def cpu_build(version="0.32.0", avx512=None):
+    return Build(release(version), VLLM.command, True, accelerator="cpu", has_avx512=avx512)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from kvserve.core.settings import Settings
 from kvserve.hardware.visibility import listed_gpus, pin
 from kvserve.model.description import Model
 from kvserve.model.families import BY_CONFIG, UNKNOWN
+from kvserve.model.loading import Loading
 from kvserve.profile.schema import Options
 
 
@@ -90,6 +91,10 @@ class Backend(ABC, Generic[R]):
         if model.layers and BY_CONFIG.get(model.family or "", UNKNOWN).unsized_on == self.name:
             return model.unsized(f"kvserve does not know how {self.title} caches {model.family}")
         return model
+
+    def loading(self, options: Options, passed: Passed) -> Loading:
+        """Where its flags and variables have it look for weights, and which it takes."""
+        return Loading(tuple(options.env.items()))
 
     def workers(self, options: Options, passed: Passed) -> Workers:
         return Workers()

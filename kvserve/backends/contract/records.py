@@ -11,6 +11,7 @@ from kvserve.backends.contract.effects import Effect
 from kvserve.core.memory import Memory
 from kvserve.core.releases import Release
 from kvserve.core.settings import Settings
+from kvserve.hardware.cuda_toolkit import CudaTools
 from kvserve.hardware.machine import Gpu, Machine
 from kvserve.hardware.vendor import Accelerator
 from kvserve.model.description import Model
@@ -20,7 +21,7 @@ from kvserve.profile.schema import Options
 
 @dataclass(frozen=True)
 class Engine:
-    """One build of an engine: installed here, or assumed."""
+    """One build of an engine: installed here, or assumed. An engine's build.py may add fields."""
 
     release: Release
     command: tuple[str, ...]
@@ -33,8 +34,11 @@ class Engine:
     """The CUDA release that it was built for."""
     grammar: Grammar | None = None
     """The flags of this very build, where they were read from it."""
-    traits: Mapping[str, object] = field(default_factory=dict)
-    """What else its own package found out about the build."""
+    cuda_tools: CudaTools = field(default_factory=CudaTools)
+    loads_cuda_compat: bool = False
+    """A switch of its own has it load NVIDIA's forward-compatibility libraries."""
+    is_own_build: bool = False
+    """The user made it, so it may have code that the published builds lack."""
     is_missing: bool = False
     """The profile says where it is on this machine, and it is not there."""
 

@@ -19,6 +19,7 @@ from kvserve.core.launch import Launch
 from kvserve.core.memory import Memory
 from kvserve.core.releases import ALL_RELEASES
 from kvserve.core.settings import Settings
+from kvserve.model.loading import Loading
 from kvserve.profile.schema import Options
 
 R = TypeVar("R", bound=Runtime)
@@ -90,6 +91,11 @@ class LlamaCpp(LlamaEngine[Server]):
     gpu_build_advice = "Install a GPU build of llama.cpp, such as conda-forge's CUDA build"
     table = flags.TABLE
     path_flags = PATH_FLAGS
+
+    def loading(self, options: Options, passed: Passed) -> Loading:
+        plain = super().loading(options, passed)
+        folder = plain.environment.get("LLAMA_CACHE")
+        return replace(plain, download_dir=folder, takes_projector=flags.finds_projector(options.env, passed))
 
     def find(self, options: Options) -> Engine | None:
         return build.find_server(options.command, self.catalogue)

@@ -1,7 +1,7 @@
 """Profile keys as flags of llama-server."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from kvserve.backends.contract.arguments import Passed, PassedFlag
 from kvserve.backends.contract.records import Decision, Request
@@ -286,3 +286,13 @@ TABLE = (
         releases=history.QUIET_LOG,
     ),
 )
+
+
+def finds_projector(env: Mapping[str, str], passed: Passed) -> bool:
+    """llama-server takes the repository's own, unless it is given another or told to take none."""
+    if passed.last("--mmproj", "--mmproj-url") or {"LLAMA_ARG_MMPROJ", "LLAMA_ARG_MMPROJ_URL"} & set(env):
+        return False
+    if switch := passed.last("--mmproj-auto", "--no-mmproj"):
+        return switch.name == "--mmproj-auto"
+    refused = {"LLAMA_ARG_NO_MMPROJ", "LLAMA_ARG_NO_MMPROJ_AUTO"} & set(env)
+    return not refused and env.get("LLAMA_ARG_MMPROJ_AUTO", "1") in ("1", "true", "on", "enabled")

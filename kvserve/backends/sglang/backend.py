@@ -13,11 +13,16 @@ from kvserve.backends.sglang.flags import KEY_FILE, TABLE
 from kvserve.backends.sglang.memory import size_up
 from kvserve.backends.sglang.resolve import Run, automatic_type, plain_type, resolve, workers_of
 from kvserve.backends.sglang.review import review
+from kvserve.backends.shared.checkpoints import checkpoint_loading
 from kvserve.core.findings import Finding, rules_in
 from kvserve.core.launch import Launch
 from kvserve.core.memory import Memory
 from kvserve.core.settings import Settings
+from kvserve.model.loading import Loading
 from kvserve.profile.schema import Options
+
+# SGLang 1.0.1 tells these by name (hf_transformers/mistral_utils.py).
+_CONSOLIDATED = ("mistral-large-3", "mistral-small-4", "leanstral")
 
 
 class Sglang(Backend[Run]):
@@ -45,6 +50,14 @@ class Sglang(Backend[Run]):
     remark = staticmethod(refusals.remark)
     resolve = staticmethod(resolve)
     review = staticmethod(review)
+
+    def loading(self, options: Options, passed: Passed) -> Loading:
+        return checkpoint_loading(
+            super().loading(options, passed),
+            passed,
+            modelscope_switch="SGLANG_USE_MODELSCOPE",
+            takes_consolidated=any(part in (options.model.hf or "").lower() for part in _CONSOLIDATED),
+        )
 
     def combine(self, read: dict[str, object], passed: Passed, concurrency: int) -> dict[str, object]:
         combined = dict(read)

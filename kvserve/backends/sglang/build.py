@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from kvserve.backends.contract.records import Engine
 from kvserve.backends.sglang import history
-from kvserve.backends.shared import hf_engine
+from kvserve.backends.shared import python_engine
 from kvserve.core import pythons
 from kvserve.hardware.vendor import Accelerator
 from kvserve.profile.schema import Options
 
 
 def find_build(options: Options) -> Engine | None:
-    engine = hf_engine.find_engine(options, "sglang", ("-m", "sglang.launch_server"), history.NEWEST)
+    engine = python_engine.find_engine(options, "sglang", ("-m", "sglang.launch_server"), history.NEWEST)
     for folder in pythons.folders_of(engine.command[0]) if engine and not engine.accelerator else ():
         with suppress(OSError):
             # A Mac's torch has neither mark, and SGLang can use the GPU there.

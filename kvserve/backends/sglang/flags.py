@@ -12,7 +12,7 @@ from kvserve.backends.sglang.kernels import quantized_types
 from kvserve.backends.sglang.memory import size_up
 from kvserve.backends.sglang.resolve import ARGS_KEY, Drafting, Run, as_count, automatic_type, count, dropping
 from kvserve.backends.sglang.rules import setting
-from kvserve.backends.shared import hf_engine
+from kvserve.backends.shared import checkpoints, rope_override
 from kvserve.core.findings import Finding
 from kvserve.core.names import parse_precision
 
@@ -103,7 +103,7 @@ TABLE = (
         as_text,
         "A folder is served under its name, not its path.",
     ),
-    Flag("--revision", "model.revision", hf_engine.write_revision, as_text),
+    Flag("--revision", "model.revision", checkpoints.write_revision, as_text),
     Flag("--host", "server.host", lambda d: d.options.server.host, as_text),
     Flag("--port", "server.port", lambda d: d.options.server.port, as_int),
     Flag(
@@ -117,8 +117,8 @@ TABLE = (
     Flag(
         "--json-model-override-args",
         "model.rope_scaling",
-        hf_engine.write_rope_override,
-        hf_engine.read_rope_override,
+        rope_override.write_override,
+        rope_override.read_override,
     ),
     Flag(
         "--kv-cache-dtype",

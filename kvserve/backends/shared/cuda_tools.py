@@ -1,14 +1,12 @@
-"""The tools with which vLLM and SGLang compile CUDA kernels as they start, and the findings on them."""
+"""The finding for an engine that compiles CUDA kernels as it starts, and lacks a tool for that."""
 
-import os
-import shutil
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Iterator
 
 from kvserve.backends.contract.records import Request
-from kvserve.backends.shared.python_engine import Package
 from kvserve.core.findings import Changes, Finding, Rule, Severity
+from kvserve.hardware.cuda_toolkit import CudaTools
+from kvserve.hardware.vendor import Accelerator
+from kvserve.hardware.vendors import vendor_of
 
 COMPILER_MISSING = Rule(
     "cuda-compiler-missing",
@@ -23,61 +21,16 @@ COMPILER_MISSING = Rule(
     unknown=True,
 )
 
-SAMPLER_SWITCH, COMPATIBILITY_SWITCH = "VLLM_USE_FLASHINFER_SAMPLER", "VLLM_ENABLE_CUDA_COMPATIBILITY"
-
-_DEFAULT_TOOLKIT = Path("/usr/local/cuda")
 _FIXES = {
     "nvcc": "install the CUDA toolkit and set CUDA_HOME to its folder",
     "ninja": "install ninja in the engine's environment",
 }
 
 
-@dataclass(frozen=True)
-class CudaTools:
-    missing: tuple[str, ...] = ()
-    """Of nvcc and ninja."""
-    has_packaged_nvcc: bool = False
-    """The toolkit's Python packages are installed, and no variable names another. FlashInfer ignores them."""
-    has_built_flashinfer: bool = False
-    has_flashinfer_cubins: bool = False
-    switches: Mapping[str, bool] = field(default_factory=dict)
-    """Those of vLLM's that are set, in the profile or around it."""
-
-    @property
-    def missing_for_flashinfer(self) -> tuple[str, ...]:
-        return () if self.has_built_flashinfer else self.missing
-
-
-def find_tools(program: str, package: Package, folders: list[Path], env: Mapping[str, str]) -> CudaTools:
-    """`env` is the profile's. `up` puts the folder of the engine's program first on PATH."""
-    variables = {**os.environ, **env}
-    path = os.pathsep.join((str(Path(program).parent), variables.get("PATH", os.defpath)))
-    home = variables.get("CUDA_HOME") or variables.get("CUDA_PATH")
-    toolkits = str(Path(home, "bin")) if home else os.pathsep.join((path, str(_DEFAULT_TOOLKIT / "bin")))
-
-    def is_installed(name: str) -> bool:
-        return any(os.path.exists(folder / name) for folder in folders)  # noqa: PTH110 (never raises)
-
-    packaged = f"nvidia/cu{package.cuda[0]}/bin/nvcc" if package.cuda else None
-    places = {"nvcc": toolkits, "ninja": path}
-    return CudaTools(
-        missing=tuple(tool for tool, where in places.items() if not shutil.which(tool, path=where)),
-        has_packaged_nvcc=bool(packaged and not home and is_installed(packaged)),
-        has_built_flashinfer=is_installed("flashinfer_jit_cache"),
-        has_flashinfer_cubins=is_installed("flashinfer_cubin"),
-        switches={
-            name: variables[name].strip().lower() in ("1", "true")
-            for name in (SAMPLER_SWITCH, COMPATIBILITY_SWITCH)
-            if name in variables
-        },
-    )
-
-
 def tools_of(request: Request) -> CudaTools:
     """Nothing is missing where nothing is known: on another machine, behind a wrapper, off NVIDIA's GPUs."""
-    tools = request.engine.traits.get("cuda_tools")
-    is_nvidia = any(gpu.vendor == "nvidia" for gpu in request.gpus)
-    return tools if is_nvidia and isinstance(tools, CudaTools) else CudaTools()
+    runs_cuda = any(Accelerator.CUDA in vendor_of(gpu).accelerators for gpu in request.gpus)
+    return request.engine.cuda_tools if runs_cuda else CudaTools()
 
 
 def review_missing(

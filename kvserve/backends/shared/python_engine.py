@@ -1,13 +1,19 @@
 """Find an engine that is a Python package, from its metadata and without importing it."""
 
 import re
+import shutil
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvserve.backends.contract.records import Engine
+from kvserve.core import pythons
 from kvserve.core.releases import Release, release
+from kvserve.hardware.cuda_toolkit import find_tools
 from kvserve.hardware.vendor import Accelerator
+from kvserve.profile.schema import Options
 
 
 @dataclass(frozen=True)
@@ -40,3 +46,26 @@ def _torch_cuda(folder: Path) -> tuple[int, int] | None:
         if match := re.search(r"(?m)^cuda\b.*= '(\d+)\.(\d+)", (folder / "torch/version.py").read_text()):
             return int(match[1]), int(match[2])
     return None
+
+
+def find_engine(options: Options, distribution: str, module: Sequence[str], newest: Release) -> Engine | None:
+    """`module` follows a bare Python; `serve` follows the engine's own script."""
+    command = options.command
+    program = shutil.which(command[0]) if command else pythons.find_program(distribution)
+    if command and program is None:
+        return None
+    folders = pythons.folders_of(program or sys.executable)
+    package = find_package(distribution, folders)
+    words = (program or sys.executable, *command[1:])
+    if pythons.is_python(words[0]) and len(words) == 1:
+        if package is None:
+            return None
+        words += tuple(module)
+    elif "serve" not in words and "-m" not in words:
+        words += ("serve",)
+    if package is None:
+        return Engine(newest, words, is_installed=True, release_is_known=False)
+    tools = find_tools(words[0], package.cuda, folders, options.env)
+    return Engine(
+        package.release, words, True, accelerator=package.accelerator, cuda=package.cuda, cuda_tools=tools
+    )

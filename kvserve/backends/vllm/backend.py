@@ -12,6 +12,7 @@ from kvserve.backends.contract.arguments import Grammar, KnownFlag, Passed, Pass
 from kvserve.backends.contract.backend import Backend, device_environment
 from kvserve.backends.contract.effects import Effect, Kind
 from kvserve.backends.contract.records import Decision, Engine, Request, Workers
+from kvserve.backends.shared.checkpoints import checkpoint_loading
 from kvserve.backends.vllm import build, history, kernels, memory, refusals, resolve, rules
 from kvserve.backends.vllm.arguments import review_arguments
 from kvserve.backends.vllm.flags import TABLE
@@ -26,6 +27,7 @@ from kvserve.core.names import NOMINAL_BITS
 from kvserve.core.settings import Settings
 from kvserve.core.units import GIB, ceil_div
 from kvserve.model.description import Attention, Layer, Model
+from kvserve.model.loading import Loading
 from kvserve.model.metadata import Metadata
 from kvserve.model.quirks import Quirk
 from kvserve.profile.schema import Options
@@ -67,6 +69,12 @@ class Vllm(Backend[Run]):
         "kv_cache.keep_tokens": "it never shifts the context",
         "gpu_layers": "it keeps every layer on the GPU",
     }
+
+    def loading(self, options: Options, passed: Passed) -> Loading:
+        plain = super().loading(options, passed)
+        return checkpoint_loading(
+            plain, passed, modelscope_switch="VLLM_USE_MODELSCOPE", takes_consolidated=True
+        )
 
     def find(self, options: Options) -> Engine | None:
         return build.find(options)

@@ -12,7 +12,7 @@ from kvserve.backends.contract.table import (
     as_text,
     explicit,
 )
-from kvserve.backends.shared import hf_engine
+from kvserve.backends.shared import checkpoints, rope_override
 from kvserve.backends.vllm import history, memory, resolve
 from kvserve.backends.vllm.resolve import Run
 from kvserve.backends.vllm.review import calculates_scales
@@ -28,7 +28,7 @@ def _read_context(flag: PassedFlag) -> int | str:
 
 def _write_override(decision: Decision[Run]) -> str | None:
     # From 0.30 YaRN no longer multiplies the limit, so the limit itself is raised.
-    return hf_engine.write_rope_override(
+    return rope_override.write_override(
         decision, states_limit=decision.request.release in history.YARN_KEEPS_LIMIT
     )
 
@@ -78,11 +78,11 @@ TABLE = (
         lambda flag: flag.value if len(flag.values) == 1 else None,
         "A folder is served under its name, not its path.",
     ),
-    Flag("--revision", "model.revision", hf_engine.write_revision, as_text),
+    Flag("--revision", "model.revision", checkpoints.write_revision, as_text),
     Flag("--host", "server.host", lambda d: d.options.server.host, as_text),
     Flag("--port", "server.port", lambda d: d.options.server.port, as_int),
     Flag("--max-model-len", "context", lambda d: d.settings.context, _read_context),
-    Flag("--hf-overrides", "model.rope_scaling", _write_override, hf_engine.read_rope_override),
+    Flag("--hf-overrides", "model.rope_scaling", _write_override, rope_override.read_override),
     Flag(
         "--kv-cache-dtype",
         "kv_cache.precision",

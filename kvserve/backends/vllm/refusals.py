@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from kvserve.backends.contract.records import Request
 from kvserve.backends.vllm import history, kernels, resolve, rules
+from kvserve.backends.vllm.build import build_of
 from kvserve.backends.vllm.kernels import BLACKWELL, E4M3, FLASH, FLASHINFER, HOPPER, TRITON, TRITON_MLA, Case
 from kvserve.backends.vllm.resolve import ARGS, Pick, dropping, unforcing
 from kvserve.core.findings import Finding, Severity
@@ -138,7 +139,7 @@ def _cpu_errors(request: Request, kind: str) -> Iterator[Finding]:
         return
     elif kind not in kernels.FP8 or release not in history.CPU_FP8:
         lack = f"{kind} cache"
-    elif request.engine.traits.get("avx512") is False:
+    elif build_of(request.engine).has_avx512 is False:
         lack = "FP8 cache without AVX-512"
     elif any(attention.head_dim % 32 for attention in model.attentions):
         lack = "FP8 cache for this head size"
@@ -244,7 +245,7 @@ def _unselected(request: Request, pick: Pick) -> Finding:
 def doubts(request: Request, kind: str) -> Iterator[Finding]:
     """What passes vLLM's own checks, and may fail all the same."""
     messages = [_pick_doubt(pick) for pick in resolve.picks(request, kind)]
-    if not request.gpus and kind in kernels.FP8 and "avx512" not in request.engine.traits:
+    if not request.gpus and kind in kernels.FP8 and build_of(request.engine).has_avx512 is None:
         messages.append("On the CPU an FP8 cache needs AVX-512, and that machine's CPU is not known.")
     # Triton's types run on any make of GPU.
     is_portable = NOMINAL_BITS[kind] >= 16 or kind in (*kernels.FP8, *kernels.PER_TOKEN)

@@ -5,8 +5,9 @@ from math import floor
 
 from kvserve.backends.contract.backend import device_environment
 from kvserve.backends.contract.records import Decision, Request
-from kvserve.backends.shared.cuda_tools import SAMPLER_SWITCH, review_missing, tools_of
+from kvserve.backends.shared.cuda_tools import review_missing, tools_of
 from kvserve.backends.vllm import history, kernels, memory, refusals, resolve, rules
+from kvserve.backends.vllm.build import SAMPLER_SWITCH, build_of
 from kvserve.backends.vllm.memory import Forecast
 from kvserve.backends.vllm.resolve import Run
 from kvserve.core.findings import Changes, Finding, Severity
@@ -238,7 +239,7 @@ def _review_build(decision: Decision[Run]) -> Iterator[Finding]:
 
 def _review_generation(request: Request) -> Iterator[Finding]:
     cuda = request.engine.cuda
-    is_own_build = cuda < (12, 8) if cuda else request.engine.traits.get("is_own_build")
+    is_own_build = cuda < (12, 8) if cuda else request.engine.is_own_build
     lacks_volta = (cuda and cuda[0] >= 13) or (
         request.release in history.WHEELS_DROP_VOLTA and not is_own_build
     )
@@ -259,7 +260,8 @@ def _review_compiler(decision: Decision[Run]) -> Iterator[Finding]:
     # Newer releases fall back on another sampler, unless the cubins make FlashInfer look complete.
     falls_back = request.release in history.SAMPLER_FALLS_BACK and not tools.has_flashinfer_cubins
     by_default = request.release in history.FLASHINFER_SAMPLER and not falls_back
-    if tools.switches.get(SAMPLER_SWITCH, by_default):
+    asked = build_of(request.engine).flashinfer_sampler
+    if asked or (asked is None and by_default):
         yield from review_missing(
             tools.missing_for_flashinfer,
             "FlashInfer's sampler",

@@ -1,51 +1,15 @@
-"""What vLLM and SGLang share, as servers of Hugging Face checkpoints."""
+"""RoPE scaling as a JSON override of a checkpoint's config.json: written, and read back."""
 
 import json
-import shutil
-import sys
-from collections.abc import Sequence
 
 from kvserve.backends.contract.arguments import PassedFlag
-from kvserve.backends.contract.records import Decision, Engine
-from kvserve.backends.shared import python_engine
-from kvserve.backends.shared.cuda_tools import find_tools
-from kvserve.core import pythons
-from kvserve.core.releases import Release
-from kvserve.profile.schema import Options
+from kvserve.backends.contract.records import Decision
 
 _LIMIT, _ORIGINAL_LIMIT = "max_position_embeddings", "original_max_position_embeddings"
 _ROPE_CONSTANTS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
 
-def find_engine(options: Options, distribution: str, module: Sequence[str], newest: Release) -> Engine | None:
-    """`module` follows a bare Python; `serve` follows the engine's own script."""
-    command = options.command
-    program = shutil.which(command[0]) if command else pythons.find_program(distribution)
-    if command and program is None:
-        return None
-    folders = pythons.folders_of(program or sys.executable)
-    package = python_engine.find_package(distribution, folders)
-    words = (program or sys.executable, *command[1:])
-    if pythons.is_python(words[0]) and len(words) == 1:
-        if package is None:
-            return None
-        words += tuple(module)
-    elif "serve" not in words and "-m" not in words:
-        words += ("serve",)
-    if package is None:
-        return Engine(newest, words, is_installed=True, release_is_known=False)
-    traits = {"cuda_tools": find_tools(words[0], package, folders, options.env)}
-    return Engine(
-        package.release, words, True, accelerator=package.accelerator, cuda=package.cuda, traits=traits
-    )
-
-
-def write_revision(decision: Decision) -> str | None:
-    source = decision.request.source
-    return None if source.is_local or source.revision == "main" else source.revision
-
-
-def write_rope_override(decision: Decision, *, states_limit: bool = False) -> str | None:
+def write_override(decision: Decision, *, states_limit: bool = False) -> str | None:
     """The override replaces the config's whole RoPE section, so what else it held is repeated.
 
     `states_limit` is for an engine that takes the limit of a YaRN model from max_position_embeddings alone.
@@ -90,7 +54,7 @@ def _limit_to_state(decision: Decision, states_limit: bool) -> int | None:
     return request.context_limit if states_limit and is_yarn and is_beyond else None
 
 
-def read_rope_override(flag: PassedFlag) -> dict[str, object] | None:
+def read_override(flag: PassedFlag) -> dict[str, object] | None:
     """None where the override holds more than a RoPE scaling that the profile can express.
 
     The model's constants and its limit may stand beside the scaling: they are written again from its config.
