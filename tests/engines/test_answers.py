@@ -12,7 +12,6 @@ from tests.tiny_models import write_gguf
 
 CASES = {case["id"]: case for case in corpus.recorded_rows("answers/cases.jsonl")}
 NOT_YET = (
-    "glm-dsa",
     "/draft/",
     "/mtp",
     "/eagle3/",
@@ -22,7 +21,7 @@ NOT_YET = (
     "26B-A4B-tp4",
     "-tp6",
 )
-NOT_YET += ("FP8-tp4@4xrtx3090", "7b-turboquant", "gemma3-turboquant", "sglang/LFM2", "sglang/DeepSeek-V4")
+NOT_YET += ("FP8-tp4@4xrtx3090", "7b-turboquant", "gemma3-turboquant", "sglang/LFM2")
 """The cases that kvserve still gets wrong."""
 pytestmark = pytest.mark.slow
 

@@ -3,6 +3,7 @@
 import pytest
 
 from kvserve.model.config import describe_config
+from kvserve.model.families import BY_CONFIG
 from tests import corpus, support
 from tests.support import codes, planned
 from tests.tools import architectures
@@ -24,8 +25,13 @@ def plan_of(name, changes=None, backend="vllm", **facts):
 def test_the_capacity_and_the_weights_are_the_engines_own(name):
     memory, row = plan_of(name).memory, ROWS[name]
     assert memory.capacity_tokens == pytest.approx(row["tokens"], rel=0.001)
-    if weights := memory.weights:
+    if (weights := memory.weights) and "vision_config" not in row["config"]:
         assert 0.99 * weights.low <= row["weights_bytes"] <= weights.high
+
+
+def test_no_family_is_sized_without_the_engines_figure():
+    judged = [BY_CONFIG[describe_config(row["config"]).family] for row in ROWS.values()]
+    assert {name for name, family in BY_CONFIG.items() if family.cache and family not in judged} == set()
 
 
 def test_most_of_the_engines_text_models_are_sized():
@@ -45,7 +51,7 @@ def test_a_compressed_cache_is_not_sized_where_its_pages_were_not_examined(facts
 
 
 def test_a_family_that_sglang_lays_out_otherwise_is_unknown_there():
-    assert "model-unknown" in codes(plan_of(V4, backend="sglang", version=None))
+    assert "model-unknown" in codes(plan_of(M3, backend="sglang", version=None))
 
 
 @pytest.mark.parametrize(

@@ -88,12 +88,13 @@ def cell_bytes(runtime: Runtime, settings: Settings) -> list[float]:
     # Without flash attention V is stored transposed, and every layer gets the width of the widest.
     is_padded = settings.flash_attention is False and runtime.release in history.PADS_UNFUSED_VALUES
     least = max((value_width(runtime, each) for each in model.attentions), default=0) if is_padded else 0
+    keeps_indexers = runtime.release in history.INDEXER_CACHE
 
     def size(layer: Layer) -> float:
         keys = values = 0
         if cache := layer.cache:
             keys, values = cache.kv_heads * cache.head_dim, max(least, value_width(runtime, cache))
-        if (own := layer.attention) and own.index_head_dim and not own.compression:
+        if (own := layer.attention) and own.index_head_dim and keeps_indexers and not own.compression:
             keys += own.index_head_dim
             # An indexer has no values, but only a hybrid's cache knows to leave them out.
             values += 0 if model.is_recurrent else own.v_head_dim

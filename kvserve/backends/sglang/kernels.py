@@ -169,7 +169,9 @@ def choose_kernels(request: Request, kind: str, wish: Wish) -> Kernels:
         if request.release in history.GATED_DELTA_TAKES_PAGES:
             takes_pages = wish.state_strategy.startswith("extra_buffer") or not radix
             main, page = ("trtllm_mha", 64) if takes_pages else ("triton", 1)
-    if model.is_sparse and major(request):
+    if model.is_compressed:
+        main, page = "dsv4", 256
+    elif model.is_sparse and major(request):
         page = 64
     named = main or (_default(request, wish) if _has_own_default(request) else None)
     main = main or _default(request, wish)

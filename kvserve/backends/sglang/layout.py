@@ -11,6 +11,7 @@ from kvserve.backends.contract.records import Request
 from kvserve.backends.sglang import history
 from kvserve.backends.sglang.kernels import FP4, major
 from kvserve.backends.sglang.resolve import Run
+from kvserve.backends.sglang.scheduler import FEWER_RUNNING_REQUESTS
 from kvserve.core.names import NOMINAL_BITS
 from kvserve.core.units import MIB, ceil_div, round_up
 from kvserve.model.description import Attention, Layer, Model, RecurrentState
@@ -18,6 +19,7 @@ from kvserve.model.metadata import Metadata
 from kvserve.model.quirks import Quirk
 
 _EVICTION_INTERVAL = 128
+_ENTRY_BYTES = 585
 _BYTES_WITH_SCALES = {**dict.fromkeys(FP4, 1 / 2 + 1 / 16), "mxfp8": 1 + 1 / 32}
 
 
@@ -50,6 +52,8 @@ class Layout:
     """What a token takes in the draft's pool on top of that, and so outside the static fraction."""
     verifying: int = 0
     """The states that one running request keeps while its guesses are verified."""
+    fixed: int = 0
+    """Taken before the pools are sized."""
 
     @property
     def cell(self) -> float:
@@ -67,7 +71,7 @@ class Layout:
         running = self._most_running
         if self.run.request.release in history.SPLITS_STATES_WITH_DRAFTS:
             running = min(running, slots // self.run.slots_per_request) + 1
-        return (slots + 1) * self.state + running * self.verifying
+        return (slots + 1) * self.state + running * self.verifying + self.fixed
 
     def _slots_in(self, room: float) -> int:
         run, share = self.run, self.run.state_ratio / (1 + self.run.state_ratio)
@@ -145,6 +149,8 @@ def layout_of(run: Run, context: int) -> Layout | None:
     request, model, page = run.request, run.request.model, run.kernels.page or 1
     if not model.attentions:
         return None
+    if model.is_compressed:
+        return _compressed_layout(run, context)
     is_hybrid = has_sliding_pool(run)
     full, sliding = _token_bytes(run, is_hybrid)
     draft, real_draft = _draft_bytes(run, full, is_hybrid)
@@ -172,6 +178,31 @@ def layout_of(run: Run, context: int) -> Layout | None:
     return Layout(
         run, page, full + draft, sliding, sliding_cap, state, slots, needed, draft, beyond, verifying
     )
+
+
+def _compressed_layout(run: Run, context: int) -> Layout | None:
+    """DeepSeek-V4's entries have one format, whatever the cache type. Other GPUs have other formats."""
+    request, page = run.request, run.kernels.page or 1
+    is_examined = request.release in history.COMPRESSED_POOLS and major(request) == 9
+    if not is_examined or run.drafting or len(stages(request)) > 1:
+        return None
+    most_running = run.per_replica(run.most_requests or FEWER_RUNNING_REQUESTS)
+    full = sliding = fixed = 0.0
+    for attention in (layer.attention for layer in request.model.layers if layer.attention):
+        sliding += _ENTRY_BYTES
+        ratio, index = attention.compression or 0, attention.index_head_dim or 0
+        # The float32 keys and scores of tokens that wait to be pooled: for each page, or each request.
+        waiting = 8 * ratio * (attention.head_dim + index)
+        if ratio:
+            full += (_ENTRY_BYTES + index + 4 * (index // 128)) / ratio
+        if index:
+            sliding += 4 * waiting / page
+        else:
+            fixed += (most_running + 2) * waiting
+    running = run.per_replica(request.options.concurrency)
+    held = max(each.window or 0 for each in request.model.attentions) + _EVICTION_INTERVAL + 2 * page
+    tokens = max(running * round_up(context, page), round_up(ceil(running * held / run.sliding_ratio), page))
+    return Layout(run, page, full, sliding, None, 0, None, Pool(tokens), fixed=round(fixed))
 
 
 def _pool_bytes(run: Run, attentions: list[Attention], *, is_hybrid: bool = False, spread: int = 1) -> float:

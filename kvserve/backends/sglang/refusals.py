@@ -210,10 +210,11 @@ LIMITS = (
           lambda u: u.on_amd(but=_AMD_WITH_FP8) and u.backend != PLAIN, kinds=FP8),
     Limit(rules.KERNEL_UNKNOWN, _NO_KERNEL, lambda u: u.off(9), ("flashmla",)),
     Limit(rules.KERNEL_UNKNOWN, _NO_KERNEL, lambda u: u.off(10), ("cutlass_mla",)),
-    Limit(rules.KERNEL_UNKNOWN, "kvserve has no rules for {backend}.", lambda u: u.other_than(*_WELL_KNOWN)),
+    Limit(rules.KERNEL_UNKNOWN, "kvserve has no rules for {backend}.",
+          lambda u: u.other_than(*_WELL_KNOWN) and not u.model.is_compressed),
     Limit(rules.KERNEL_UNKNOWN, "{backend} may not run MLA.", lambda u: u.model.is_mla, (PLAIN,)),
     Limit(rules.KERNEL_UNKNOWN, "{backend} may not run sparse MLA.",
-          lambda u: u.model.is_sparse and u.other_than("dsa", "nsa")),
+          lambda u: u.model.is_sparse and u.other_than("dsa", "nsa", "dsv4")),
     Limit(rules.KERNEL_UNKNOWN, "{backend} may have no kernel for this head size.",
           lambda u: u.widest_head % 64 != 0, ("flashinfer", "trtllm_mha")),
     Limit(rules.KERNEL_UNKNOWN, "{backend} casts the queries to FP8, for which {gpu} has no hardware.",
@@ -232,7 +233,7 @@ LIMITS = (
           lambda u: not u.model.checkpoint_kv and u.request.options.kv_cache.scales == "checkpoint",
           ("fa3",), ("fp8_e4m3",)),
     Limit(rules.SPARSE_FP8_QUALITY, "A cache of {kind} cost a sparse-MLA model much accuracy in one report.",
-          lambda u: u.model.is_sparse, kinds=("fp8_e4m3",)),
+          lambda u: u.model.is_sparse and not u.model.is_compressed, kinds=("fp8_e4m3",)),
 )
 # fmt: on
 

@@ -130,6 +130,7 @@ def resolve(request: Request, k: str, v: str) -> Run:
     is_quantized = model.weight_type or model.quantization or quantization == "unquant"
     workers = max(1, split.tensor * split.pipeline // split.nodes)
     offload = ceil_div(options.kv_cache.given_offload, 10**9 * workers) if request.gpus else 0
+    sliding_ratio = 0.1 if model.is_compressed else 0.8
     offload_ratio = _number(passed, as_float, "--hicache-ratio") or 2
     return Run(
         request,
@@ -153,7 +154,7 @@ def resolve(request: Request, k: str, v: str) -> Run:
         static_fraction=_number(passed, as_float, "--mem-fraction-static"),
         token_cap=count(passed, "--max-total-tokens"),
         state_cap=count(passed, "--max-mamba-cache-size"),
-        sliding_ratio=min(1.0, _number(passed, as_float, "--swa-full-tokens-ratio") or 0.8),
+        sliding_ratio=min(1.0, _number(passed, as_float, "--swa-full-tokens-ratio") or sliding_ratio),
         state_ratio=_number(passed, as_float, "--mamba-full-memory-ratio") or 0.9,
         state_dtype=passed.value("--mamba-ssm-dtype"),
         state_interval=count(passed, "--mamba-track-interval") or 256,
@@ -312,7 +313,7 @@ def model_type(request: Request) -> str:
 def automatic_type(request: Request) -> str:
     model = request.model
     if model.is_sparse:
-        return "fp8_e4m3" if (major(request) or 0) >= 10 else "bf16"
+        return "fp8_e4m3" if model.is_compressed or (major(request) or 0) >= 10 else "bf16"
     is_read = model.quantization != "compressed-tensors" or request.release in history.READS_COMPRESSED_KV
     return "fp8_e4m3" if model.checkpoint_kv == "fp8_e4m3" and is_read else model_type(request)
 

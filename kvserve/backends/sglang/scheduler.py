@@ -10,6 +10,7 @@ from kvserve.core.units import GIB, round_up
 from kvserve.model.quirks import Quirk
 
 REQUESTS_WITH_DRAFTS = 48
+FEWER_RUNNING_REQUESTS = 256
 
 
 class Tier(NamedTuple):
@@ -50,7 +51,7 @@ def nominal_bytes(request: Request) -> int | None:
 def running_cap(request: Request, replicas: int, *, speculates: bool) -> int | None:
     """None where SGLang's own cap lets the concurrency through. It divides a cap among the replicas."""
     options, needed = request.options, round_up(request.options.concurrency, replicas)
-    usual = 256 if request.model.has(Quirk.SGLANG_FEWER_RUNNING_REQUESTS) else 2048
+    usual = FEWER_RUNNING_REQUESTS if request.model.has(Quirk.SGLANG_FEWER_RUNNING_REQUESTS) else 2048
     own = REQUESTS_WITH_DRAFTS if speculates else usual
     if options.max_requests:
         return needed if options.concurrency <= options.max_requests < needed else options.max_requests
