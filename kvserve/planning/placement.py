@@ -73,6 +73,7 @@ def _ladder(backend: Backend, request: Request) -> list[Placement]:
         steps += [first._replace(cpu_experts=layers) for layers in range(1, count)]
         steps += [first._replace(cpu_experts="all")] if count else []
     if options.gpu_layers == "auto":
-        last = steps[-1]
-        steps += [last._replace(gpu_layers=layers) for layers in range(count, -1, -1) if count]
+        # A run without the GPU has no more room than one that shares the host's memory.
+        last, fewest = steps[-1], int(request.gpus[0].unified)
+        steps += [last._replace(gpu_layers=layers) for layers in range(count, fewest - 1, -1) if count]
     return steps

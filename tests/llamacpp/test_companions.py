@@ -70,6 +70,14 @@ def test_an_eagle3_draft_has_one_layer_and_the_models_output_matrix(plan, tmp_pa
     assert (parts(chosen)["draft cache"], "draft state" in parts(chosen)) == (2 * MIB, True)
 
 
+def test_gemmas_assistant_keeps_no_cache(plan, tmp_path):
+    keys = {"block_count": 2, "nextn_predict_layers": 2, "embedding_length": 64}
+    head = write_gguf(tmp_path / "mtp.gguf", "gemma4-assistant", keys, {"blk.1.w": ((64, 64), Type.F32)})
+    chosen = plan("dense", {"speculation.method": "mtp", "speculation.model": str(head)})
+    assert (chosen.verdict, parts(chosen)["draft weights"]) == ("yes", 64 * 64 * 4)
+    assert "draft cache" not in parts(chosen)
+
+
 def test_a_passed_file_must_exist_where_the_server_will_run(files, tmp_path):
     def found(path, **machine):
         own = {"llamacpp": {"args": ["--chat-template-file", str(path)]}}

@@ -127,6 +127,11 @@ def test_experts_that_outgrow_the_ram_must_be_mapped(words, severity):
     assert "host-ram-short" in codes(chosen, severity)
 
 
+def test_layers_on_the_cpu_free_no_unified_memory():
+    assert not plan(AUTO, DENSE, "apple:16GiB").ok
+    assert plan(AUTO, DENSE, "apple:24GiB").memory.fits
+
+
 def test_llama_cpp_python_moves_layers_but_no_experts():
     chosen = planned("llamacpp-python", AUTO | {"context": "8k"}, model=MOE, gpu="rtx3060")
     assert (chosen.verdict, codes(chosen, "warning")[0]) == ("yes", "setting-unsupported")

@@ -56,7 +56,7 @@ def _draft(draft: Runtime, settings: Settings, split: Split) -> Iterator[Load]:
     caches = layout.layer_bytes(draft, cells, layout.cell_bytes(draft, settings))
     yield _cache("draft cache", draft, split, [size * copies for size in caches])
     buffer = overheads.compute_buffer(draft, settings, cells) * copies
-    first = next(at for at, layer in enumerate(draft.model.layers) if layer.attention or layer.state)
+    first = next((at for at, layer in enumerate(draft.model.layers) if layer.attention or layer.state), 0)
     on_gpus = [buffer if gpu in split.owners[first:] else _NONE for gpu in range(len(split.parts))]
     yield Load("draft buffer", Role.OVERHEAD, _NONE if draft.gpus else replace(buffer, low=0), on_gpus)
 

@@ -108,8 +108,17 @@ def _on_gpus(runtime: Runtime, settings: Settings, split: Split) -> list[Memory]
         )
         device = _with_cache(runtime, device, split.of_layers(at, caches) if runtime.cache_on_gpu else 0)
         device = _with_loads(runtime, device, loads, at)
+        device = _sharing_ram(device, gpu.nominal_bytes) if gpu.unified else device
         devices.append(replace(device, may_be_less=True) if runtime.moves_weights else device)
     return devices
+
+
+def _sharing_ram(device: Memory, ram: int | None) -> Memory:
+    """What stays on the host comes out of the same memory."""
+    if ram is None or device.budget_bytes is None:
+        return device
+    on_host = sum(part.size.low for part in device.parts if part.size and part.place is Place.HOST)
+    return replace(device, budget_bytes=max(0, min(device.budget_bytes, ram - on_host)))
 
 
 def _with_host_weights(runtime: Runtime, whole: Memory, placed: weights.Placed) -> Memory:

@@ -10,6 +10,7 @@ from kvserve.backends.contract.arguments import Passed
 from kvserve.backends.contract.records import Request, Resolved
 from kvserve.backends.llamacpp import architectures, history, overrides
 from kvserve.backends.llamacpp.build import Build
+from kvserve.backends.llamacpp.drafts import draft_model, prediction_layers, prediction_model
 from kvserve.backends.llamacpp.overrides import Override
 from kvserve.backends.llamacpp.spellings import CACHE_TYPES, SPECULATION_TYPES
 from kvserve.core.releases import Release
@@ -17,10 +18,8 @@ from kvserve.core.units import GIB
 from kvserve.hardware.machine import Gpu
 from kvserve.hardware.vendor import Accelerator
 from kvserve.hardware.vendors import vendor_of
-from kvserve.model.description import Layer, Model, NotUnderstood
+from kvserve.model.description import Model
 from kvserve.model.families import gguf_architecture
-from kvserve.model.gguf_layers import layers_of
-from kvserve.model.metadata import Metadata
 
 EVERY_LAYER = 999
 LATER_FLAGS = {
@@ -211,10 +210,6 @@ def resolve_server(request: Request, k: str, v: str) -> Server:
     return _with_speculation(replace(server, stated_length=int(length[1])) if length else server)
 
 
-def prediction_layers(model: Model) -> int:
-    return min(Metadata(model.config).optional("nextn_predict_layers") or 0, len(model.layers))
-
-
 def _with_speculation(server: Server) -> Server:
     """As common/speculative.cpp sets it up."""
     passed, wanted = server.request.passed, server.request.options.speculation
@@ -246,17 +241,14 @@ def _draft(server: Server, uses_mtp: bool) -> Server | None:
     chunk = passed.number("--spec-draft-n-ubatch") or 0
     draft = replace(server, k=k, v=v, chunk=chunk if chunk > 0 else server.chunk)
     if not request.draft:
-        model = replace(_prediction_model(server.model), weights=None)
+        model = replace(prediction_model(server.model), weights=None)
         draft = draft if server.release in history.MTP_HAS_OWN_TYPES else server
         return replace(draft, request=replace(request, model=model))
-    model, devices, layers = request.draft.model, passed.value("-devd"), passed.number("-ngld")
-    if model.family == "eagle3":  # no model by itself, but a layer like Llama's
-        with suppress(NotUnderstood):
-            model = replace(model, layers=layers_of(Metadata(model.config), "llama"))
+    devices, layers = passed.value("-devd"), passed.number("-ngld")
     layers = layers if layers is not None and layers >= 0 else EVERY_LAYER * bool(server.gpus)
     return replace(
         draft,
-        request=replace(request, model=_prediction_model(model) if uses_mtp else model),
+        request=replace(request, model=draft_model(request.draft.model, server.model, uses_mtp)),
         positions=gpus_with_layers(
             request, layers * (devices != "none"), _numbers(devices) or server.positions
         ),
@@ -264,18 +256,6 @@ def _draft(server: Server, uses_mtp: bool) -> Server | None:
         overrides=tuple(passed_overrides(request, ("-otd", "-cmoed", "-ncmoed"))),
         own_context=max(0, passed.number("-cd") or 0),
     )
-
-
-def _prediction_model(model: Model) -> Model:
-    """Only the layers for multi-token prediction keep a cache here. They attend as the model's own do."""
-    count, kinds = len(model.layers), model.attentions
-    if not kinds:
-        return replace(model, layers=())
-    local = model.config.get("attention.sliding_window_pattern")
-    slides = [*local[count:], False] if isinstance(local, list) else [False]
-    kind = next((each for each in reversed(kinds) if bool(each.window) == bool(slides[0])), kinds[-1])
-    layer = Layer(replace(kind, shares_kv=False, index_head_dim=None))
-    return replace(model, layers=(*[Layer()] * count, *[layer] * (prediction_layers(model) or 1)), config={})
 
 
 def _numbers(devices: str | None) -> list[int]:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from kvserve.backends.llamacpp import architectures, history, rules
-from kvserve.backends.llamacpp.resolve import Runtime, Server, prediction_layers
+from kvserve.backends.llamacpp.drafts import prediction_layers
+from kvserve.backends.llamacpp.resolve import Runtime, Server
 from kvserve.backends.llamacpp.spellings import SPECULATION_TYPES
 from kvserve.core.findings import Finding, Severity
 
@@ -73,7 +74,14 @@ def _review_mtp(server: Server) -> Iterator[Finding]:
     if names and not (
         prediction_layers(model) and any(f"blk.{server.blocks - 1}." in f"{name}." for name in names)
     ):
-        yield _unusable("The GGUF has no layers for multi-token prediction.", "speculation")
+        # Given a repository, the engine looks for a second file that holds them.
+        is_local = server.request.source.is_local
+        yield (rules.COMPANION_UNUSABLE if is_local else rules.MTP_UNCONFIRMED).found(
+            "The GGUF has no layers for multi-token prediction.",
+            field="speculation",
+            fix="Name the GGUF that holds them as speculation.model, or do without speculation.",
+            set={"speculation": None},
+        )
     elif architecture and architecture not in architectures.WITH_MTP:
         yield _unusable(f"llama.cpp has no multi-token prediction for {architecture}.", "speculation")
     elif architecture not in architectures.FIRST_WITH_MTP and server.release not in history.MTP_FOR_MANY:
