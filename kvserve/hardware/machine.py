@@ -1,6 +1,7 @@
 """A machine as planning sees it: this one, or one that `--gpu` describes."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class Gpu:
     """Its number in nvidia-smi, if CUDA gives it the same one when it counts in the order of the bus."""
     arch: str | None = None
     """What kernels are compiled for, in the vendor's words: sm90, gfx942 or metal. None is unknown."""
+    counter: Path | None = None
+    """The file that tells the bytes in use."""
+    device: str | None = None
+    """Its name in the engine's own list, such as Vulkan0, where it was found there."""
 
     @property
     def selector(self) -> str:
@@ -62,5 +67,7 @@ class Machine:
     """Every card of a real machine, visible or not. Each is one GPU, or its MIG instances."""
     choice: str | None = None
     """The value of the vendor's variable, such as CUDA_VISIBLE_DEVICES, that `gpus` follows."""
+    choices: tuple[tuple[str, str], ...] = ()
+    """Every variable that has a say in which GPUs are visible, with its value."""
     is_in_bus_order: bool = False
     """CUDA_DEVICE_ORDER has CUDA number the GPUs as nvidia-smi does."""

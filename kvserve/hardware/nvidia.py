@@ -169,11 +169,12 @@ def _docker_request(count: int, ids: Sequence[str]) -> DockerRequest:
 NVIDIA: Vendor = Vendor(
     name="nvidia",
     title="NVIDIA",
+    marks=("NVIDIA", "GeForce", "Tesla", "Quadro"),
     accelerators=(Accelerator.CUDA, Accelerator.VULKAN),
     detect=_detect,
     chooser=CHOOSER,
     numbering={ORDER: BUS_ORDER},
-    meter=_Meter,
+    meter=lambda gpu: _Meter(gpu.handle),
     containers=Containers("nvidia.com/gpu", _docker_request),
     has_rules=True,
 )

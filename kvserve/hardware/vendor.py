@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple, Protocol
 
-from kvserve.hardware.machine import Machine
+from kvserve.hardware.machine import Gpu, Machine
 
 
 class Accelerator(StrEnum):
@@ -46,6 +46,15 @@ class Containers(NamedTuple):
     """For so many GPUs, with the host's names for them if any are chosen."""
 
 
+def by_device_files(chooser: str, *files: str) -> Callable[[int, Sequence[str]], DockerRequest]:
+    """The device files expose every card, so a variable has to choose."""
+    return lambda _, ids: DockerRequest(
+        options=[*(["--device", file] for file in files), ["--group-add", "video"]],
+        compose={"devices": list(files), "group_add": ["video"]},
+        env={chooser: ",".join(ids)} if ids else {},
+    )
+
+
 @dataclass(frozen=True)
 class Vendor:
     name: str
@@ -53,17 +62,22 @@ class Vendor:
     title: str
     accelerators: tuple[Accelerator, ...]
     """The builds that drive its GPUs, with the usual one first."""
-    detect: Callable[[Machine], Machine]
+    marks: tuple[str, ...] = ()
+    """Words by which the name of a device shows that it is this vendor's."""
+    detect: Callable[[Machine], Machine] | None = None
     """The host with all this vendor's GPUs, visible or not; unchanged where it has no sign of any."""
     chooser: str | None = None
     """The variable that pins a process to some of the GPUs."""
+    outer_chooser: str | None = None
+    """One that acts first, so that `chooser` counts among the GPUs that it leaves."""
+    other_chooser: str | None = None
+    """One that stands in where `chooser` is not set, and must not contradict it."""
     numbering: Mapping[str, str] = field(default_factory=dict)
     """Variables that make the numbers in `chooser` mean what they mean to kvserve."""
-    meter: Callable[[str], Meter] | None = None
-    """From a GPU's handle."""
+    meter: Callable[[Gpu], Meter | None] | None = None
     containers: Containers | None = None
     """None where no container can use its GPUs."""
     has_rules: bool = False
-    """The engines' kernel and overhead rules cover its GPUs."""
+    """The rules of the engines that load checkpoints cover its GPUs. Those of llama.cpp go by the build."""
     runs_checkpoints: bool = True
     """The engines that load Hugging Face checkpoints have a build for its GPUs."""

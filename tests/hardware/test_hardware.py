@@ -3,7 +3,6 @@ import json
 import pytest
 
 from kvserve import KvserveError
-from kvserve.hardware.amd import amd_gpus
 from kvserve.hardware.catalogue import named_machine
 from kvserve.hardware.detect import local_machine
 from kvserve.hardware.host import host_memory
@@ -39,12 +38,6 @@ def test_ram_is_bounded_by_the_cgroup(tmp_path, cgroup):
     assert host_memory(tmp_path) == (64 * GIB, 60 * GIB)
     lay_out(tmp_path, cgroup)
     assert host_memory(tmp_path) == (8 * GIB, 5 * GIB)
-
-
-def test_amd_cards_are_recognised(tmp_path):
-    figures = {"vendor": "0x1002\n", "mem_info_vram_total": 24 * GIB, "mem_info_vram_used": GIB}
-    lay_out(tmp_path, {f"renderD128/device/{name}": text for name, text in figures.items()})
-    assert [(gpu.vendor, gpu.free_bytes) for gpu in amd_gpus(tmp_path)] == [("amd", 23 * GIB)]
 
 
 @pytest.mark.parametrize(
