@@ -17,6 +17,7 @@ import pytest
 
 from tests.benchmarks import measuring as m
 from tests.benchmarks.measuring import KVSERVE
+from tests.benchmarks.tuning import tuning
 from tests.cli.test_commands import QWEN
 from tests.engines.cpu import cpu_changes
 from tests.support import SMOLLM2, environment, program
@@ -159,7 +160,7 @@ def main(folder):
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ.update(KVSERVE_STATE_DIR=f"{folder}/state", KVSERVE_CACHE_DIR=f"{folder}/cache")
     rows = []
-    for benchmark in (checks, starts, idling, refusal, scaling, log_volume):
+    for benchmark in (checks, starts, idling, refusal, scaling, log_volume, tuning):
         if sys.argv[1:] and benchmark.__name__ not in sys.argv[1:]:
             continue
         try:
