@@ -22,6 +22,8 @@ MOST_LINES = 2_000_000
 
 _CUT_IT = "keep a part of it, as `head -n 100000` does"
 _BETWEEN_ROWS = re.compile(r"(?:[\s,\]\u200b\ufeff]|\[(?=\s*\{)|(?:#|//|```).*)*")
+_NO_DATA = re.compile(r"$|#+(?: |$)|```")
+"""A blank line, a comment or a code fence. A spreadsheet's #N/A is none of these."""
 _LINES_ABOVE_HEADER = 50
 _ROWS_BETWEEN_REPORTS = 2048
 
@@ -63,7 +65,7 @@ class _Reader:
         try:
             for cells in table:
                 self.line = above + 1 + table.line_num
-                if not "".join(cells).strip() or cells[0].startswith("#"):
+                if _NO_DATA.match(" ".join(cells).strip()):
                     continue
                 if any(map(str.strip, cells[len(header) :])):
                     raise BadRow(f"it has {len(cells)} cells under {len(header)} headings; correct it")

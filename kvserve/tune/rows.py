@@ -1,6 +1,7 @@
 """One row of a trace, in any format. No message quotes a prompt."""
 
 import json
+import math
 import re
 import zlib
 from array import array
@@ -73,7 +74,7 @@ def read_row(entry: object, block: int | None) -> Row:
         raise BadRow("it is no JSON object; write one object for each request")
     fields = _flattened(entry)
     time = fields.get("timestamp")
-    time = time if type(time) in (int, float) else None
+    time = time if isinstance(time, int | float) and -math.inf < time < math.inf else None
     asked = fields.get("max_completion_tokens") or fields.get("max_tokens") or fields.get("max_output_tokens")
     is_limit = "output_tokens" not in fields and asked not in (None, -1)
     written = asked if is_limit else fields.get("output_tokens")
@@ -103,8 +104,8 @@ def _flattened(entry: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _blocks(hashes: object, prompt: int, block: int) -> Content:
-    if not isinstance(hashes, list) or not {int, str}.issuperset(map(type, hashes)):
-        raise BadRow("hash_ids is no list of whole numbers or strings; correct it")
+    if not isinstance(hashes, list) or not {int, float, str}.issuperset(map(type, hashes)):
+        raise BadRow("hash_ids is no list of numbers or strings; correct it")
     needed = ceil_div(prompt, block)
     if len(hashes) not in (needed, prompt // block):
         sizes = (2**power for power in range(16) if ceil_div(prompt, 2**power) == len(hashes))

@@ -1,6 +1,5 @@
 """The tree, the curve and the simulators, against slower and plainer ways to the same figure."""
 
-import os
 import random
 from collections import OrderedDict
 from itertools import combinations, takewhile
@@ -24,6 +23,10 @@ def drawn(seed, count=60, outputs=(0, 1, 5, 40)):
     return prompts, requests_of(prompts, draw.choices(outputs, k=count))
 
 
+def common(ours, theirs):
+    return len(list(takewhile(bool, (a == b for a, b in zip(ours, theirs, strict=False)))))
+
+
 def token_by_token(prompts, capacity):
     held, hits = OrderedDict(), []
     for prompt in prompts:
@@ -42,8 +45,8 @@ def test_paths_and_replayed_tokens_share_what_the_prompts_share(seed):
     tokens = token_ids(requests, 512)
     sent = [[token for segment in request.path for token in tokens[segment]] for request in requests]
     for a, b in combinations(range(30), 2):
-        shared = len(os.path.commonprefix([prompts[a], prompts[b]]))
-        assert requests[a].shares_with(requests[b]) == shared == len(os.path.commonprefix([sent[a], sent[b]]))
+        shared = common(prompts[a], prompts[b])
+        assert requests[a].shares_with(requests[b]) == shared == common(sent[a], sent[b])
 
 
 @pytest.mark.parametrize("capacity", [80, 150, 400, 10**6])

@@ -62,9 +62,10 @@ def test_each_format_as_people_save_it(read, text, saved):
         'Usage in May\n\ncontext tokens;"Generated Tokens"\n1.024;10,0\n1 200;20\n;\n600;30\n',
         'ContextTokens,GeneratedTokens\n"1,024",10.0\nContextTokens,GeneratedTokens\n1200, 20\n600,30,\n',
         json.dumps([json.loads(line) for line in MOONCAKE.splitlines()], indent=2),
+        AZURE.replace("x,", "#N/A,") + "```",
         "".join(reversed(MOONCAKE.splitlines(keepends=True))),
     ],
-    ids=["spreadsheet", "joined files", "an array", "out of order"],
+    ids=["spreadsheet", "joined files", "an array", "an error cell", "out of order"],
 )
 def test_other_spellings(read, text):
     assert lengths(read(text)) == LENGTHS
