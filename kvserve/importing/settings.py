@@ -120,7 +120,7 @@ class FlagReader:
         return self._line.fault_in(flag) or reason
 
     def _keep(self, key: str, value: object) -> None:
-        flags = self._carriers.get(key, [])
+        flags = self._carriers.setdefault(key, [])
         self._given.add(key)
         if key == _ROPE and isinstance(value, dict) and "factor" not in value:
             self._draft.args += flags

@@ -20,7 +20,8 @@ PATH_ABSENT = Rule(
 
 
 def find_absent(backend: Backend, passed: Passed) -> frozenset[str]:
-    named = (flag.value for flag in passed.called(*backend.path_flags))
+    # Braces and line breaks mark a value that is given inline, such as a chat template.
+    named = (flag.value for flag in passed.called(*backend.path_flags) if not {*"{}\n"} & {*flag.value})
     return frozenset(path for path in named if path and not os.path.exists(path))  # noqa: PTH110 (never raises)
 
 

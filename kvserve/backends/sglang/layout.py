@@ -12,9 +12,10 @@ from kvserve.backends.sglang import history
 from kvserve.backends.sglang.kernels import FP4, major
 from kvserve.backends.sglang.resolve import Run
 from kvserve.backends.sglang.scheduler import FEWER_RUNNING_REQUESTS
+from kvserve.backends.shared.makeup import head_layers
 from kvserve.core.names import NOMINAL_BITS
 from kvserve.core.units import MIB, ceil_div, round_up
-from kvserve.model.description import Attention, Layer, Model, RecurrentState
+from kvserve.model.description import Attention, Layer, RecurrentState
 from kvserve.model.metadata import Metadata
 from kvserve.model.quirks import Quirk
 
@@ -252,17 +253,9 @@ def _draft_bytes(run: Run, full: float, is_hybrid: bool) -> tuple[float, float]:
 
 
 def draft_layers(run: Run) -> list[Attention]:
-    """A head that is part of the model, or that was not read, is one layer like the model's widest."""
-    request = run.request
     if not run.drafting or run.drafting.method == "ngram":
         return []
-    if request.draft and request.draft.model.layers and not has_mtp_layers(request.draft.model):
-        return [layer.attention for layer in request.draft.model.layers if layer.attention]
-    return sorted(request.model.attentions, key=lambda each: (not each.window, each.index_head_dim or 0))[-1:]
-
-
-def has_mtp_layers(model: Model) -> bool:
-    return any(model.config.get(key) for key in ("num_nextn_predict_layers", "mtp_num_hidden_layers"))
+    return head_layers(run.request.model, run.request.draft.model if run.request.draft else None)
 
 
 def _sparse_bytes(request: Request, kind: str, attention: Attention, spread: int) -> float:

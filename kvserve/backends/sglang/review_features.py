@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from kvserve.backends.sglang import history, rules, variables
-from kvserve.backends.sglang.adapters import stated_ranks
 from kvserve.backends.sglang.kernels import PLAIN, has_gated_delta, is_on_amd
-from kvserve.backends.sglang.layout import draft_layers, has_mtp_layers
+from kvserve.backends.sglang.layout import draft_layers
 from kvserve.backends.sglang.resolve import ARGS_KEY, Drafting, Run, dropping, passing
 from kvserve.backends.sglang.rules import setting
 from kvserve.backends.sglang.weights import loaded_of
+from kvserve.backends.shared.makeup import has_mtp_layers, stated_ranks
 from kvserve.core.findings import Changes, Finding, Severity
 from kvserve.core.units import format_size
 from kvserve.model.config_weights import expert_counts
@@ -108,7 +108,7 @@ def _adapters(run: Run) -> Iterator[Finding]:
     request, lora = run.request, run.lora
     if not lora:
         return
-    highest = max(filter(None, stated_ranks(run).values()), default=0)
+    highest = max(filter(None, stated_ranks(request)), default=0)
     if not lora.has_paths and not (lora.rank and lora.modules):
         message = "Without adapters, --enable-lora needs --max-lora-rank and --lora-target-modules."
         fix, changes = "Name adapters, or drop the flag.", dropping(request, "--enable-lora")
