@@ -15,10 +15,10 @@ from kvserve.cli.streams import prepare_streams
 from kvserve.core.errors import KvserveError, UsageError
 from kvserve.core.storage import explain_os_error
 
-# In the order of the help text. Each is a module here with a function `run`.
+# In the order of the help text. Each is a module here whose `run` is a function, or a group of commands.
 COMMANDS = (
     *("init", "check", "plan", "up", "status", "logs", "health", "down"),
-    *("render", "import", "compare", "explain", "schema"),
+    *("render", "import", "compare", "engines", "explain", "schema"),
 )
 
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
@@ -94,5 +94,8 @@ def _dispatch(arguments: list[str]) -> None:
             sys.exit(end.exit_code)
         return
     for name, run in commands.items():
-        app.command(name)(run)
+        if isinstance(run, typer.Typer):
+            app.add_typer(run, name=name)
+        else:
+            app.command(name)(run)
     app(prog_name="kvserve")

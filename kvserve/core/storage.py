@@ -23,7 +23,11 @@ def state_dir() -> Path:
     return _folder("KVSERVE_STATE_DIR", "state")
 
 
-def _folder(variable: str, kind: str) -> Path:
+def engines_dir() -> Path:
+    return _folder("KVSERVE_ENGINES_DIR", "data", "engines")
+
+
+def _folder(variable: str, kind: str, inner: str = "") -> Path:
     if chosen := os.environ.get(variable):
         try:
             return Path(chosen).expanduser().absolute()
@@ -32,10 +36,10 @@ def _folder(variable: str, kind: str) -> Path:
     import platformdirs
 
     with suppress(RuntimeError, KeyError, OSError):
-        usual = Path(getattr(platformdirs, f"user_{kind}_path")("kvserve"))
+        usual = Path(getattr(platformdirs, f"user_{kind}_path")("kvserve"), inner)
         if usual.is_absolute() and (usual.exists() or _can_be_made(usual)):
             return usual
-    return _stand_in_for_home(variable) / kind
+    return _stand_in_for_home(variable) / kind / inner
 
 
 def _can_be_made(folder: Path) -> bool:

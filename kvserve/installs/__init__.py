@@ -1,0 +1,1 @@
+"""Engines that kvserve installs into its own folder."""

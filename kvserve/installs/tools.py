@@ -1,0 +1,38 @@
+"""Run an installer as a child process, which can be stopped for certain before its files are cleared."""
+
+import signal
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+from kvserve.core.linux import signal_at_parents_death
+from kvserve.installs.failures import failure
+
+
+def run_tool(
+    command: Sequence[str | Path],
+    doing: str,
+    *,
+    env: Mapping[str, str] | None = None,
+    takes_line: Callable[[str], bool] = lambda line: False,
+) -> None:
+    """`takes_line` sees the output as it comes. What it does not take explains a failure."""
+    with subprocess.Popen(
+        command,
+        env=env,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        preexec_fn=partial(signal_at_parents_death, signal.SIGKILL),
+    ) as child:
+        try:
+            said = [line for line in child.stdout or () if not takes_line(line)]
+            child.wait()
+        finally:
+            child.kill()
+            child.wait()
+    if child.returncode:
+        raise failure(doing, "".join(said) or f"it ended with status {child.returncode}")
