@@ -41,6 +41,7 @@ def private_folders(monkeypatch, tmp_path, cache_folder):
     """No test touches the user's state, or the hub unless it asks for that."""
     monkeypatch.setenv("KVSERVE_STATE_DIR", str(tmp_path / "state"))
     monkeypatch.setenv("KVSERVE_CACHE_DIR", str(cache_folder))
+    monkeypatch.setenv("KVSERVE_ENGINES_DIR", str(tmp_path / "engines"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)

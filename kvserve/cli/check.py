@@ -15,7 +15,7 @@ _GATE = {"yes": ExitCode.OK, "no": ExitCode.NO, "unknown": ExitCode.CANNOT_TELL}
 
 
 def run(
-    profile: Annotated[str | None, typer.Argument(metavar="[PROFILE]", help=shared.PROFILE_HELP)] = None,
+    profile: Annotated[str | None, typer.Argument(metavar="[PROFILE]", help=shared.SUBJECT_HELP)] = None,
     require: Annotated[
         str | None,
         typer.Option(metavar="TYPE", help="Exit 0 if this cache type works, 1 if not, and 5 if unknown."),
@@ -27,7 +27,7 @@ def run(
     strict: shared.StrictOption = False,
     as_json: shared.JsonOption = False,
 ) -> None:
-    """Say whether a profile works, or which cache types do."""
+    """Say whether a profile or a model works, or which cache types do."""
     try:
         required = parse_precision(require) if require is not None else None
     except ValueError as error:
@@ -37,9 +37,12 @@ def run(
 
         changes = shared.changes_from(backend, assignments)
         raise typer.Exit(_GATE[report_machine(changes, gpu, engine_version, required, as_json=as_json)])
-    loaded = shared.profile_from(profile, backend, assignments)
-    changed = loaded.with_changes({"kv_cache.precision": required}) if required else loaded
-    plan = shared.plan_from(changed, gpu, engine_version)
+    changes = shared.changes_from(backend, assignments)
+    if required:
+        # Last, since it undoes an earlier k or v.
+        changes.pop("kv_cache.precision", None)
+        changes["kv_cache.precision"] = required
+    plan = shared.planner_for(profile, changes, gpu, engine_version)()
     if as_json:
         print_json(plan.as_json())
     else:

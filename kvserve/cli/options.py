@@ -1,18 +1,21 @@
 """Options that several commands share."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from kvserve.core.engines import BACKENDS
-from kvserve.core.errors import UsageError
+from kvserve.core.errors import CheckFailed, UsageError
 
 if TYPE_CHECKING:
     from kvserve.planning.plan import Plan
     from kvserve.profile.loading import Profile
 
 PROFILE_HELP = "A YAML file, the name of a shipped profile, or - for standard input."
+SUBJECT_HELP = f"{PROFILE_HELP} Or a model: a hub id, a folder, a GGUF or ollama:NAME."
 
 ProfileArgument = Annotated[str, typer.Argument(metavar="PROFILE", help=PROFILE_HELP, show_default=False)]
 BackendOption = Annotated[
@@ -84,6 +87,34 @@ def plan_from(profile: "Profile", gpu: str | None = None, engine_version: str | 
     from kvserve.planning.api import plan
 
     return plan(profile, gpu=gpu, engine_version=engine_version)
+
+
+def planner_for(
+    subject: str, changes: dict[str, object], gpu: str | None = None, engine_version: str | None = None
+) -> "Callable[[], Plan]":
+    """Reads a profile or a model's name once. Each call then plans it for the machine as it is by then."""
+    from kvserve.profile.layers import looks_like_model
+    from kvserve.profile.loading import load_profile, names_profile
+
+    if names_profile(subject) or not looks_like_model(subject, Path()):
+        return partial(plan_from, load_profile(subject, changes), gpu, engine_version)
+    return partial(_plan_model, model_profile(subject, changes), gpu, engine_version)
+
+
+def _plan_model(wishes: "Profile", gpu: str | None, engine_version: str | None) -> "Plan":
+    """With the settings that `init` would write, and named after the model."""
+    from kvserve.planning.api import plan_with
+    from kvserve.planning.facts import Gatherer
+    from kvserve.planning.suggest import suggest
+    from kvserve.profile.loading import as_name
+
+    gatherer = Gatherer(gpu, engine_version)
+    try:
+        plan = suggest(wishes, gatherer).plan
+    except CheckFailed:
+        plan = plan_with(wishes, gatherer)
+    name = wishes.options().name or as_name(plan.decision.request.served_name.rpartition("/")[2])
+    return plan_with(plan.profile.with_changes({"name": name}), gatherer)
 
 
 def passes(plan: "Plan", *, strict: bool) -> bool:

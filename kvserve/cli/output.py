@@ -84,7 +84,10 @@ def print_findings(findings: Iterable[Finding], stream: TextIO) -> None:
 def error_text(error: KvserveError) -> str:
     first, *others = str(error).splitlines() or [""]
     headline = wrap(first, "error: ", "  ").removeprefix("error")
-    rest = (wrap(line, "  ", "    ") for line in others)
+    # A command to paste stays on one line.
+    rest = (
+        f"  {printable(line[2:])}" if line.startswith("$ ") else wrap(line, "  ", "    ") for line in others
+    )
     return "\n".join([paint("error", "red", sys.stderr) + headline, *rest])
 
 

@@ -1,6 +1,5 @@
 """`kvserve plan`."""
 
-import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -71,13 +70,11 @@ def run(
 
 
 def _profile(subject: str, changes: dict[str, object]) -> "Profile":
-    from kvserve.profile.loading import load_profile, shipped_profiles
+    from kvserve.profile.loading import load_profile, names_profile
 
-    name = subject.lower()
-    is_file = os.path.isfile(subject) and not name.endswith(".gguf")  # noqa: PTH113 (never raises)
-    if is_file or name == "-" or name.endswith((".yaml", ".yml")) or subject in shipped_profiles():
-        return load_profile(subject, changes)
-    return shared.model_profile(subject, changes)
+    return (
+        load_profile(subject, changes) if names_profile(subject) else shared.model_profile(subject, changes)
+    )
 
 
 def _print_bar(plan: "Plan") -> None:

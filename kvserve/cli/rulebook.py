@@ -15,6 +15,7 @@ from kvserve.planning import (
     fit,
     general,
     offload,
+    ollama,
     passed_args,
     passed_paths,
     placement,
@@ -28,6 +29,7 @@ def rules_by_owner() -> dict[str, tuple[Rule, ...]]:
         "Every engine": rules_in(
             general,
             architectures,
+            ollama,
             companions,
             cache_types,
             context,

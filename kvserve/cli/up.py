@@ -29,11 +29,14 @@ class LogFormat(StrEnum):
 
 
 def run(
-    profile: shared.ProfileArgument,
+    subject: Annotated[str, typer.Argument(metavar="PROFILE", help=shared.SUBJECT_HELP, show_default=False)],
     backend: shared.BackendOption = None,
     assignments: shared.SetOption = None,
     detach: Annotated[
         bool, typer.Option("--detach", "-d", help="Return once it is ready, and leave it running.")
+    ] = False,
+    install: Annotated[
+        bool, typer.Option("--install", help="Install a missing engine without asking.")
     ] = False,
     force: shared.ForceOption = False,
     strict: shared.StrictOption = False,
@@ -55,7 +58,7 @@ def run(
     ] = None,
     as_json: shared.JsonOption = False,
 ) -> None:
-    """Check a profile, start its server, verify it and keep it running."""
+    """Check a profile or a model, start its server, verify it and keep it running."""
     _on_stop_signals(_stop_early)
     from kvserve.cli import resident
     from kvserve.cli.console import Console, Style
@@ -69,7 +72,14 @@ def run(
     if console.style.json_log:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        plan = shared.plan_from(shared.profile_from(profile, backend, assignments))
+        make_plan = shared.planner_for(subject, shared.changes_from(backend, assignments))
+        plan = make_plan()
+        if not plan.facts.engine.is_installed:
+            from kvserve.cli.missing_engine import provide_engine
+
+            would_start = force or shared.passes(plan, strict=strict)
+            if provide_engine(plan, console, is_allowed=install, would_start=would_start):
+                plan = make_plan()
         _show_check(plan, console)
         if not (force or shared.passes(plan, strict=strict)):
             console.document(plan.as_json())

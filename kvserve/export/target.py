@@ -11,6 +11,7 @@ from kvserve.backends.contract.records import Engine
 from kvserve.core.engines import BACKENDS
 from kvserve.core.errors import UsageError
 from kvserve.core.findings import Finding, Severity
+from kvserve.core.releases import Release
 from kvserve.export import findings
 from kvserve.export.images import is_official, official_image, release_of
 from kvserve.hardware.machine import Gpu, Machine
@@ -37,16 +38,20 @@ class Target:
 
 
 class _ImageGatherer(Gatherer):
-    def __init__(self, machine: Machine, engine_version: str | None, *, is_own_image: bool) -> None:
+    def __init__(
+        self, machine: Machine, engine_version: str | None, tagged: Release | None, *, is_own_image: bool
+    ) -> None:
         super().__init__(machine, engine_version)
-        self._is_own_image = is_own_image
+        self._tagged, self._is_own_image = tagged, is_own_image
 
     def engine(self, backend: Backend, options: Options) -> Engine:
         command = images_of(backend).command
         if self._is_own_image and options.command:
             command = options.command + (command[1:] if len(options.command) == 1 else ())
         engine = replace(
-            backend.assume(self.release or backend.newest), command=command, is_own_build=self._is_own_image
+            backend.assume(self.release or options.release or self._tagged or backend.newest),
+            command=command,
+            is_own_build=self._is_own_image,
         )
         # Without a GPU, the image is that of the CPU build.
         return (
@@ -77,9 +82,8 @@ def plan_target(profile: Profile, gpu: str | None, engine_version: str | None, i
         raise UsageError(f"--image {image} holds {owner.title}; add --backend {owner.name}, or name another")
     tagged = release_of(images_of(owner), image) if owner and image else None
     machine = _machine(profile, gpu)
-    version = engine_version or (str(tagged) if tagged else None)
     is_own_image = bool(image and not owner)
-    gatherer = _ImageGatherer(machine, version, is_own_image=is_own_image)
+    gatherer = _ImageGatherer(machine, engine_version, tagged, is_own_image=is_own_image)
     plan = plan_with(profile, gatherer)
     planned, found = plan.facts.engine.release, []
     if machine is _UNKNOWN_MACHINE and plan.decision.request.gpus:
@@ -89,7 +93,7 @@ def plan_target(profile: Profile, gpu: str | None, engine_version: str | None, i
                 fix="Name the target's GPUs, as in --gpu h100, or pass --gpu none for the CPU.",
             )
         )
-    if image and (tagged != planned if tagged else not engine_version):
+    if image and (tagged != planned if tagged else not (engine_version or plan.decision.options.release)):
         found.append(
             findings.IMAGE_RELEASE.found(
                 f"The command is for {plan.backend.title} {planned}, and {image} "

@@ -1,15 +1,15 @@
 """Which engines kvserve can install, which variant suits a machine, and which install serves a profile."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Engine
+from kvserve.core.releases import Release
 from kvserve.hardware.machine import Machine
 from kvserve.hardware.vendor import Accelerator
 from kvserve.hardware.vendors import vendor_of
-from kvserve.installs.store import Install, installed
+from kvserve.installs.store import installed
 from kvserve.profile.schema import Options
 
 
@@ -42,17 +42,15 @@ def _uses_cpu(machine: Machine, options: Options | None) -> bool:
     return not machine.gpus or bool(options and (options.gpus == () or options.gpu_layers == 0))
 
 
-def managed_engines(backend: Backend, options: Options, machine: Machine) -> Iterator[Engine]:
-    """The best first. One for other hardware is left out, if kvserve can install one for this hardware."""
+def managed_engine(
+    backend: Backend, options: Options, machine: Machine, wanted: Release | None
+) -> Engine | None:
+    """The newest that suits. One for other hardware is left out, if a better one can be installed."""
     suited = [Accelerator.CPU] * _uses_cpu(machine, options) + [*gpu_variants(machine)]
-    candidates = [each for each in installed(backend.name) if options.release in (None, each.release)]
+    candidates = [each for each in installed(backend.name) if wanted in (None, each.release)]
     best = [each for variant in suited for each in candidates if each.variant == variant]
     for each in best or ([] if variant_for(backend.name, machine, options) else candidates):
-        if engine := engine_of(each, backend, options):
-            yield engine
-
-
-def engine_of(install: Install, backend: Backend, options: Options) -> Engine | None:
-    """The record tells the release better than a build does."""
-    found = backend.find(options.model_copy(update={"command": (str(install.program),)}))
-    return found and replace(found, release=install.release, release_is_known=True)
+        if found := backend.find(options.model_copy(update={"command": (str(each.program),)})):
+            # The record tells the release better than a build does.
+            return replace(found, release=each.release, release_is_known=True)
+    return None

@@ -70,7 +70,7 @@ def cuda_obstacle(toolkit: Cuda, machine: Machine) -> str | None:
     if machine.cuda and machine.cuda[0] < toolkit[0]:
         oldest = OLDEST_DRIVERS.get(toolkit[0])
         return (
-            f"it is built for CUDA {toolkit[0]}, and driver {machine.driver} runs CUDA {machine.cuda[0]} at most"
+            f"it is built for CUDA {toolkit[0]}, and driver {machine.driver} runs only CUDA {machine.cuda[0]}"
             + (f" (CUDA {toolkit[0]} needs driver {oldest} or later)" if oldest else "")
         )
     for gpu in machine.gpus:

@@ -1,7 +1,8 @@
 """The folder of installed engines.
 
-An engine lives in NAME/. It counts as installed only while its record, NAME.json, stands beside it. While it is
-being written or removed the record is called NAME.unfinished, and whoever next holds the lock clears that away.
+An engine lives in NAME/. It counts as installed only while its record, NAME.json, stands beside it.
+While it is being written or removed the record is called NAME.unfinished, and whoever next holds the lock
+clears that away.
 """
 
 import json
@@ -42,7 +43,7 @@ class Install:
 
 
 def installed(engine: str | None = None) -> list[Install]:
-    """The newest release first. A record that is damaged, or whose program is gone, is passed over."""
+    """The newest first, and upstream's faster builds before conda-forge's. A record may be damaged."""
     found = []
     with suppress(OSError, UsageError):
         for path in sorted(engines_dir().glob(f"{engine or '*'}-*{_WHOLE}")):
@@ -52,7 +53,7 @@ def installed(engine: str | None = None) -> list[Install]:
                 each = Install(noted["engine"], release(noted["release"]), *names)
                 if noted["format"] == _FORMAT and each.record(_WHOLE) == path and each.program.exists():
                     found.append(each)
-    return sorted(found, key=lambda each: each.release, reverse=True)
+    return sorted(found, key=lambda each: (each.source == "upstream", each.release), reverse=True)
 
 
 @contextmanager

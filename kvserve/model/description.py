@@ -95,6 +95,8 @@ class Model:
 
     layers: tuple[Layer, ...] = ()
     unknown_reason: str | None = None
+    needed_repair: str | None = None
+    """Why only Ollama's patched llama.cpp loads this GGUF."""
     family: str | None = None
     """`model_type` of config.json (of the text part, in a wrapper), or a GGUF's architecture."""
     architecture: str | None = None

@@ -39,10 +39,14 @@ def indexed_files(index: dict[str, Any]) -> list[str]:
     return sorted({str(name) for name in Metadata(index).section("weight_map").values()})
 
 
+def gguf_models(names: Collection[str]) -> list[str]:
+    """The first shard of each model, without projectors and drafts."""
+    return [name for name in _first_parts(names) if not _NOT_A_MODEL.search(PurePosixPath(name).name)]
+
+
 def gguf_files(names: Collection[str], quant: str | None, where: str) -> list[str]:
     """The files of one quantization, the first shard first. `quant` may also name a file."""
-    first_parts = _first_parts(names)
-    models = [name for name in first_parts if not _NOT_A_MODEL.search(PurePosixPath(name).name)]
+    first_parts, models = _first_parts(names), gguf_models(names)
     if not quant:
         matches = _tagged(models, DEFAULT_QUANT) or _tagged(models, "Q8_0") or models
     elif quant in names:

@@ -10,6 +10,7 @@ from kvserve.model.families import BY_GGUF
 from kvserve.model.gguf_header import Header
 from kvserve.model.gguf_layers import layers_of
 from kvserve.model.metadata import Metadata
+from kvserve.model.ollama import needed_repair
 
 ARCHITECTURES = tuple(BY_GGUF)
 _SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
@@ -45,6 +46,7 @@ def describe_gguf(headers: Sequence[Header]) -> Model:
         experts=keys.optional("expert_count") or 0,
         weights=Weights(parts.total(), tensors=tuple(parts.items())),
         config=keys,
+        needed_repair=needed_repair(family, keys, parts),
     )
     try:
         return replace(model, layers=layers_of(keys, family))

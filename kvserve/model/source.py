@@ -19,6 +19,7 @@ from kvserve.model.loading import USUAL_LOADING, Loading
 from kvserve.model.params import read_config
 from kvserve.model.shape import describe_shape
 from kvserve.profile.schema import ModelFiles, Shape
+from kvserve.profile.values import OLLAMA
 
 _FRESH_SECONDS = 24 * 3600
 _ENTRY_VERSION = "3"
@@ -44,6 +45,8 @@ class Source:
     projector_bytes: int = 0
     is_found_by_quant: bool = True
     """False where llama.cpp must be told the file, since `repo:quant` would lead it to another or none."""
+    ollama_name: str | None = None
+    """What Ollama calls it, where it was named so."""
 
     @property
     def is_local(self) -> bool:
@@ -107,6 +110,11 @@ def read_model(
     source = source_for(options, prefers_gguf=prefers_gguf)
     problem = None
     try:
+        if source.is_gguf and source.text.startswith(OLLAMA):
+            from kvserve.model.stores import ollama_weights
+
+            source = replace(source, ollama_name=source.text.removeprefix(OLLAMA))
+            source = replace(source, text=str(ollama_weights(source.text)))
         if source.is_local:
             model, source = _read_local(source, loading)
         else:

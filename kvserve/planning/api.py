@@ -67,10 +67,11 @@ def _preferred_names(profile: Profile, gatherer: Gatherer) -> tuple[str, ...]:
 
 
 def candidate_backends(profile: Profile, gatherer: Gatherer) -> Iterator[Backend]:
-    """The installed engines that could serve it, best first; where there is none, all that could."""
+    """The installed or pinned engines that could serve it, best first; with none, all that could."""
     names, absent = _preferred_names(profile, gatherer), []
     for backend in gatherer.backends(names):
-        if gatherer.engine(backend, profile.options(backend.name)).is_installed:
+        options = profile.options(backend.name)
+        if options.release or gatherer.engine(backend, options).is_installed:
             yield backend
         else:
             absent.append(backend)

@@ -25,6 +25,14 @@ MIXED_VENDORS = Rule(
     "so this is a warning where llama.cpp's build is not known.",
     unknown=True,
 )
+PLAIN_CPU_KERNELS = Rule(
+    "cpu-kernels-plain",
+    Severity.INFO,
+    "This build is slow on the CPU",
+    "conda-forge builds llama.cpp for the oldest x86-64 processors, without AVX. llama.cpp's own archives, "
+    "and a build from source, use what the processor has.",
+    "SmolLM2-135M on one thread with b9222: 0.86 CPU s for 32 tokens, against 0.37 with AVX2",
+)
 
 
 def _drives(engine: Engine, gpu: Gpu) -> bool:
@@ -37,6 +45,12 @@ def usable_gpus(backend: Backend, engine: Engine, gpus: tuple[Gpu, ...]) -> tupl
 
 
 def review_build(backend: Backend, request: Request) -> Iterator[Finding]:
+    is_all_on_gpu = request.gpus and request.options.gpu_layers == "all" and not request.options.cpu_experts
+    if request.engine.has_plain_cpu_kernels and not is_all_on_gpu:
+        yield PLAIN_CPU_KERNELS.found(
+            "On the CPU, conda-forge's build generates about 2.3 times slower than a native one, such as "
+            "that of `kvserve engines install llamacpp --source upstream`."
+        )
     if len({gpu.vendor for gpu in request.gpus}) > 1:
         yield from _review_mixed(backend, request)
         return

@@ -17,6 +17,7 @@ from kvserve.core.pythons import is_python
 from kvserve.core.releases import Release, release
 from kvserve.core.storage import cache_dir
 from kvserve.hardware.machine import Machine
+from kvserve.installs.choice import managed_engine
 from kvserve.model.conversion import Conversion, plan_conversion
 from kvserve.model.description import Model
 from kvserve.model.shape import describe_shape
@@ -81,21 +82,42 @@ class Gatherer:
         return owners or map(get_backend, names)
 
     def engine(self, backend: Backend, options: Options) -> Engine:
-        key = (backend.name, options.command, *options.env.items())
+        key = (
+            backend.name,
+            options.command,
+            options.release,
+            options.gpus,
+            options.gpu_layers,
+            *options.env.items(),
+        )
         if key not in self._engines:
             self._engines[key] = self._engine(backend, options)
         return self._engines[key]
 
     def _engine(self, backend: Backend, options: Options) -> Engine:
-        found = backend.find(options)
-        if found and self.machine.is_local and self.release in (None, found.release):
+        wanted = self.release or options.release
+        found = self._found(backend, options, wanted)
+        if found and self.machine.is_local and wanted in (None, found.release):
             return found
         # Of a local build, only the release says anything about another machine.
-        assumed = backend.assume(self.release or (found.release if found else backend.newest))
+        assumed = backend.assume(wanted or (found.release if found else backend.newest))
         if not options.command:
             return assumed
         command = found.command if found else _completed(options.command, backend.command)
-        return replace(assumed, command=command, is_missing=self.machine.is_local and not found)
+        is_missing = self.machine.is_local and not (found and self.release)
+        return replace(assumed, command=command, is_missing=is_missing)
+
+    def _found(self, backend: Backend, options: Options, wanted: Release | None) -> Engine | None:
+        """The user's own engine comes before those that kvserve installed, unless its release is another."""
+        own = backend.find(options)
+        if options.command:
+            # The profile may tell what a wrapper does not.
+            if own and options.release and not own.release_is_known:
+                return replace(own, release=options.release, release_is_known=True)
+            return own
+        if own and (wanted is None or (own.release == wanted and (own.release_is_known or self.release))):
+            return own
+        return managed_engine(backend, options, self.machine, wanted)
 
     def model(self, backend: Backend, options: Options) -> ModelFacts:
         model, args = options.model, options.args

@@ -178,8 +178,9 @@ _HIGH_FRACTION = 0.95
 
 def review_command(backend: Backend, engine: Engine, options: Options) -> Iterator[Finding]:
     if engine.is_missing:
+        name = f"{backend.title} {options.release}" if options.release else backend.title
         yield ENGINE_NOT_FOUND.found(
-            f"{backend.title} was not found at {options.command[0]}.",
+            f"{name} was not found at {options.command[0]}.",
             field=f"backends.{backend.name}.command",
             fix="Correct the command, or remove it to search PATH.",
             set={f"backends.{backend.name}.command": None},

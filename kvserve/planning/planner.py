@@ -13,6 +13,7 @@ from kvserve.planning.companions import review_companions
 from kvserve.planning.context import choose_context, longest_context
 from kvserve.planning.facts import Facts
 from kvserve.planning.offload import choose_offload
+from kvserve.planning.ollama import review_ollama
 from kvserve.planning.passed_args import CLASH, absorb
 from kvserve.planning.passed_paths import review_paths
 from kvserve.planning.plan import Plan
@@ -75,6 +76,7 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
         by_release = [_softened(finding) for finding in by_release]
     findings = [
         *general.review_model(backend, facts),
+        *review_ollama(request),
         *review_companions(backend, request),
         *review_workers(backend, request),
         *devices.review_devices(backend, request),

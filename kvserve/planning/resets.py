@@ -9,7 +9,17 @@ from kvserve.planning.remedies import Replan
 from kvserve.profile.loading import Profile
 from kvserve.profile.schema import ENGINE_KEYS
 
-_NEVER_THE_CAUSE = ("version", "name", "backend", "model", "server", "health", "restart", "command")
+_NEVER_THE_CAUSE = (
+    "version",
+    "name",
+    "backend",
+    "model",
+    "server",
+    "health",
+    "restart",
+    "command",
+    "release",
+)
 
 
 def with_reset(finding: Finding, profile: Profile, backend: Backend, replan: Replan) -> Finding:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from kvserve.core.engines import BACKENDS, parse_backend
 from kvserve.core.errors import ProfileError
 from kvserve.profile.schema import ENGINE_KEYS
-from kvserve.profile.values import HUB_GGUF, looks_like_gguf
+from kvserve.profile.values import HUB_GGUF, OLLAMA, looks_like_gguf
 from kvserve.profile.yamltext import Document, KeyPath
 
 Tree = dict[str, Any]
@@ -129,6 +130,8 @@ def _located(value: object, hub_form: re.Pattern[str], folder: Path) -> object:
     if not isinstance(value, str) or not value.strip():
         return value
     text = re.sub(r"^(https://)?(huggingface\.co|hf\.co)/(.+?)(/tree/main)?/?$", r"\3", value.strip())
+    if text.startswith(OLLAMA):
+        return text
     is_file = text.lower().endswith(".gguf") and ":" not in text
     on_hub = hub_form.fullmatch(text) and not is_file and not _exists(folder / text)
     return text if on_hub else _absolute(text, folder)
@@ -138,11 +141,29 @@ def looks_like_model(text: str, folder: Path) -> bool:
     if text.lower().endswith((".yaml", ".yml", ".json")):
         return False
     is_hub_id = HUB_GGUF.fullmatch(text) and not _exists(folder / text.partition("/")[0])
-    return bool(is_hub_id) or text.lower().endswith(".gguf") or _exists(folder / text / "config.json")
+    is_checkpoint = any(
+        _exists(Path(_absolute(text, folder), name)) for name in ("config.json", "params.json")
+    )
+    return bool(is_hub_id) or is_checkpoint or _names_gguf(text, folder)
 
 
 def _names_gguf(text: str, folder: Path) -> bool:
-    return looks_like_gguf(text) and (text.lower().endswith(".gguf") or not _exists(folder / text))
+    if text.startswith(OLLAMA) or text.lower().endswith(".gguf"):
+        return True
+    path = Path(_absolute(text, folder))
+    return holds_gguf(path) if _exists(path) else looks_like_gguf(text)
+
+
+def holds_gguf(path: Path) -> bool:
+    """A file by its first bytes, and a folder by having no other weights."""
+    with suppress(OSError, ValueError):
+        if path.is_dir():
+            suffixes = {entry.suffix.lower() for entry in path.iterdir()}
+            return ".gguf" in suffixes and not suffixes & {".safetensors", ".bin"}
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(4) == b"GGUF"
+    return False
 
 
 def _exists(path: Path) -> bool:

@@ -20,7 +20,7 @@ from kvserve.core.storage import working_folder
 from kvserve.core.textfile import plain_spaces, read_text
 from kvserve.core.units import MIB
 from kvserve.profile import problems
-from kvserve.profile.layers import Layer, Tree, looks_like_model, split_layers, stack
+from kvserve.profile.layers import Layer, Tree, holds_gguf, looks_like_model, split_layers, stack
 from kvserve.profile.schema import ENGINE_KEYS, FORMAT_VERSION, Options, Shape
 from kvserve.profile.yamltext import Document, parse_yaml
 
@@ -106,9 +106,14 @@ def load_profile(
     else:
         path = _locate(os.fspath(source), Path(), "")
         layers = _with_ancestors(_read(path), path.absolute().parent, (path,))
-    name = re.sub(r"[^\w.-]+", "-", path.stem).strip(".-")[:100] if path else ""
+    name = as_name(path.stem if path else "")
     ordered = tuple(sorted(layers, key=lambda layer: layer.backend is not None))
-    return Profile(name or "default", ordered, path and path.absolute()).with_changes(overrides or {})
+    return Profile(name, ordered, path and path.absolute()).with_changes(overrides or {})
+
+
+def as_name(text: str) -> str:
+    """A server's name, from that of a file or a model."""
+    return re.sub(r"[^\w.-]+", "-", text).strip(".-")[:100] or "default"
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, object]:
@@ -138,13 +143,27 @@ def shipped_profiles() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
+def names_profile(text: str) -> bool:
+    """For a command that takes a model too."""
+    is_file = _is_profile_file(Path(os.path.expanduser(text)))  # noqa: PTH111 (never raises)
+    is_shipped = _shipped_name(text) in shipped_profiles()
+    return is_file or is_shipped or text == "-" or text.lower().endswith((".yaml", ".yml"))
+
+
+def _is_profile_file(path: Path) -> bool:
+    is_file = os.path.exists(path) and not path.is_dir()  # noqa: PTH110 (Path.exists raises on a long name)
+    return is_file and path.suffix.lower() != ".gguf" and not holds_gguf(path)
+
+
+def _shipped_name(text: str) -> str:
+    return text.removeprefix("./").removeprefix("profiles/").removesuffix(".yaml")
+
+
 def _locate(text: str, folder: Path, where: str) -> Path:
     path = folder / os.path.expanduser(text)  # noqa: PTH111 (Path.expanduser raises on an unknown ~user)
-    is_file = os.path.exists(path) and not path.is_dir()  # noqa: PTH110 (Path.exists raises on a long name)
-    if is_file and path.suffix.lower() != ".gguf":
+    if _is_profile_file(path):
         return path
-    shipped = shipped_profiles()
-    name = text.removeprefix("./").removeprefix("profiles/").removesuffix(".yaml")
+    shipped, name = shipped_profiles(), _shipped_name(text)
     if name in shipped:
         return shipped[name]
     if not where and looks_like_model(text, folder):

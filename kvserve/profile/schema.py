@@ -5,10 +5,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from kvserve.core import units
+from kvserve.core.releases import Release
 from kvserve.profile import values
 
 FORMAT_VERSION = 1
-ENGINE_KEYS = ("command", "attention_backend", "args", "env")
+ENGINE_KEYS = ("command", "release", "attention_backend", "args", "env")
 """Keys that stand only under `backends.NAME`."""
 
 
@@ -236,7 +237,10 @@ class Options(Section):
     health: Health = Field(default_factory=Health.model_construct, description="Probes and deadlines.")
     restart: Restart = Field(default_factory=Restart.model_construct, description="After a failure.")
     command: Annotated[tuple[str, ...], *values.WORDS] = _key(
-        (), "The engine. Default: PATH, then this Python."
+        (), "The engine. Default: PATH, this Python, then those that kvserve installed."
+    )
+    release: Annotated[Release | None, *values.RELEASE] = _key(
+        None, "Pins the engine, as 0.35.0 or b9222. `up` offers to install it."
     )
     attention_backend: Annotated[str | None, *values.TEXT] = _key(
         None, "Forces the engine's attention backend."

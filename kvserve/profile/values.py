@@ -7,12 +7,14 @@ from typing import Any
 
 from pydantic import PlainValidator, WithJsonSchema
 
-from kvserve.core import engines, names, units
+from kvserve.core import engines, names, releases, units
 
 Parser = Callable[[object], object]
 Kind = tuple[PlainValidator, WithJsonSchema]
 
 HUB_GGUF = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w./-]+)?", re.ASCII)
+OLLAMA = "ollama:"
+"""Before the name of a model in Ollama's store."""
 
 _YES = ("true", "yes", "on", "y", "1", "enabled")
 _NO = ("false", "no", "off", "n", "0", "disabled")
@@ -218,6 +220,7 @@ DURATION = _kind(above(0, units.parse_duration, "30s"), _NUMBER_OR_TEXT)
 FRACTION = _kind(units.parse_fraction, _NUMBER_OR_TEXT)
 FACTOR = _kind(above(1, units.parse_number, "4"), _NUMBER_OR_TEXT)
 BACKEND = _kind(engines.parse_backend, _suggesting("auto", *engines.BACKENDS))
+RELEASE = _kind(lambda value: releases.release(str(value)), _NUMBER_OR_TEXT)
 PRECISION = _kind(names.parse_precision, _suggesting("auto", *names.PRECISION_CLASSES, *names.NOMINAL_BITS))
 DTYPE = _kind(_dtype, _suggesting("bf16", "f16", "f32"))
 HOST = _kind(_host, {"type": "string"})

@@ -5,18 +5,30 @@ from dataclasses import replace
 
 from kvserve.core.errors import EngineFailed, UsageError
 from kvserve.hardware.vendors import meters_of
+from kvserve.installs.choice import variant_for
 from kvserve.planning.plan import Plan
 from kvserve.supervise.job import Job, Policy, Wanted
 
 
+def engine_absent(plan: Plan) -> EngineFailed:
+    backend, options = plan.backend, plan.decision.options
+    name = f"{backend.title} {options.release}" if options.release else backend.title
+    where = f"at {options.command[0]}" if options.command else "on PATH or in this Python"
+    advice = backend.install_advice.rstrip(".")
+    if variant_for(backend.name, plan.facts.machine, options):
+        advice = (
+            f"Run `kvserve engines install {backend.name}{f'@{options.release}' if options.release else ''}`"
+        )
+    elif not options.command and not backend.loads_gguf:
+        advice = "Install its build for this hardware, use llama.cpp with --backend llamacpp"
+    return EngineFailed(
+        f"{name} was not found {where}. {advice}, or say where it is with backends.{backend.name}.command."
+    )
+
+
 def require_launchable(plan: Plan, job: Job) -> None:
     if not plan.facts.engine.is_installed:
-        named = plan.decision.options.command
-        where = f"at {named[0]}" if named else "on PATH or in this Python"
-        raise EngineFailed(
-            f"{job.title} was not found {where}. {plan.backend.install_advice.rstrip('.')}, "
-            f"or say where it is with backends.{job.backend}.command."
-        )
+        raise engine_absent(plan)
     if job.key_variable:
         key = os.environ.get(job.key_variable, "").strip()
         if not key:

@@ -41,6 +41,8 @@ class Engine:
     """The user made it, so it may have code that the published builds lack."""
     is_missing: bool = False
     """The profile says where it is on this machine, and it is not there."""
+    has_plain_cpu_kernels: bool = False
+    """It leaves the processor's vector instructions unused."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ class Request:
     @property
     def served_name(self) -> str:
         name = self.source.text.rpartition("/")[2] if self.source.is_local else self.source.repo
-        return self.options.model.served_name or name.removesuffix(".gguf")
+        return self.options.model.served_name or self.source.ollama_name or name.removesuffix(".gguf")
 
     @property
     def unscaled_context(self) -> int | None:

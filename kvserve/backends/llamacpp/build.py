@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import platform
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
@@ -81,8 +82,16 @@ def find_server(command: Sequence[str], catalogue: Catalogue) -> Engine | None:
         grammar=Grammar(tuple(map(known_flag, build["flags"])), is_argparse=False),
         user_config=_config_keys(user_config()),
         system_config=_config_keys(SYSTEM_CONFIG),
+        has_plain_cpu_kernels=_has_plain_cpu_kernels(prefix, own_files or []),
         **build["traits"],
     )
+
+
+def _has_plain_cpu_kernels(prefix: Path, libraries: list[Path]) -> bool:
+    """A build that picks its kernels as it starts has a library for each kind of processor."""
+    kinds = [path.name.partition(".")[0] for path in libraries if path.name.startswith("libggml-cpu")]
+    is_conda = any((prefix / "conda-meta").glob("llama.cpp-*.json"))
+    return kinds == ["libggml-cpu"] and is_conda and platform.machine() == "x86_64"
 
 
 def user_config() -> Path:
