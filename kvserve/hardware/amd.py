@@ -1,6 +1,8 @@
 """AMD GPUs, from the kernel's files: KFD's topology, and DRM's memory counters."""
 
-from collections.abc import Collection, Iterator, Sequence
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -45,11 +47,17 @@ def detect_amd(host: Machine, classes: Path = Path("/sys/class")) -> Machine:
     every = [_gpu(node, number, nodes, host) for number, node in enumerate(nodes)]
     # The graphics of a desktop CPU keep their number, and are used only where a variable names them.
     discrete = [gpu for gpu in every if not gpu.unified]
-    large = [gpu for gpu in every if gpu.arch not in _SMALL_APUS]
+    large = [gpu for gpu, node in zip(every, nodes, strict=True) if node.arch not in _SMALL_APUS]
     return replace(host, gpus=tuple(discrete or large), cards=tuple((gpu,) for gpu in every))
 
 
-def gfx_name(major: int, minor: int, step: int) -> str:
+def arch_under(variables: Mapping[str, str], arch: str | None) -> str | None:
+    """The target that engines see, which a variable can make another than the card's own."""
+    named = re.fullmatch(r"(\d{1,2})\.(\d{1,2})\.(\d{1,2})", variables.get("HSA_OVERRIDE_GFX_VERSION", ""))
+    return _gfx_name(*map(int, named.groups())) if named else arch
+
+
+def _gfx_name(major: int, minor: int, step: int) -> str:
     return f"gfx{major}{minor:x}{step:x}"
 
 
@@ -63,7 +71,7 @@ def _kfd_nodes(classes: Path) -> Iterator[_Node]:
             yield _Node(
                 classes / f"drm/renderD{figures.get('drm_render_minor', 128)}/device",
                 figures.get("device_id"),
-                gfx_name(version // 10000, version // 100 % 100, version % 100) if version else None,
+                _gfx_name(version // 10000, version // 100 % 100, version % 100) if version else None,
                 figures.get("unique_id", 0),
                 _properties(folder / "mem_banks/0").get("size_in_bytes"),
             )
@@ -92,7 +100,16 @@ def _number(file: Path) -> int | None:
 def _gpu(node: _Node, number: int, nodes: Sequence[_Node], host: Machine) -> Gpu:
     pci_id = node.pci_id or _number(node.device / "device") or 0
     name = _NAMES.get(pci_id, f"AMD {node.arch or 'GPU'}")
-    gpu = Gpu(name, AMD.name, None, None, None, handle=str(number), index=number, arch=node.arch)
+    gpu = Gpu(
+        name,
+        AMD.name,
+        None,
+        None,
+        None,
+        handle=str(number),
+        index=number,
+        arch=arch_under(os.environ, node.arch),
+    )
     if node.unique_id and sum(other.unique_id == node.unique_id for other in nodes) > 1:
         # The partitions of a card share one counter, which says nothing about any one of them.
         size = node.bank_bytes
@@ -141,4 +158,5 @@ AMD: Vendor = Vendor(
     other_chooser="CUDA_VISIBLE_DEVICES",
     meter=lambda gpu: gpu.counter and _Meter(gpu.counter),
     containers=Containers("amd.com/gpu", by_device_files(_CHOOSER, "/dev/kfd", "/dev/dri")),
+    has_rules=True,
 )

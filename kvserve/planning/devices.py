@@ -7,9 +7,9 @@ from kvserve.backends.contract.records import Request
 from kvserve.core.findings import Finding, Rule, Severity
 from kvserve.core.units import format_size
 from kvserve.hardware.machine import Gpu, Machine
-from kvserve.hardware.nvidia import BUS_ORDER, ORDER
+from kvserve.hardware.nvidia import BUS_ORDER, NVIDIA, ORDER
 from kvserve.hardware.vendors import vendor_of
-from kvserve.hardware.visibility import chooser_of, seen_under
+from kvserve.hardware.visibility import choosers_of, seen_under
 from kvserve.profile.schema import Options
 
 MIG_SPLIT = Rule(
@@ -55,7 +55,7 @@ DRIVER_FAULT = Rule(
     "gpu-hidden",
     Severity.WARNING,
     "A driver is installed, but shows no GPU",
-    "NVML failed, or CUDA_VISIBLE_DEVICES hides every GPU. After a driver upgrade, a reboot often helps.",
+    "NVML failed, or a variable hides every GPU. After a driver upgrade, a reboot often helps.",
 )
 MEMORY_HELD = Rule(
     "gpu-memory-held",
@@ -75,21 +75,21 @@ OTHER_VENDOR = Rule(
     "gpu-not-covered",
     Severity.WARNING,
     "No rules for this GPU",
-    "kvserve's kernel and overhead rules are for NVIDIA GPUs and CPUs. On AMD and Apple GPUs it applies only "
-    "the rules that hold everywhere, and `up` verifies the rest once the engine runs.",
+    "kvserve's rules for vLLM and SGLang cover CPUs, NVIDIA GPUs and AMD GPUs whose gfx target is known. "
+    "Elsewhere it applies only those that hold everywhere, and `up` verifies the rest once the engine runs.",
     unknown=True,
 )
 
 
 def apply_variables(options: Options, machine: Machine) -> tuple[Options, Machine]:
     """The profile's variables choose GPUs as in a shell. The launch's own pin then replaces them."""
-    chooser = chooser_of(machine)
-    if chooser is None:
+    choosers = choosers_of(machine)
+    if not choosers:
         return options, machine
     kept = {
         name: value
         for name, value in options.env.items()
-        if name != chooser and (name != ORDER or value == BUS_ORDER)
+        if name not in choosers and (name != ORDER or value == BUS_ORDER)
     }
     return options.model_copy(update={"env": kept}), seen_under(machine, options.env)
 
@@ -97,12 +97,13 @@ def apply_variables(options: Options, machine: Machine) -> tuple[Options, Machin
 def review_devices(backend: Backend, request: Request) -> Iterator[Finding]:
     machine, gpus = request.machine, request.gpus
     if machine.gpu_fault and request.options.gpus != ():
-        yield DRIVER_FAULT.found(f"{machine.gpu_fault}.", fix="See what nvidia-smi says.")
+        fix = "See what nvidia-smi says." if "NVML" in machine.gpu_fault else "Correct or unset the variable."
+        yield DRIVER_FAULT.found(f"{machine.gpu_fault}.", fix=fix)
     if not gpus:
         return
-    if other := next((gpu for gpu in gpus if not vendor_of(gpu).has_rules), None):
+    if other := next((gpu for gpu in gpus if not _has_rules(backend, gpu)), None):
         yield OTHER_VENDOR.found(f"kvserve has no kernel or overhead rules for {other.name}.")
-    else:
+    elif all(gpu.vendor == NVIDIA.name and not gpu.device for gpu in gpus):
         yield from _review_driver(backend, request)
         yield from _review_generations(backend, request)
         yield from _review_numbering(request)
@@ -121,6 +122,13 @@ def review_devices(backend: Backend, request: Request) -> Iterator[Finding]:
     for gpu in gpus:
         if gpu.holders:
             yield MEMORY_HELD.found(f"{gpu.name}: {describe_holders(gpu)}.")
+
+
+def _has_rules(backend: Backend, gpu: Gpu) -> bool:
+    """An export for an unknown NVIDIA GPU has a finding of its own."""
+    return (not backend.loads_gguf or gpu.vendor == NVIDIA.name) and (
+        vendor_of(gpu).has_rules and bool(gpu.arch or gpu.vendor == NVIDIA.name)
+    )
 
 
 def _review_driver(backend: Backend, request: Request) -> Iterator[Finding]:

@@ -62,7 +62,7 @@ def cpu_build(version="0.32.0", avx512=None):
         ("4bit", "h100", "0.30.0", SMALL, "int4_per_token_head", "TRITON_ATTN"),
         ("4bit", "h100", "0.20.2", SMALL, "turboquant_4bit_nc", "TURBOQUANT"),
         ("4bit", "h100", "0.35.0", MLA, "fp8_e4m3", "FLASHMLA"),
-        ("4bit", "mi300x", "0.35.0", SMALL, "int4_per_token_head", None),
+        ("4bit", "mi300x", "0.35.0", SMALL, "int4_per_token_head", "TRITON_ATTN"),
         ("16bit", "v100", "0.19.1", SMALL, "f16", "TRITON_ATTN"),
         ("auto", "h100", "0.35.0", MODELOPT, "fp8_e4m3", "FLASH_ATTN"),
         ("auto", "h100", "0.13.0", MODELOPT, "bf16", "FLASH_ATTN"),

@@ -94,5 +94,5 @@ def _review_backend_name(request: Request) -> Iterator[Finding]:
     elif not request.gpus and not name.startswith(("CPU_", "AMX_")):
         message = f"{name} has no effect: the CPU build has its own backend."
         yield rules.IGNORED.found(message, field=field, fix=fix, set=unforcing(request))
-    elif name not in kernels.KERNELS and resolve.capabilities(request):
+    elif resolve.devices(request, None) and not resolve.devices(request, name):
         yield rules.BACKEND_UNKNOWN.found(f"kvserve has no rules for {name}.", field=field)

@@ -76,3 +76,4 @@ SAMPLER_FALLS_BACK = Change("0.34", evidence="v1/sample/ops/topk_topp_sampler.py
 CHECKPOINTS_OF_ANY_STATE = Change("0.35", evidence="The planners of 0.33 to 0.35, on LFM2 and Ling 2.5")
 MXFP4_MLA_TYPE = Change("0.35", evidence="config/cache.py")
 TWO_HEAD_SIZES_NVFP4 = Change("0.35", evidence="model_executor/models/config.py")
+ROCM_SELECTOR = Change("0.35", evidence="platforms/rocm.py; that of earlier releases was not examined")

@@ -29,7 +29,7 @@ E4M3 = ("fp8", "fp8_e4m3")
 FP8 = (*E4M3, "fp8_e5m2")
 PER_TOKEN = ("int8_per_token_head", "fp8_per_token_head", "int4_per_token_head")
 TURBOQUANT = ("turboquant_k8v4", "turboquant_4bit_nc", "turboquant_k3v4_nc", "turboquant_3bit_nc")
-_PLAIN = ("auto", "bfloat16", "float16")
+PLAIN = ("auto", "bfloat16", "float16")
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ KERNELS = {
         DENSE,
         _on(AMPERE_ON),
         caches=(
-            Grant(_PLAIN),
+            Grant(PLAIN),
             Grant(E4M3, HOPPER, heads=_UP_TO_256),
             Grant(E4M3, HOPPER, releases=_during(before="0.27")),
             Grant(E4M3, HOPPER, releases=_during("0.31"), heads=(512,)),
@@ -123,7 +123,7 @@ KERNELS = {
         DENSE,
         (Grant(gpus=range(80, 122)), Grant(gpus=(75,), releases=_during(before="0.24"))),
         caches=(
-            Grant((*_PLAIN, *FP8)),
+            Grant((*PLAIN, *FP8)),
             Grant(("nvfp4", "nvfp4_4over6"), BLACKWELL, releases=_during("0.21")),
             Grant(
                 ("nvfp4",), (*range(80, 100), *BLACKWELL_12), releases=_during("0.32"), heads=(128, 256, 512)
@@ -132,39 +132,39 @@ KERNELS = {
         heads=(Grant(heads=(64, 128, 256)), Grant(heads=(512,), releases=_during("0.22"))),
         sinks=(
             Grant(gpus=BLACKWELL),
-            Grant((*_PLAIN, *FP8), BLACKWELL_12, releases=_during("0.28")),
-            Grant((*_PLAIN, *FP8), HOPPER, releases=_during("0.30")),
+            Grant((*PLAIN, *FP8), BLACKWELL_12, releases=_during("0.28")),
+            Grant((*PLAIN, *FP8), HOPPER, releases=_during("0.30")),
         ),
         image_prefix=(
-            Grant((*_PLAIN, *E4M3, "nvfp4"), releases=_during("0.35")),
+            Grant((*PLAIN, *E4M3, "nvfp4"), releases=_during("0.35")),
             Grant(gpus=BLACKWELL, releases=_during("0.30")),
         ),
     ),
     TRITON: Kernel(
         DENSE,
         _ALWAYS,
-        _taking(*_PLAIN, *FP8, *PER_TOKEN),
+        _taking(*PLAIN, *FP8, *PER_TOKEN),
         heads=(Grant(heads=range(32, 10**4)),),
         sinks=_ALWAYS,
         image_prefix=_ALWAYS,
         dtypes=("bf16", "f16", "f32"),
     ),
     "FLEX_ATTENTION": Kernel(
-        DENSE, _ALWAYS, _taking(*_PLAIN), _ALWAYS, image_prefix=_ALWAYS, dtypes=("bf16", "f16", "f32")
+        DENSE, _ALWAYS, _taking(*PLAIN), _ALWAYS, image_prefix=_ALWAYS, dtypes=("bf16", "f16", "f32")
     ),
     "TURBOQUANT": Kernel(DENSE, _on(ANY, "0.20"), _taking(*TURBOQUANT), _ALWAYS),
-    "FLASH_ATTN_MLA": Kernel(MLA, _on(HOPPER), _taking(*_PLAIN), _LATENTS),
-    "FLASHMLA": Kernel(MLA, _on(HOPPER), _taking(*_PLAIN, *E4M3), _LATENTS, block=64),
-    "FLASHINFER_MLA": Kernel(MLA, _on(BLACKWELL), _taking(*_PLAIN, *E4M3), _LATENTS, block=32),
+    "FLASH_ATTN_MLA": Kernel(MLA, _on(HOPPER), _taking(*PLAIN), _LATENTS),
+    "FLASHMLA": Kernel(MLA, _on(HOPPER), _taking(*PLAIN, *E4M3), _LATENTS, block=64),
+    "FLASHINFER_MLA": Kernel(MLA, _on(BLACKWELL), _taking(*PLAIN, *E4M3), _LATENTS, block=32),
     "TOKENSPEED_MLA": Kernel(MLA, _on(BLACKWELL, "0.21"), _taking(*E4M3), _LATENTS, block=32),
-    "CUTLASS_MLA": Kernel(MLA, _on(BLACKWELL), _taking(*_PLAIN, *E4M3), _LATENTS, block=128),
+    "CUTLASS_MLA": Kernel(MLA, _on(BLACKWELL), _taking(*PLAIN, *E4M3), _LATENTS, block=128),
     TRITON_MLA: Kernel(
         MLA,
         _ALWAYS,
-        (Grant(_PLAIN), Grant(E4M3, releases=_during("0.18"))),
+        (Grant(PLAIN), Grant(E4M3, releases=_during("0.18"))),
         (*_LATENTS, Grant(releases=_during("0.18"))),
     ),
-    "FLASH_ATTN_MLA_SPARSE": Kernel(SPARSE, _on(HOPPER, "0.25"), _taking(*_PLAIN), _ALWAYS, block=64),
+    "FLASH_ATTN_MLA_SPARSE": Kernel(SPARSE, _on(HOPPER, "0.25"), _taking(*PLAIN), _ALWAYS, block=64),
     FLASHMLA_SPARSE: Kernel(
         SPARSE,
         _on(range(90, 110)),
@@ -183,7 +183,7 @@ KERNELS = {
     "FLASHINFER_MLA_SPARSE": Kernel(
         SPARSE,
         _on(BLACKWELL, "0.17"),
-        (Grant((*_PLAIN, *E4M3)), Grant(("nvfp4_ds_mla",), releases=_during("0.35"))),
+        (Grant((*PLAIN, *E4M3)), Grant(("nvfp4_ds_mla",), releases=_during("0.35"))),
         _SPARSE_LATENTS,
         block=32,
     ),
@@ -223,7 +223,7 @@ def _order(case: Case) -> list[str]:
         first = ("CUTLASS_MLA",)
     elif case.gpu in BLACKWELL and case.attention == SPARSE:
         few_heads = case.query_heads <= 16
-        if few_heads or case.cache not in _PLAIN:
+        if few_heads or case.cache not in PLAIN:
             first = ("FLASH_ATTN_MLA_SPARSE_FA4", "FLASHINFER_MLA_SPARSE")
         if not few_heads:
             names.remove("FLASH_ATTN_MLA_SPARSE_FA4")

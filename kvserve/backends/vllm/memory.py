@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from math import ceil
 
-from kvserve.backends.vllm import history, overheads, resolve
+from kvserve.backends.vllm import history, overheads, resolve, rocm
 from kvserve.backends.vllm.layout import Layout, layout_of
 from kvserve.backends.vllm.overheads import Overheads
 from kvserve.backends.vllm.resolve import Run
@@ -135,7 +135,9 @@ def _on_gpu(run: Run, settings: Settings, start: Forecast) -> Forecast:
     if memory.kv_is_fixed:
         return replace(result, memory=_filled(memory, taken.total, free))
     if run.is_extensible:
-        margin = overheads.largest(Span.exactly(GIB), taken.transient * 0.75)
+        margin = overheads.largest(
+            Span.exactly((3 if rocm.is_used(run.request) else 1) * GIB), taken.transient * 0.75
+        )
         within_share = overheads.largest(taken.profiled, taken.resident + taken.transient)
         limits = ((taken.total + margin, free), (within_share, share))
         return replace(

@@ -6,7 +6,7 @@ The figures are fitted to runs of 0.26 on an H100 and an H200, and widened by pu
 from dataclasses import dataclass, replace
 
 from kvserve.backends.contract.records import Request
-from kvserve.backends.vllm import history, kernels, resolve
+from kvserve.backends.vllm import history, kernels, resolve, rocm
 from kvserve.backends.vllm.layout import stage_sizes
 from kvserve.backends.vllm.resolve import Run
 from kvserve.backends.vllm.scheduler import Batch
@@ -194,6 +194,10 @@ def on_gpu(run: Run, batch: Batch, context: int) -> Overheads:
     )
     workspace = _triton_workspace(request, batch, context) if is_triton_mla else NOTHING
     context_bytes = _mib(450, 527, 650) if is_recent else _mib(250, 420, 530)
+    if rocm.is_used(request):
+        # Nobody measured these. AITER and the BLAS libraries keep workspaces of their own.
+        context_bytes, libraries = _mib(200, 700, 1500), _mib(50, 400, 1500)
+        workspace = _mib(0, 500, 4000) if request.model.is_mla else NOTHING
     if split.tensor * split.pipeline > 1:
         context_bytes += _mib(100, 500, 1800)
     flashinfer = _mib(0, 394, 394) if run.backend == kernels.FLASHINFER else NOTHING

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kvserve.backends.contract.records import Request
-from kvserve.backends.vllm import history, kernels, resolve, rules
+from kvserve.backends.vllm import history, kernels, resolve, rocm, rules
 from kvserve.backends.vllm.build import build_of
 from kvserve.backends.vllm.kernels import BLACKWELL, E4M3, FLASH, FLASHINFER, HOPPER, TRITON, TRITON_MLA, Case
 from kvserve.backends.vllm.resolve import ARGS, Pick, dropping, unforcing
@@ -163,12 +163,12 @@ def _gpu_errors(request: Request, kind: str) -> Iterator[Finding]:
         resolve.spelling(request, kind),
         resolve.model_dtype(request),
     )
-    for gpu in resolve.capabilities(request) if forced in (None, *kernels.KERNELS) else ():
+    for gpu, target in resolve.devices(request, forced):
         cases = (
             Case(request.release, gpu, *layer, cache, dtype, block=resolve.given_block(request))
             for layer in _USUAL_LAYERS
         )
-        errors = [_pick_error(request, Pick(case, forced)) for case in cases]
+        errors = [_pick_error(request, Pick(case, forced, target)) for case in cases]
         if all(errors) and errors[0]:
             yield errors[0]
 
@@ -180,6 +180,8 @@ def _gpu_name(request: Request, case: Case) -> str:
 
 def _pick_error(request: Request, pick: Pick) -> Finding | None:
     case, backend = pick.case, pick.backend
+    if pick.target:
+        return rocm.error(pick.target, case, pick.forced)
     if backend is None:
         return _unselected(request, pick)
     if backend in (TRITON, TRITON_MLA) and case.cache.startswith("fp8") and case.gpu < 89:
@@ -244,12 +246,15 @@ def _unselected(request: Request, pick: Pick) -> Finding:
 
 def doubts(request: Request, kind: str) -> Iterator[Finding]:
     """What passes vLLM's own checks, and may fail all the same."""
-    messages = [_pick_doubt(pick) for pick in resolve.picks(request, kind)]
+    messages = [_pick_doubt(pick) for pick in resolve.picks(request, kind) if not pick.target]
     if not request.gpus and kind in kernels.FP8 and build_of(request.engine).has_avx512 is None:
         messages.append("On the CPU an FP8 cache needs AVX-512, and that machine's CPU is not known.")
     # Triton's types run on any make of GPU.
     is_portable = NOMINAL_BITS[kind] >= 16 or kind in (*kernels.FP8, *kernels.PER_TOKEN)
-    if request.gpus and not resolve.capabilities(request) and not is_portable:
+    if rocm.archs(request):
+        cache, forced = resolve.spelling(request, kind), resolve.forced_backend(request)
+        messages += rocm.doubts(request, cache, forced, has_connector=resolve.has_connector(request))
+    elif request.gpus and not resolve.capabilities(request) and not is_portable:
         messages.append(f"It is not known whether {request.gpus[0].name} runs a cache of {kind}.")
     for message in dict.fromkeys(filter(None, messages)):
         yield rules.DOUBTFUL_KERNEL.found(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from kvserve.backends.contract.arguments import Passed, PassedFlag
 from kvserve.backends.contract.records import Request, Resolved
-from kvserve.backends.vllm import history, kernels
+from kvserve.backends.vllm import history, kernels, rocm
 from kvserve.backends.vllm.kernels import BLACKWELL, BLACKWELL_12, DENSE, FLASH_4, HOPPER, MLA, SPARSE, Case
 from kvserve.backends.vllm.scheduler import Batch, batch_limits, default_batch
 from kvserve.core.findings import Changes
@@ -255,9 +255,12 @@ def _model_backend(request: Request, gpu: int, cache: str) -> str | None:
 class Pick:
     case: Case
     forced: str | None
+    target: rocm.Target | None = None
 
     @property
     def backend(self) -> str | None:
+        if self.target:
+            return rocm.select(self.target, self.case, self.forced)
         return kernels.select(self.case, self.forced)
 
 
@@ -270,12 +273,22 @@ def given_block(request: Request) -> int | None:
     return size if isinstance(size, int) else None
 
 
+def devices(request: Request, forced: str | None) -> list[tuple[int, rocm.Target | None]]:
+    """Each kind of GPU for whose backends there are rules: a compute capability, or else an AMD target."""
+    nvidia = capabilities(request) if forced in (None, *kernels.KERNELS) else ()
+    amd = (
+        rocm.targets(request, has_connector=has_connector(request)) if forced in (None, *rocm.KERNELS) else ()
+    )
+    return [*((gpu, None) for gpu in nvidia), *((0, target) for target in amd)]
+
+
 def picks(request: Request, kind: str) -> list[Pick]:
     """The selector's question for each kind of GPU and layer, the quantized layers first."""
     forced, cache, model = forced_backend(request), spelling(request, kind), request.model
     # A compressed model brings its own kernels.
-    if model.is_compressed or (forced and forced not in kernels.KERNELS):
+    if model.is_compressed:
         return []
+    forced = rocm.binding(forced, cache) if rocm.is_used(request) else forced
     layers = dict.fromkeys((attention, cache) for attention in model.attentions)
     if skipped := skipped_layers(request, kind):
         numbered = sorted(enumerate(model.layers), key=lambda pair: pair[0] in skipped)
@@ -298,8 +311,9 @@ def picks(request: Request, kind: str) -> list[Pick]:
                 *(attention.sinks, block, attention.heads // tensor, image_prefix),
             ),
             forced or _model_backend(request, gpu, cache),
+            target,
         )
-        for gpu in capabilities(request)
+        for gpu, target in devices(request, forced)
         for attention, name in layers
     ]
 
@@ -308,9 +322,9 @@ def attention_backend(request: Request, kind: str) -> str | None:
     """The one that the quantized layers get; None where that is not known or not the same everywhere."""
     if not request.gpus:
         return None if request.model.is_mla or not request.model.layers else "CPU_ATTN"
-    if forced := forced_backend(request):
+    forced, each = forced_backend(request), picks(request, kind)
+    if forced and all(pick.forced for pick in each):
         return forced
-    each = picks(request, kind)
     names = {pick.backend for pick in each if pick.case.cache == each[0].case.cache}
     # On these GPUs later releases split image and text tokens over two backends.
     is_split = any(pick.case.image_prefix and pick.case.gpu in FLASH_4 for pick in each)
@@ -326,6 +340,10 @@ def _base_block(request: Request, backend: str | None) -> int:
     given, model = given_block(request), request.model
     if not request.gpus:
         return given or 128
+    if backend in rocm.KERNELS and rocm.is_used(request) and request.release in history.ROCM_SELECTOR:
+        return given or (
+            _INDEXED_BLOCK if model.has_indexer and not model.is_mla else rocm.KERNELS[backend].default_block
+        )
     multiple = kernels.KERNELS[backend].block if backend in kernels.KERNELS else 16
     if request.release not in history.BACKEND_CHOOSES_BLOCK and model.is_mla:
         if not forced_backend(request) and any(gpu in HOPPER for gpu in capabilities(request)):
@@ -369,11 +387,14 @@ def caches_prefixes(request: Request) -> bool:
 
 def _keeps_windows(request: Request) -> bool:
     """Whether local layers keep only their window. That needs the hybrid cache manager."""
-    has_connector = offload_bytes(request) or request.passed.last("--kv-transfer-config")
     is_off = request.options.kv_cache.full_window or (
-        has_connector and request.release in history.OFFLOAD_DROPS_WINDOWS
+        has_connector(request) and request.release in history.OFFLOAD_DROPS_WINDOWS
     )
     return request.model.is_recurrent or not is_off
+
+
+def has_connector(request: Request) -> bool:
+    return bool(offload_bytes(request) or request.passed.last("--kv-transfer-config"))
 
 
 def offload_bytes(request: Request) -> int:

@@ -6,7 +6,7 @@ from math import floor
 from kvserve.backends.contract.backend import device_environment
 from kvserve.backends.contract.records import Decision, Request
 from kvserve.backends.shared.cuda_tools import review_missing, tools_of
-from kvserve.backends.vllm import history, kernels, memory, refusals, resolve, rules
+from kvserve.backends.vllm import history, kernels, memory, refusals, resolve, rocm, rules
 from kvserve.backends.vllm.build import SAMPLER_SWITCH, build_of
 from kvserve.backends.vllm.memory import Forecast
 from kvserve.backends.vllm.resolve import Run
@@ -27,6 +27,7 @@ def review_settings(decision: Decision[Run]) -> Iterator[Finding]:
     if not refusals.refusal(request, kind):
         yield from refusals.doubts(request, kind)
         yield from _review_type(decision)
+        yield from rocm.review(request, kind)
         yield from _review_block(decision)
     yield from _review_scales(decision)
     yield from _review_skipped(decision)
@@ -56,6 +57,8 @@ def _ignored(key: str, reason: str, changes: Changes | None = None) -> Finding:
 
 def computes_in_fp8(request: Request, backend: str | None) -> bool:
     """Whether attention multiplies in FP8, rather than widening the cache as it reads it."""
+    if rocm.is_used(request):
+        return backend != kernels.TRITON_MLA and not rocm.lacks_fp8(request)
     if backend != kernels.FLASHINFER:
         return backend not in ("CPU_ATTN", kernels.TRITON_MLA, kernels.FLASHMLA_SPARSE, kernels.SPARSE_SM120)
     native = (

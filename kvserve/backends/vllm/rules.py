@@ -68,6 +68,29 @@ FP8_FLOAT16 = Rule(
     "it; neither was run.",
     "A run of 0.26 on an H200; model_executor/layers/attention/attention.py, unchanged from 0.13 to 0.35",
 )
+ON_ROCM = Rule(
+    "vllm-rocm",
+    Severity.INFO,
+    "The rules for AMD GPUs were simulated, and not run",
+    "The choice of backend agrees with vLLM's own selector on described GPUs. Memory besides weights and "
+    "cache is NVIDIA's, with wider ranges, and `up` reports the true capacity.",
+    "platforms/rocm.py and v1/worker/extensible_kv_cache.py in 0.35",
+)
+ROCM_LATE_STOP = Rule(
+    "vllm-rocm-late-stop",
+    Severity.ERROR,
+    "The backend is chosen, and then refuses this GPU",
+    "vLLM's selector does not know that the packed FP8 cache of sparse MLA needs gfx950.",
+    "v1/attention/backends/mla/rocm_aiter_mla_sparse.py in 0.35",
+)
+FP8_IN_SOFTWARE = Rule(
+    "vllm-fp8-in-software",
+    Severity.WARNING,
+    "This Radeon has no FP8 hardware",
+    "On gfx11 an FP8 cache saves memory as elsewhere, but attention converts it as it reads. One report "
+    "found decoding much slower for that, and another found no difference.",
+    "vllm-project/vllm issue 56992",
+)
 DOUBTFUL_KERNEL = Rule(
     "vllm-kernel-doubtful",
     Severity.WARNING,
