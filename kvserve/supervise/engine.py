@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -36,7 +36,7 @@ def mask_for(job: Job) -> Mask:
 
 class Engine:
     def __init__(
-        self, job: Job, folder: Path, store: Callable[[bytes], None], on_change: Callable[[], None]
+        self, job: Job, folder: Path, store: Callable[[bytes], None], on_change: Callable[[], None], more_arguments: Sequence[str] = (),
     ) -> None:
         self.job = job
         self.monitor = new_monitor(job.backend, job.launch.argv)
@@ -45,7 +45,7 @@ class Engine:
         scratch = folder / "scratch"
         files = secrets.write_files(job.launch, scratch)
         self._files = list(files.values())
-        argv = [str(files.get(word, word)) for word in job.launch.argv]
+        argv = [str(files.get(word, word)) for word in (*job.launch.argv, *more_arguments)]
         self.output = Drain(mask_for(job), store, self.monitor.read)
         try:
             environment = secrets.environment_for(job.launch, scratch)

@@ -8,7 +8,7 @@ from kvserve.runstate.record import Record
 @dataclass(frozen=True)
 class Event:
     kind: str
-    """A state's name, or phase, verified or warning."""
+    """A state's name, or phase, verified, cache or warning."""
     message: str
 
 

@@ -55,3 +55,5 @@ class Job:
     """A contradiction stops the server."""
     probes: bool = True
     """Once it is ready, keep asking the engine how it is."""
+    persist_bytes: int = 0
+    """The room on disk for the cache between runs. With 0 it is not kept."""

@@ -63,7 +63,7 @@ def first_record(job: Job, *, owns_process: bool) -> Record:
         pid=os.getpid(),
         metrics=metrics_from(None, None) | {"restarts_total": 0},
         alive_url=url and url + new_monitor(job.backend).alive_path,
-        stop_timeout=job.policy.stop_timeout,
+        stop_timeout=job.policy.stop_timeout * (2 if job.persist_bytes else 1),
         stamp=stamp_of(os.getpid()) if owns_process else None,
     )
 

@@ -12,7 +12,7 @@ from kvserve.core.observation import Counters, Observed, Verified
 from kvserve.core.storage import explain_os_error
 from kvserve.runstate.logfile import LogFile
 from kvserve.runstate.record import Folder, State
-from kvserve.supervise import startup, verify
+from kvserve.supervise import secrets, startup, verify, warm
 from kvserve.supervise.cache_health import advise, metrics_from
 from kvserve.supervise.calls import Call
 from kvserve.supervise.engine import Engine, mask_for
@@ -70,6 +70,7 @@ class Supervisor:
         self.observed = Observed()
         self.verified: tuple[Verified, ...] = ()
         self._engine: Engine | None = None
+        self._warm: warm.WarmStart | None = None
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._stop_requests = 0
         self._start_deadline = 0.0
@@ -152,7 +153,9 @@ class Supervisor:
         if job.serves_api:
             require_free_port(job.host, job.port)
         self._gpus.mark()
-        engine = self._engine = Engine(job, self.folder.path, self._store_output, self._wake)
+        kept = self._warm = self._prepare_warm_start()
+        arguments = kept.arguments if kept else ()
+        engine = self._engine = Engine(job, self.folder.path, self._store_output, self._wake, arguments)
         self.record.engine_pid, self.record.processes = engine.tree.pid, engine.tree.stamps()
         self.record.detail = engine.monitor.phase
         self._save()
@@ -169,10 +172,33 @@ class Supervisor:
         proof = self._while_loading(engine, began, lambda: startup.prove(engine))
         self.record.processes = engine.tree.stamps()
         self._verify(proof.observed)
+        if kept:
+            engine.monitor.phase = "restoring the cache"
+            for event in self._while_loading(engine, began, lambda: kept.restore(engine.client(None))):
+                self._emit(event.kind, event.message)
         engine.mark_ready()
         self._publish(proof.counters, proof.counters)
         self._enter(State.READY, f"Ready after {time.monotonic() - began:.1f} s at {self.record.url}")
         return engine, proof.counters
+
+    def _prepare_warm_start(self) -> warm.WarmStart | None:
+        if not self.job.persist_bytes:
+            warm.forget(self.job.name)
+            return None
+        try:
+            return warm.WarmStart(self.job, secrets.environment_for(self.job.launch))
+        except OSError as error:
+            self._emit("warning", f"The cache is not kept: {explain_os_error(error)}.")
+            return None
+
+    def _save_cache(self) -> None:
+        if not ((engine := self._engine) and (kept := self._warm)):
+            return
+        call = Call(lambda: kept.save(engine.client(None)), self._wake)
+        self._idle(self.job.policy.stop_timeout, lambda: call.is_done or self._stop_requests > 1)
+        late = Event("warning", "Stopping before every slot is saved; health.stop_timeout sets the wait.")
+        for event in call.result() if call.is_done else [late]:
+            self._emit(event.kind, event.message)
 
     def _while_loading(self, engine: Engine, began: float, work: Callable[[], Result]) -> Result:
         call, limit, told = Call(work, self._wake), self.job.policy.startup_timeout, began
@@ -245,9 +271,14 @@ class Supervisor:
         return self._gpus.taken_by(set(map(int, self.record.processes)))
 
     def _shut_down(self, final: State, message: str) -> None:
+        was_serving = self.record.state is State.READY and final is State.STOPPED
         self._enter(State.STOPPING, f"Stopping {self.job.title}")
+        if was_serving:
+            self._save_cache()
         with suppress(EngineFailed):
             self._end_engine()
+        if self._warm:
+            self._warm.close()
         self.record.pid = self.record.stamp = None
         self._enter(final, message)
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from kvserve.backends.contract.monitor import (
     COMPLETIONS,
@@ -18,6 +18,7 @@ from kvserve.backends.contract.monitor import (
     Monitor,
     Samples,
 )
+from kvserve.backends.llamacpp.slots import slots_in
 from kvserve.backends.llamacpp.spellings import SPECULATION_TYPES
 from kvserve.core.observation import Buffers, Counters, LoggedRequest, Observed
 from kvserve.core.units import MIB
@@ -105,12 +106,8 @@ class LlamaServerMonitor(Monitor):
         super().read(line)
 
     def keep_clear_of_clients(self, ask: Ask, clients_wait: bool) -> None:
-        if any(slot.get("id_task", -1) >= 0 for slot in self._slots(ask)):
+        if any(slot.get("id_task", -1) >= 0 for slot in slots_in(ask)):
             self.routes = ()
-
-    def _slots(self, ask: Ask) -> list[dict[str, Any]]:
-        slots = ask("/slots").at()
-        return [slot for slot in slots if isinstance(slot, dict)] if isinstance(slots, list) else []
 
     def api_key(self, environment: Mapping[str, str]) -> str | None:
         """llama-server reads a list of keys, with commas between them."""
@@ -123,7 +120,7 @@ class LlamaServerMonitor(Monitor):
 
     def _reuses_prefix(self, ask: Ask, model: str) -> bool | None:
         """No line or endpoint says so; but a prompt that extends our first one shows it."""
-        if self.routes != (COMPLETIONS,) or any(slot.get("is_processing") for slot in self._slots(ask)):
+        if self.routes != (COMPLETIONS,) or any(slot.get("is_processing") for slot in slots_in(ask)):
             return None
         reply = self._compute(ask, model, COMPLETIONS)
         computed, length = reply.number_at("timings", "prompt_n"), reply.number_at("usage", "prompt_tokens")
