@@ -1,7 +1,19 @@
 """What a running engine says of itself. None always means that it did not say."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+Histogram = Mapping[float, float]
+"""Each upper edge, in rising order, with the count of values up to it."""
+
+
+def percentile_bound(lengths: Histogram, percent: int, own: float) -> int | None:
+    """The upper edge of a percentile's bucket, without our `own` requests, which are the shortest."""
+    count = max(lengths.values(), default=0) - own
+    edge = next((edge for edge, below in lengths.items() if below - own >= count * percent / 100), math.inf)
+    return round(edge) if count > 0 and math.isfinite(edge) else None
 
 
 class Buffers(NamedTuple):
@@ -64,6 +76,11 @@ class Counters:
     prefix_hits: float | None = None
     preemptions: float | None = None
     evicted_tokens: float | None = None
+    too_long: float | None = None
+    refused: float | None = None
+    """For any fault of the request, where the engine does not tell which were too long."""
+    prompt_lengths: Histogram = field(default_factory=dict)
+    output_lengths: Histogram = field(default_factory=dict)
     progress: tuple[float | None, ...] = ()
     """Figures that change whenever the engine gets work done."""
     asleep: bool = False
@@ -78,6 +95,6 @@ class LoggedRequest:
     output: int = 0
     cached: int = 0
     is_refused: bool = False
-    """Its prompt was longer than the context."""
+    """Its prompt was longer than the context. `prompt` is 0 where the log does not say by how much."""
     is_cut: bool = False
     """Its answer reached the end of the context."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from kvserve.core.observation import Counters
+from kvserve.core.observation import Counters, percentile_bound
 
 METRICS = {
     "cache_usage": "Share of the cache that running requests hold, from 0 to 1.",
@@ -11,6 +11,12 @@ METRICS = {
     "prompt_tokens_total": "Prompt tokens that were looked up in the cache.",
     "cached_tokens_total": "Prompt tokens that came from the cache.",
     "requests_total": "Finished requests.",
+    "too_long_requests_total": "Requests that were refused because the prompt was longer than the context.",
+    "refused_requests_total": "Requests that were refused as invalid, those that were too long among them.",
+    "prompt_p50_tokens": "Half of the prompts were at most this long.",
+    "prompt_p99_tokens": "99% of the prompts were at most this long.",
+    "output_p50_tokens": "Half of the answers were at most this long.",
+    "output_p99_tokens": "99% of the answers were at most this long.",
     "preemptions_total": "Times that a running request lost its cache to another.",
     "evicted_tokens_total": "Tokens of cached prefixes that were dropped to make room.",
     "running_requests": "Requests that are being computed.",
@@ -31,7 +37,15 @@ def metrics_from(now: Counters | None, own: Counters | None) -> dict[str, float 
         return None if total is None else max(0, round(total - (getattr(own, name) or 0)))
 
     queries, hits = count("prefix_queries"), count("prefix_hits")
+    lengths = {
+        f"{part}_p{percent}_tokens": percentile_bound(histogram, percent, own.requests or 0)
+        for part, histogram in {"prompt": now.prompt_lengths, "output": now.output_lengths}.items()
+        for percent in (50, 99)
+    }
     return dict.fromkeys(METRICS) | {
+        **lengths,
+        "too_long_requests_total": count("too_long"),
+        "refused_requests_total": count("refused"),
         "cache_usage": now.cache_usage,
         "prefix_hit_rate": min(1, hits / queries) if queries and hits is not None else None,
         "prompt_tokens_total": queries,
@@ -44,7 +58,7 @@ def metrics_from(now: Counters | None, own: Counters | None) -> dict[str, float 
     }
 
 
-def advise(metrics: Mapping[str, float | None]) -> dict[str, str]:
+def advise(metrics: Mapping[str, float | None], server: str) -> dict[str, str]:
     """By subject, so that a figure that moves does not count as new advice."""
     value = {name: metrics.get(name) or 0 for name in METRICS}
     requests, advice = value["requests_total"], {}
@@ -60,4 +74,15 @@ def advise(metrics: Mapping[str, float | None]) -> dict[str, str]:
         advice["evictions"] = (
             "Prefixes are evicted, and few are reused. If prompts share prefixes, set kv_cache.offload."
         )
-    return advice
+    if too_long := value["too_long_requests_total"]:
+        advice["too long"] = (
+            f"{too_long:,.0f} of {too_long + requests:,.0f} requests were refused as too long. Raise context."
+        )
+    refused = value["refused_requests_total"]
+    if refused + requests >= _ENOUGH_REQUESTS and refused > 0.01 * (refused + requests):
+        advice["refused"] = (
+            f"{refused:,.0f} of {refused + requests:,.0f} requests were refused. The engine tells only the "
+            "client why; if they were too long, raise context."
+        )
+    to_tune = f"`kvserve tune {server}` sizes the cache from this server's traffic."
+    return {subject: f"{text} {to_tune}" for subject, text in advice.items()}

@@ -14,6 +14,7 @@ from kvserve.supervise import secrets
 from kvserve.supervise.client import Client
 from kvserve.supervise.drain import Drain
 from kvserve.supervise.job import Job
+from kvserve.supervise.tally import Tally
 from kvserve.supervise.tree import Tree
 
 
@@ -36,17 +37,23 @@ def mask_for(job: Job) -> Mask:
 
 class Engine:
     def __init__(
-        self, job: Job, folder: Path, store: Callable[[bytes], None], on_change: Callable[[], None], more_arguments: Sequence[str] = (),
+        self,
+        job: Job,
+        folder: Path,
+        store: Callable[[bytes], None],
+        on_change: Callable[[], None],
+        more_arguments: Sequence[str] = (),
     ) -> None:
         self.job = job
         self.monitor = new_monitor(job.backend, job.launch.argv)
+        self.tally = Tally(self.monitor)
         self.was_ready = False
         self._url, self._key = url_of(job), key_of(job)
         scratch = folder / "scratch"
         files = secrets.write_files(job.launch, scratch)
         self._files = list(files.values())
         argv = [str(files.get(word, word)) for word in (*job.launch.argv, *more_arguments)]
-        self.output = Drain(mask_for(job), store, self.monitor.read)
+        self.output = Drain(mask_for(job), store, self._read)
         try:
             environment = secrets.environment_for(job.launch, scratch)
             self.tree = Tree(argv, environment, self._files, self.output.engine_end, on_change)
@@ -56,12 +63,16 @@ class Engine:
         finally:
             os.close(self.output.engine_end)
 
+    def _read(self, line: str) -> None:
+        self.tally.read(line)
+        self.monitor.read(line)
+
     def client(self, timeout: float | None, *, with_key: bool = True) -> Client:
         return Client(self._url, timeout, self._key if with_key else None)
 
     def mark_ready(self) -> None:
         self.was_ready = True
-        self.output.read = None
+        self.output.read = self.tally.read if self.monitor.logs_requests else None
         if self.job.serves_api:
             self._remove_files()
 

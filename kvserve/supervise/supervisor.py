@@ -177,7 +177,7 @@ class Supervisor:
             for event in self._while_loading(engine, began, lambda: kept.restore(engine.client(None))):
                 self._emit(event.kind, event.message)
         engine.mark_ready()
-        self._publish(proof.counters, proof.counters)
+        self._publish(engine.tally.added_to(proof.counters), proof.counters)
         self._enter(State.READY, f"Ready after {time.monotonic() - began:.1f} s at {self.record.url}")
         return engine, proof.counters
 
@@ -248,7 +248,7 @@ class Supervisor:
             reading = prober.reading(alive.result())
             if cause := detector.judge(reading):
                 return cause
-            self._publish(prober.counters, prober.own_traffic)
+            self._publish(engine.tally.added_to(prober.counters), prober.own_traffic)
             if detector.failures and self.record.state is State.READY:
                 self._enter(State.UNHEALTHY, f"{self.job.title} is unhealthy: {reading.fault}.")
             elif not detector.failures and self.record.state is State.UNHEALTHY:
@@ -261,7 +261,7 @@ class Supervisor:
             "gpu_memory_bytes": self._gpu_bytes(),
             "restarts_total": self.record.restarts,
         }
-        advice = advise(self.record.metrics)
+        advice = advise(self.record.metrics, self.job.name)
         self.record.advice = list(advice.values())
         for subject in advice.keys() - self._advised:
             self._advised.add(subject)

@@ -1,11 +1,8 @@
 """What a server tells of its traffic: its log's lines for each request, its histograms and its counters."""
 
-import math
-from collections.abc import Mapping
-
 from kvserve.backends.contract.monitor import Monitor, Samples, new_monitor
 from kvserve.core.errors import UsageError
-from kvserve.core.observation import LoggedRequest
+from kvserve.core.observation import Histogram, LoggedRequest, percentile_bound
 from kvserve.runstate.logfile import read_lines
 from kvserve.runstate.record import Folder, Record, State
 from kvserve.supervise.client import Client
@@ -68,12 +65,5 @@ def _from_histograms(monitor: Monitor, record: Record) -> Traffic:
     return Traffic(round(counted - own), lengths, notes=[note, _NO_PREFIXES], are_bounds=True)
 
 
-def _edges(buckets: Mapping[float, float], own: float) -> Quantiles:
-    """The upper edge of each quantile's bucket, without our own requests, which are the shortest."""
-    count = max(buckets.values(), default=0) - own
-
-    def edge_of(share: int) -> int | None:
-        edge = next((edge for edge, below in buckets.items() if below - own >= count * share / 100), math.inf)
-        return round(edge) if count > 0 and math.isfinite(edge) else None
-
-    return {name: edge_of(share) for name, share in SHARES.items()}
+def _edges(lengths: Histogram, own: float) -> Quantiles:
+    return {name: percentile_bound(lengths, share, own) for name, share in SHARES.items()}

@@ -105,12 +105,14 @@ def test_prefix_caching_that_was_refused_is_a_contradiction():
 
 def test_advice_comes_when_due():
     def subjects(**counters):
-        return list(advise(metrics_from(Counters(**counters), None) | {"capacity_tokens": 100}))
+        return list(advise(metrics_from(Counters(**counters), None) | {"capacity_tokens": 100}, "chat"))
 
     assert subjects() == subjects(requests=100, preemptions=5) == subjects(requests=3, preemptions=1) == []
     assert subjects(requests=100, preemptions=6) == ["preemptions"]
     assert subjects(waiting=3, cache_usage=0.95) == ["full"]
     assert subjects(requests=50, evicted_tokens=500, prefix_queries=900, prefix_hits=9) == ["evictions"]
+    assert subjects(requests=3, too_long=1) == ["too long"]
+    assert (subjects(requests=100, refused=1), subjects(requests=100, refused=2)) == ([], ["refused"])
 
 
 @pytest.mark.parametrize("seed", range(5))

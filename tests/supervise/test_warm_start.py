@@ -11,8 +11,8 @@ from kvserve.profile.loading import load_profile
 from kvserve.supervise.client import Client
 from kvserve.supervise.prepare import make_job
 from kvserve.supervise.warm import folder_of
-from tests.support import LLAMA_8B, free_port, run_python
 from tests.supervise.harness import llama_profile, write_profile
+from tests.support import LLAMA_8B, free_port, run_python
 from tests.tiny_models import tiny_model
 
 PREFIX = random.Random(1).choices(range(3, 250), k=2000)

@@ -9,12 +9,12 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from kvserve.backends import load_part
-from kvserve.core.observation import Counters, LoggedRequest, Observed
+from kvserve.core.observation import Counters, Histogram, LoggedRequest, Observed
 
 _LONGEST_QUOTE = 400
 _REFUSALS = (400, 404, 405, 422, 501)
@@ -111,11 +111,18 @@ class Samples:
     def total(self, name: str) -> float | None:
         return self._joined(name, sum)
 
+    def total_where(self, name: str, **patterns: str) -> float:
+        """Of the samples whose labels match."""
+        return sum(
+            value
+            for labels, value in self.each(name)
+            if all(re.fullmatch(pattern, labels.get(label, "")) for label, pattern in patterns.items())
+        )
+
     def highest(self, name: str) -> float | None:
         return self._joined(name, max)
 
-    def buckets(self, name: str) -> dict[float, float]:
-        """A histogram: each upper edge, in rising order, with the count of values up to it."""
+    def buckets(self, name: str) -> Histogram:
         counts: dict[float, float] = {}
         for labels, count in self.each(f"{name}_bucket"):
             with suppress(KeyError, ValueError):
@@ -147,6 +154,8 @@ class Monitor(ABC):
     """Pattern of an error line -> its fix."""
     length_histograms: ClassVar[tuple[str, str] | None] = None
     """The metrics that count the lengths of prompts and of answers."""
+    logs_requests: ClassVar[bool] = False
+    """`logged_request` can find some."""
 
     def __init__(self, argv: Sequence[str] = ()) -> None:
         self.argv = tuple(argv)
@@ -154,6 +163,7 @@ class Monitor(ABC):
         self.metrics_path: str | None = "/metrics"
         self.routes: tuple[str, ...] = (COMPLETIONS, EMBEDDINGS)
         """Those on which it is safe to ask for a result. `try_out` keeps the one that gives it."""
+        self.own_completions = 0
         self._prompt = "kvserve:"
         self._found: dict[str, list[re.Match[str]]] = {}
         self._patterns = [(name, re.compile(pattern)) for name, pattern in self.patterns.items()]
@@ -211,6 +221,7 @@ class Monitor(ABC):
             COMPLETIONS: {"prompt": prompt, "max_tokens": 1, "temperature": 0},
             RERANK: {"query": prompt, "documents": [prompt]},
         }
+        self.own_completions += route == COMPLETIONS
         return ask(route, {"model": model, **bodies.get(route, {"input": prompt})})
 
     @abstractmethod
@@ -220,6 +231,10 @@ class Monitor(ABC):
     def counters(self, text: str) -> Counters | None:
         """Read the body of `metrics_path`."""
         return None
+
+    def _with_lengths(self, counters: Counters, text: str) -> Counters:
+        prompts, outputs = map(Samples(text, "").buckets, self.length_histograms or ())
+        return replace(counters, prompt_lengths=prompts, output_lengths=outputs)
 
     def logged_request(self, line: str) -> LoggedRequest | None:
         """Given every line in turn: the request that ends with this one, where the engine logs requests."""

@@ -32,13 +32,18 @@ _CPU_ON_PURPOSE = (
 # Every GPU build has attention kernels for these, so further splits come from other operations.
 _USUAL_PAIRS = (("f16", "f16"), ("q8_0", "q8_0"))
 _REFETCH = "The file is damaged or no GGUF; download it again."
+_TASK = re.compile(r"(?:print_timing|release): id +\d+ \| task (\d+)")
 _TIMING = re.compile(r"(prompt)? eval time = +[\d.]+ ms / +(\d+) tokens")
 _RELEASED = re.compile(r"stop processing: n_(?:tokens|past) = (\d+), truncated = (\d)")
-_TOO_LONG = re.compile(r"send_error: .*request \((\d+) tokens\) exceeds the available context")
+_TOO_LONG = re.compile(
+    r"send_error: .*(?:request|input) (?:\((\d+) tokens\) )?"
+    r"(?:exceeds the available|is larger than the max) context"
+)
 
 
 class LlamaServerMonitor(Monitor):
     has_workers = False
+    logs_requests = True
     key_variable = "LLAMA_API_KEY"
     patterns: ClassVar = {
         "cache": r"size = +[\d.]+ MiB \( *(\d+) cells, +(\d+) layers, +\d+(?:/(\d+))? seqs\), "
@@ -81,7 +86,7 @@ class LlamaServerMonitor(Monitor):
 
     def __init__(self, argv: Sequence[str] = ()) -> None:
         super().__init__(argv)
-        self._timed: dict[str, int] = {}
+        self._ending: dict[str, int] = {}
         self._reads_draft = self._has_draft = False
         if self.has_flag("--rerank", "--reranking"):
             self.routes = (RERANK,)
@@ -203,19 +208,21 @@ class LlamaServerMonitor(Monitor):
         return None if has_other_cause or extra < 2 * sum(int(cache[2]) for cache in caches) else False
 
     def logged_request(self, line: str) -> LoggedRequest | None:
-        """One thread prints a request's timings and then frees its slot, so no others come between."""
-        if timing := _TIMING.search(line):
-            self._timed[timing[1] or "output"] = int(timing[2])
-        elif refusal := _TOO_LONG.search(line):
-            return LoggedRequest(int(refusal[1]), is_refused=True)
-        elif released := _RELEASED.search(line):
-            timed, self._timed = self._timed, {}
-            if len(timed) == 2:
-                # The last token of an answer is never computed, so the slot does not hold it.
-                prompt = int(released[1]) - max(0, timed["output"] - 1)
-                cached = max(0, prompt - timed["prompt"])
-                return LoggedRequest(prompt, timed["output"], cached, is_cut=released[2] != "0")
-        return None
+        """One thread prints a request's timings and frees its slot, in an order that differs by release."""
+        if refusal := _TOO_LONG.search(line):
+            return LoggedRequest(int(refusal[1] or 0), is_refused=True)
+        if (task := _TASK.search(line)) and self._ending.get("task") != int(task[1]):
+            self._ending = {"task": int(task[1])}
+        ending = self._ending
+        ending |= {timing[1] or "output": int(timing[2]) for timing in _TIMING.finditer(line)}
+        if released := _RELEASED.search(line):
+            ending |= {"held": int(released[1]), "cut": int(released[2])}
+        if not ending.keys() >= {"prompt", "output", "held"}:
+            return None
+        self._ending, computed = {}, ending["prompt"]
+        # The last token of an answer is never computed, so the slot does not hold it.
+        prompt = max(computed, ending["held"] - max(0, ending["output"] - 1))
+        return LoggedRequest(prompt, ending["output"], prompt - computed, is_cut=bool(ending["cut"]))
 
     def counters(self, text: str) -> Counters:
         samples = Samples(text, "llamacpp:")

@@ -43,7 +43,10 @@ class LlamaSlotFiles:
         for program in filter(None, map(shutil.which, words)):
             folder = Path(program).resolve().parent
             libraries = (*folder.glob("lib*"), *folder.parent.glob("lib*/lib*"))
-            files += [Path(program), *sorted(each for each in libraries if re.search("ggml|llama", each.name))]
+            files += [
+                Path(program),
+                *sorted(each for each in libraries if re.search("ggml|llama", each.name)),
+            ]
         return [*words, *switches], files
 
     def loaded(self, ask: Ask) -> tuple[list[str], list[Path]]:
@@ -55,7 +58,9 @@ class LlamaSlotFiles:
         props = ask("/props")
         if props.status != 200 or props.at("is_sleeping"):
             return None
-        slots = sorted(slots_in(ask), key=lambda slot: (bool(slot.get("is_processing")), -slot.get("id_task", -1)))
+        slots = sorted(
+            slots_in(ask), key=lambda slot: (bool(slot.get("is_processing")), -slot.get("id_task", -1))
+        )
         return [slot["id"] for slot in slots] or list(range(props.number_at("total_slots") or 0))
 
     def save(self, ask: Ask, slot: int, name: str) -> int | None:

@@ -119,7 +119,7 @@ class SglangMonitor(Monitor):
             """Such a counter has no sample until it first counts."""
             return None if prompts is None else samples.total(name) or 0
 
-        return Counters(
+        counters = Counters(
             cache_usage=usage,
             running=samples.total("num_running_reqs"),
             waiting=samples.total("num_queue_reqs"),
@@ -128,12 +128,16 @@ class SglangMonitor(Monitor):
             prefix_hits=since_start("cached_tokens_total"),
             preemptions=since_start("num_retracted_requests_total"),
             evicted_tokens=since_start("evicted_tokens_total"),
+            refused=samples.total_where("http_responses_total", method="POST", status_code="400")
+            if samples.each("http_responses_total")
+            else None,
             progress=(
                 prompts,
                 usage,
                 *map(samples.total, ("generation_tokens_total", "realtime_tokens_total")),
             ),
         )
+        return self._with_lengths(counters, text)
 
     def may_probe(self, clients_wait: Callable[[], bool]) -> bool:
         return True

@@ -19,6 +19,9 @@ _OWN_NAMES = {"ROCM_AITER_FA": "FLASH_ATTN", "ROCM_AITER_TRITON_MLA": "AITER_TRI
 """Backends that call themselves by another name than the one that selects them."""
 # Such a server takes requests from its router, and some connectors raise on any other.
 _HALF_OF_A_PAIR = re.compile(r"\b(?:kv_producer|kv_consumer|ec_producer)\b")
+_WORK_ROUTE = "/.+"
+"""A path that is no route has the handler `none`."""
+_USUAL_SAMPLE = 0.01
 _OTHER_TYPE = "Choose another kv_cache.precision, or leave attention_backend and kv_cache.block_size unset."
 
 
@@ -79,6 +82,7 @@ class VllmMonitor(Monitor):
         is_paired = _HALF_OF_A_PAIR.search(" ".join(argv))
         self.routes = () if is_paired else (COMPLETIONS, EMBEDDINGS, "/pooling")
         self._pause_routes = ["is_paused", "is_sleeping"]
+        self._most_evicted = 0.0
 
     def read(self, line: str) -> None:
         tables = self._all("table")
@@ -138,14 +142,12 @@ class VllmMonitor(Monitor):
         samples = Samples(text, "vllm:")
         usage, queries = samples.highest("kv_cache_usage_perc"), samples.total("prefix_cache_queries_total")
         sleep = samples.each("engine_sleep_state")
+        web = Samples(text, "http_")
+        refused = web.total_where("requests_total", method="POST", status="4xx", handler=_WORK_ROUTE)
         if usage is None:
             # With --disable-log-stats only the web server counts, and a probe can wait behind any backlog.
-            answered = Samples(text, "http_").each("requests_total")
-            done = (
-                n for labels, n in answered if (labels.get("method"), labels.get("status")) == ("POST", "2xx")
-            )
-            return Counters(progress=(sum(done),))
-        return Counters(
+            return Counters(progress=(web.total_where("requests_total", method="POST", status="2xx"),))
+        counters = Counters(
             cache_usage=usage,
             running=samples.total("num_requests_running"),
             waiting=samples.total("num_requests_waiting"),
@@ -153,6 +155,8 @@ class VllmMonitor(Monitor):
             prefix_queries=queries,
             prefix_hits=samples.total("prefix_cache_hits_total"),
             preemptions=samples.total("num_preemptions_total"),
+            evicted_tokens=self._evicted_tokens(samples),
+            refused=refused,
             # A long prompt yields no token for a while, but takes more blocks at each step.
             progress=(
                 usage,
@@ -161,6 +165,25 @@ class VllmMonitor(Monitor):
             ),
             asleep=any(labels.get("sleep_state") == "awake" and not value for labels, value in sleep),
         )
+        return self._with_lengths(counters, text)
+
+    def _evicted_tokens(self, samples: Samples) -> float | None:
+        """An estimate, from the sample of blocks that --kv-cache-metrics follows until they are used anew."""
+        followed, configs = (
+            samples.total("kv_block_lifetime_seconds_count"),
+            samples.each("cache_config_info"),
+        )
+        config = configs[0][0] if configs else {}
+        size, blocks = whole(config.get("block_size")), whole(config.get("num_gpu_blocks"))
+        if followed is None or not (size and blocks) or config.get("enable_prefix_caching") != "True":
+            return None
+        if abs(blocks * size - (self._count("tokens") or 0)) > size:
+            return None  # layers of several kinds share the pool, so a block is no fixed number of tokens
+        rate = float(self.value_of("--kv-cache-metrics-sample") or _USUAL_SAMPLE)
+        # vLLM also counts each request's last, partly filled block, which was never cached.
+        cached = followed / rate - (samples.total("request_success_total") or 0)
+        self._most_evicted = max(self._most_evicted, cached * size)
+        return self._most_evicted
 
     def may_probe(self, clients_wait: Callable[[], bool]) -> bool:
         """Older releases take the probe's block from a cached prefix, so there it needs a reason."""
