@@ -48,6 +48,8 @@ def fresh_server(plan: Plan, changes: Changes, log: Path, report: Callable[[str]
     """The engine's log ends up at `log`. A restart would hide a crash, so there is none."""
     folder = Folder(f"compare-{os.getpid()}")
     apart = {"server.host": _LOOPBACK, "server.port": _free_port(), "restart.policy": "never"}
+    if plan.decision.options.kv_cache.persist:
+        apart["kv_cache.persist"] = False
     if plan.settings.offload_bytes and not plan.decision.options.sets("kv_cache.offload"):
         # The engine would keep each measured prompt in RAM, which counts into the peak and the fresh times.
         apart["kv_cache.offload"] = 0

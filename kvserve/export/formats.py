@@ -1,11 +1,12 @@
 """Each format: the findings that it adds to a plan, and its text. A module loads when it is asked for."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from kvserve.backends.contract.cluster import Node
 from kvserve.core.errors import UsageError
+from kvserve.core.findings import Finding
 from kvserve.export import findings
 from kvserve.export.secrets import by_reference, review_secrets, words_by_reference
 from kvserve.export.shell import shell_script
@@ -27,7 +28,7 @@ class Export:
 
 
 def as_command(plan: Plan, place: Place, *, as_json: bool) -> Export:
-    found = list(review_secrets(plan))
+    found = [*review_secrets(plan), *_review_without_up(plan)]
     if place is None and _needs_place(plan):
         message = f"The command is the same for all {node_count(plan)} nodes, and incomplete."
         fix = f"{_NAME_THE_NODE.capitalize()}."
@@ -48,13 +49,14 @@ def as_docker(target: Target, place: Place, *, compose: bool) -> Export:
     from kvserve.export.docker import compose_file, docker_command, review_docker
 
     node, write = _node(target.plan, place), compose_file if compose else docker_command
-    return Export(target.plan.with_findings(review_docker(target)), lambda: write(target, node))
+    found = [*review_docker(target), *_review_without_up(target.plan)]
+    return Export(target.plan.with_findings(found), lambda: write(target, node))
 
 
 def as_kubernetes(target: Target, replicas: int, claim: str | None) -> Export:
     from kvserve.export.kubernetes import kubernetes_manifest, review_kubernetes
 
-    plan = target.plan.with_findings(review_kubernetes(target))
+    plan = target.plan.with_findings([*review_kubernetes(target), *_review_without_up(target.plan)])
     return Export(plan, lambda: kubernetes_manifest(target, replicas, claim))
 
 
@@ -67,6 +69,16 @@ def as_unit(plan: Plan, place: Place, changes: Sequence[str], switches: Sequence
     if _node(plan, place) and place:
         arguments += ["--node-rank", str(place[0]), "--head", place[1]]
     return Export(plan.with_findings(review_unit(plan, arguments)), lambda: systemd_unit(plan, arguments))
+
+
+def _review_without_up(plan: Plan) -> Iterator[Finding]:
+    if plan.decision.options.kv_cache.persist and "kv_cache.persist" not in plan.backend.unsupported:
+        yield findings.SETTING_DROPPED.found(
+            "`kvserve up` saves and restores the cache, and this export runs the engine without it.",
+            field="kv_cache.persist",
+            fix="Remove the key, or use --format systemd.",
+            set={"kv_cache.persist": None},
+        )
 
 
 def _needs_place(plan: Plan) -> bool:

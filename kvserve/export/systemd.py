@@ -46,6 +46,7 @@ def systemd_unit(plan: Plan, arguments: Sequence[str] = ()) -> str:
         raise UsageError(f"{_EXPOSED} {_KEEP_IT_OUT}")
     options, name = plan.decision.options, plan.profile.name
     key, embedded = options.server.api_key_env, _embedded_profile(plan)
+    stop_seconds = math.ceil(options.health.stop_timeout) * (2 if options.kv_cache.persist else 1)
     command = [*_kvserve(), "up", str(plan.profile.path or "-"), *arguments]
     lines = [
         "[Unit]",
@@ -67,7 +68,7 @@ def systemd_unit(plan: Plan, arguments: Sequence[str] = ()) -> str:
         "# A download may take hours; kvserve applies health.startup_timeout after it.",
         "TimeoutStartSec=infinity",
         "WatchdogSec=60",
-        f"TimeoutStopSec={math.ceil(options.health.stop_timeout) + _STOP_MARGIN_SECONDS}",
+        f"TimeoutStopSec={stop_seconds + _STOP_MARGIN_SECONDS}",
         "KillMode=mixed",
         f"Restart={'no' if options.restart.policy == 'never' else 'on-failure'}",
         "RestartSec=30",

@@ -55,6 +55,7 @@ def make_job(plan: Plan, *, name: str | None = None, rank: int | None = None, he
         policy=Policy(**options.health.model_dump(), **options.restart.model_dump()),
         wanted=_wanted(plan),
         gpu_meters=meters_of(request.gpus),
+        persist_bytes=_persist_bytes(plan),
     )
     if rank is None and head is None:
         passed = next((index for index, word in enumerate(options.args) if "node-rank" in word), None)
@@ -72,6 +73,12 @@ def make_job(plan: Plan, *, name: str | None = None, rank: int | None = None, he
     return replace(
         job, launch=launch, serves_api=not rank, name=f"{job.name}-rank{rank}" if rank else job.name
     )
+
+
+def _persist_bytes(plan: Plan) -> int:
+    cache = plan.decision.options.kv_cache
+    is_declined = any(finding.field == "kv_cache.persist" for finding in plan.findings)
+    return cache.persist_size if cache.persist and not is_declined else 0
 
 
 def _wanted(plan: Plan) -> Wanted:

@@ -13,6 +13,7 @@ from kvserve.backends.contract.table import Flag, write_flags
 from kvserve.backends.llamacpp import build, flags, history, kernels, layout, memory, refusals, review, rules
 from kvserve.backends.llamacpp.resolve import LATER_FLAGS, Runtime, Server, has_flag, resolve_server
 from kvserve.backends.llamacpp.review_companions import review_speculation
+from kvserve.backends.llamacpp.review_persistence import review_persistence
 from kvserve.backends.llamacpp.values import PATH_FLAGS, review_values
 from kvserve.core.findings import Finding, rules_in
 from kvserve.core.launch import Launch
@@ -113,6 +114,7 @@ class LlamaCpp(LlamaEngine[Server]):
         yield from review.review_engine(decision, self.name)
         yield from review.review_server(decision)
         yield from review_speculation(decision.resolved)
+        yield from review_persistence(decision.resolved, decision.request.passed)
         yield from review_values(decision.resolved, decision.request.passed)
 
     def launch(self, decision: Decision[Server]) -> Launch:

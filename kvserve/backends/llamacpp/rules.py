@@ -347,3 +347,11 @@ FLAGS_OVERRIDDEN = Rule(
     "In llama-cpp-python, HOST and PORT beat the flags, and a config file replaces all of them.",
     "llama_cpp/server/__main__.py in 0.3.38; runs of 0.3.38",
 )
+NOT_PERSISTED = Rule(
+    "llamacpp-not-persisted",
+    Severity.WARNING,
+    "The cache cannot be kept across restarts",
+    "`kv_cache.persist` works through llama-server's slot files. Where they would be of no use, or could "
+    "give wrong answers, the server starts with an empty cache.",
+    "tools/server/server-context.cpp in 1.0; runs of b9222",
+)

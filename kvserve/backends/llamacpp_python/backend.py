@@ -31,6 +31,7 @@ class LlamaCppPython(LlamaEngine[PythonServer]):
         "concurrency": "it serves one request at a time",
         "kv_cache.prefix_caching": "it always reuses the previous prompt's prefix",
         "kv_cache.overflow": "it ends a request at the end of its context",
+        "kv_cache.persist": "its server has no route that saves the cache",
         "kv_cache.keep_tokens": "it never shifts the context",
         "max_requests": "it serves one request at a time",
     }

@@ -41,6 +41,7 @@ class Sglang(Backend[Run]):
     unsupported: ClassVar = {
         "cpu_experts": "it offloads weights only by size, with --cpu-offload-gb in args",
         "kv_cache.overflow": "it ends a request at the end of its context",
+        "kv_cache.persist": "its disk tier lies behind the host tier, and kvserve has not verified it",
         "kv_cache.keep_tokens": "it never shifts the context",
         "kv_cache.skip_layers": "it keeps one cache type for all layers",
         "gpu_layers": "it keeps every layer on the GPU",

@@ -66,6 +66,7 @@ class Vllm(Backend[Run]):
     }
     unsupported: ClassVar = {
         "kv_cache.overflow": "it ends a request at the end of its context",
+        "kv_cache.persist": "its disk tier lies behind the host tier, and kvserve has not verified it",
         "kv_cache.keep_tokens": "it never shifts the context",
         "gpu_layers": "it keeps every layer on the GPU",
     }
