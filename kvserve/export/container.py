@@ -44,6 +44,7 @@ class Probe:
     failures: int
     startup: int
     """The time to get ready, with the download."""
+    metrics_path: str | None
 
 
 @dataclass(frozen=True)
@@ -181,4 +182,5 @@ def _probe(plan: Plan, node: Node | None, download_bytes: int) -> Probe | None:
         timeout=max(math.ceil(health.timeout), images.probe_seconds),
         failures=health.failures,
         startup=math.ceil(health.startup_timeout) + ceil_div(download_bytes, _SLOW_DOWNLOAD),
+        metrics_path=None if is_worker else images.metrics_path(request),
     )

@@ -165,7 +165,20 @@ def _pod(container: Container, role: str, claim: str | None) -> _Object:
         "containers": [engine],
         "volumes": volumes,
     }
-    return {"metadata": {"labels": _labels(container, role)}, "spec": spec}
+    metadata = without_empty(labels=_labels(container, role), annotations=_scraping(container))
+    return {"metadata": metadata, "spec": spec}
+
+
+def _scraping(container: Container) -> _Object:
+    """The annotations by which most Prometheus setups find a pod."""
+    if not ((probe := container.probe) and probe.metrics_path):
+        return {}
+    return {
+        "prometheus.io/scrape": "true",
+        "prometheus.io/port": str(container.port),
+        "prometheus.io/path": probe.metrics_path,
+        "prometheus.io/scheme": "https" if probe.is_tls else "http",
+    }
 
 
 def _variables(container: Container) -> list[_Object]:

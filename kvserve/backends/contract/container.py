@@ -30,6 +30,7 @@ class Images:
     """It must need no API key, answer while the engine is busy, and disturb no request."""
     probe_seconds: int = 1
     """The least time that the probe must be given."""
+    metrics_path: Callable[[Request], str | None] = lambda _: "/metrics"
     has_python: bool = True
     """An image without Python has curl."""
     cache_folder: str = "/root/.cache/huggingface"

@@ -11,6 +11,7 @@ IMAGES = Images(
     },
     command=("/app/llama-server",),
     probe_path=health_path,
+    metrics_path=lambda request: health_path(request).removesuffix("health") + "metrics",
     has_python=False,
     # Older builds download into llama.cpp/ below it, newer ones into huggingface/.
     cache_folder="/root/.cache",

@@ -7,6 +7,7 @@ IMAGES = Images(
     command=("python3", "-m", "llama_cpp.server"),
     # There is no health route, and /v1/models cuts a stream in progress.
     probe_path=lambda _: "/openapi.json",
+    metrics_path=lambda _: None,
     # The image lacks huggingface_hub.
     can_download=False,
     variables=frozenset({"HOST", "PORT"}),
