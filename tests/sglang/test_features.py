@@ -125,6 +125,7 @@ def test_quantizing_on_loading_halves_the_layers_and_may_need_them_whole():
     [
         ("qwen3.5", MTP, "", "0.5.10", "sglang-speculation"),
         ("qwen3.5", MTP | {"speculation.tokens": 300}, "", None, "sglang-speculation"),
+        ("llama-8b", {"speculation.model": "org/small"}, "", None, "sglang-speculation"),
         ("qwen3-8b", MTP, "", None, "sglang-speculation"),
         ("qwen3-8b", EAGLE3 | SQL, "", "0.5.18", "sglang-speculation"),
         ("qwen3-8b", NGRAM, "--tp 2 --attn-dp-size 2", None, "sglang-speculation"),

@@ -45,6 +45,7 @@ VERIFIES_WITHOUT_STATES = Change("1.0.0", evidence="mem_cache/kv_cache_configura
 LOADS_DRAFT_BEFORE_POOL = Change("0.5.14", evidence="managers/scheduler.py and pool_configurator.py")
 LARGER_DRAFT_RESERVE = Change("0.5.10", evidence="server_args.py")
 TRITON_TAKES_PAGED_TREES = Change("0.5.13", evidence="arg_groups/speculative_hook.py")
+CHECKS_DRAFT_VOCABULARY = Change("0.5.15", evidence="speculative/standalone_worker_v2.py")
 NGRAM_ON_CPU = Change("0.5.18", evidence="arg_groups/speculative_hook.py")
 ADAPTERS_BESIDE_HEADS = Change("0.5.19", evidence="arg_groups/lora_hook.py")
 TEXT_ONLY = Change("1.0.0", evidence="the parser of 1.0.1")

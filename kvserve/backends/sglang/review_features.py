@@ -39,7 +39,11 @@ def _obstacle(run: Run, method: str) -> str | None:
     takes_adapters = method == "ngram" or (method != "draft" and release in history.ADAPTERS_BESIDE_HEADS)
     splits_drafts = is_on_amd(request) or release in history.CONTEXT_PARALLEL_DRAFTS
     is_headless = bool(model.config) and not (request.draft or model.experts or model.is_recurrent)
+    vocabularies = {model.vocab_size, request.draft and request.draft.model.vocab_size} - {None}
     obstacles = {
+        "with another vocabulary": method == "draft"
+        and len(vocabularies) > 1
+        and release in history.CHECKS_DRAFT_VOCABULARY,
         "with pipeline stages": is_staged and not variables.is_set(request, "SGLANG_ENABLE_PP_SPEC"),
         "with data-parallel attention": run.replicas > 1 and method in ("draft", "ngram"),
         "with adapters": run.lora and not takes_adapters,
