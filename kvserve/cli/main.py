@@ -18,7 +18,7 @@ from kvserve.core.storage import explain_os_error
 # In the order of the help text. Each is a module here whose `run` is a function, or a group of commands.
 COMMANDS = (
     *("init", "check", "plan", "up", "status", "logs", "health", "down"),
-    *("render", "import", "compare", "engines", "models", "explain", "schema"),
+    *("render", "import", "compare", "tune", "engines", "models", "explain", "schema"),
 )
 
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000

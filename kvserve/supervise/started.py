@@ -20,7 +20,7 @@ def _path(name: str) -> Path:
 
 def keep_profile(plan: Plan, name: str) -> None:
     """Only `tune` reads it, so a failure to write it must not stop the server."""
-    with suppress(OSError):
+    with suppress(OSError, KvserveError):
         _path(name).unlink(missing_ok=True)
         tree = savable_tree(plan.profile, plan.backend)[0] | {"name": name}
         write_atomically(

@@ -36,7 +36,7 @@ def explain(now: Figures, chosen: Candidate, candidates: Sequence[Candidate], re
         ]
     if (chosen.figures.refused or 0) > _RARE:
         sentences.append(
-            f"No context that fits here, within the model's limit, serves the longest "
+            f"At this concurrency, no context that fits and that the model allows serves the longest "
             f"{percent(chosen.figures.refused)} of the requests."
         )
     if unasked.bits < chosen.bits and (effects := _effects(chosen.figures, unasked.figures)):

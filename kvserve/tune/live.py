@@ -1,5 +1,7 @@
 """What a server tells of its traffic: its log's lines for each request, its histograms and its counters."""
 
+import re
+
 from kvserve.backends.contract.monitor import Monitor, Samples, new_monitor
 from kvserve.core.errors import UsageError
 from kvserve.core.observation import Histogram, LoggedRequest, percentile_bound
@@ -11,6 +13,7 @@ from kvserve.tune.prefixes import Request
 from kvserve.tune.traffic import SHARES, Quantiles, Traffic
 
 _METRICS_SECONDS = 10
+_STARTING = re.compile(rb"\[kvserve [^]]*\] Starting ")
 _LONGEST_PROBE = 100
 """kvserve's own requests have fewer prompt tokens than this, and ask for one."""
 _NO_PREFIXES = (
@@ -38,6 +41,7 @@ def observe(record: Record) -> tuple[Traffic, Figures]:
             f"{record.name} is {record.state}, and has told of no request; let it serve some, "
             "or give a trace with --trace"
         )
+    traffic.notes += record.advice
     figures = Figures(verified.get("context"), _whole(capacity), refused, hit_rate, _whole(preemptions))
     return traffic, figures
 
@@ -47,8 +51,13 @@ def _whole(value: float | None) -> int | None:
 
 
 def _from_log(monitor: Monitor, record: Record) -> list[LoggedRequest]:
-    lines = read_lines(Folder(record.name).log, None, lambda: False)
-    logged = filter(None, (monitor.logged_request(line.decode(errors="replace")) for line in lines))
+    """Those since the last start, as an earlier one may have had other settings."""
+    logged: list[LoggedRequest] = []
+    for line in read_lines(Folder(record.name).log, None, lambda: False):
+        if _STARTING.match(line):
+            logged.clear()
+        elif request := monitor.logged_request(line.decode(errors="replace")):
+            logged.append(request)
     return [each for each in logged if each.output > 1 or each.prompt >= _LONGEST_PROBE]
 
 

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from kvserve.backends.contract.monitor import new_monitor
+from kvserve.backends.contract.sampler import get_sampler
 from kvserve.compare.client import RequestFailed
 from kvserve.compare.hosting import Host, NotServed, fresh_server
 from kvserve.compare.variants import changed
@@ -25,7 +26,8 @@ from kvserve.tune.tuning import Replay
 _FIRST_ID, _LAST_ID, _SMALLEST_VOCABULARY = 260, 20_000, 512
 """Special and byte tokens stand at either end of a vocabulary."""
 _COMMON_SHARE = 0.05
-_ROOM_FOR_TEMPLATE = 8
+_MARGIN = 8
+"""Engines keep a few tokens of the context back."""
 _METRICS_SECONDS = 30
 
 
@@ -58,6 +60,8 @@ def token_ids(requests: Sequence[Request], vocabulary: int | None) -> dict[Segme
 def replay(plan: Plan, traffic: Traffic, size: int, clients: int, progress: Progress) -> Replay:
     if not plan.ok:
         raise CheckFailed(plan.errors)
+    if not get_sampler(plan.backend.name).takes_ids:
+        raise UsageError(f"--replay: {plan.backend.title} counts no cached tokens; use --backend llamacpp")
     if plan.decision.options.kv_cache.offload == "auto" and plan.settings.offload_bytes:
         # Else the server would get none, or another size if free RAM has changed.
         fixed = changed(plan, {"kv_cache.offload": size_literal(plan.settings.offload_bytes)})
@@ -82,7 +86,7 @@ def _measure(host: Host, traffic: Traffic, size: int, clients: int, progress: Pr
     plan, cache = host.server.plan, None
     with suppress(NotModelled):
         cache = cache_of(plan, host.server.observed.capacity_tokens)
-    longest = plan.settings.context - _ROOM_FOR_TEMPLATE
+    longest = plan.settings.context - _MARGIN
     fitting = cache.served(traffic.requests) if cache else [r for r in traffic.requests if r.total <= longest]
     if not (sent := sample(fitting, size)):
         raise _NothingFits
