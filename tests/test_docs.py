@@ -13,7 +13,7 @@ from tests.tools.make_docs import pages
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # Tests of their own run these against real engines. Here their options are only parsed.
-NEED_A_SERVER = ("up", "compare", "status", "logs", "health", "down")
+NEED_A_SERVER = ("up", "compare", "tune", "status", "logs", "health", "down")
 
 
 def blocks(language):

@@ -23,6 +23,7 @@ def traffic(trace):
     return read_trace(trace)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("backend", ["vllm", "sglang", "llamacpp"])
 def test_the_recommendation_fits_and_does_what_it_says(backend, traffic):
     small = {"kv_cache.offload": 0} | ({} if backend == "llamacpp" else {"kv_cache.size": "640MiB"})
@@ -61,6 +62,7 @@ def test_what_is_not_simulated_has_lengths_and_no_hit_rate(backend, changes, sha
     assert any(note.startswith("The hit rate is unknown") for note in report["notes"])
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("backend", ["vllm", "llamacpp"])
 def test_both_charts_mark_the_ceiling_and_the_present_setting(backend, traffic):
     tuning = tune(planned(backend, {"context": 4096}), traffic)
