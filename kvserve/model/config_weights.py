@@ -70,7 +70,7 @@ def estimate_weights(model: Model, outer: Metadata, scheme: Metadata) -> Weights
         error = _MIXED_ERROR
     else:
         error = _QUANTIZED_ERROR if quantized or model.multimodal else _PLAIN_ERROR
-    return Weights(round(body + embedding + output + extras * plain), error, embedding, output)
+    return Weights(round(body + embedding + output + extras * plain), error, embedding)
 
 
 def _quantized_bytes(weight_type: str | None, scheme: Metadata) -> float | None:
