@@ -57,7 +57,7 @@ def list_engines(context: typer.Context, as_json: shared.JsonOption = False) -> 
 
     profile = shared.model_profile("any/model", {})
     own = {name: get_backend(name).find(profile.options(name)) for name in BACKENDS}
-    rows = [
+    rows: list[tuple[str, str | None, str | None, str | None, str]] = [
         (
             name,
             str(found.release) if found.release_is_known else None,

@@ -136,11 +136,12 @@ def _record(noted: dict[str, Any]) -> rattler.RepoDataRecord:
 
 def _main(listing: Path, folder: Path) -> None:
     records = [_record(noted) for noted in json.loads(listing.read_bytes())]
+    counter = _Counter()  # type: ignore[abstract]  # the events that it leaves out do nothing
     cache, client = listing.with_name("conda"), _client(retries=2)
     try:
         asyncio.run(
             rattler.install(
-                records, folder, cache, execute_link_scripts=False, client=client, reporter=_Counter()
+                records, folder, cache, execute_link_scripts=False, client=client, reporter=counter
             )
         )
     except (exceptions.InstallerError, exceptions.IoError) as error:

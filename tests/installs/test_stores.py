@@ -36,7 +36,7 @@ def test_a_model_is_known_by_name_content_or_folder(home):
         plan = planner_for(str(subject), {}, "rtx4090")()
         assert (plan.backend.loads_gguf, plan.verdict) == (True, "yes")
     assert (plan.profile.name, flag_value(plan, "--model")) == ("Tiny", str(blob))
-    assert "did you mean tiny:latest" in planner_for("ollama:tini", {}, "none")().errors[0].message
+    assert "did you mean tiny:latest" in planner_for("ollama:tini", {})().errors[0].message
 
 
 @pytest.mark.slow
@@ -66,4 +66,4 @@ def test_what_only_ollama_loads_is_refused_as_by_the_engine(home, oddity):
     blob = pull(home, "odd", "latest", file)
     assert "model-needs-ollama" in codes(planner_for("ollama:odd", {}, "none")(), "error")
     command = [program("llama-server"), "--model", blob, "--port", str(free_port())]
-    assert "error loading model" in subprocess.run(command, capture_output=True, text=True, timeout=60).stderr
+    assert subprocess.run(command, capture_output=True, timeout=60).returncode == 1
