@@ -26,9 +26,13 @@ def report_machine(
     machine, chosen = gatherer.machine, profile.options().backend
     backends = gatherer.backends(BACKENDS if chosen == "auto" else [chosen])
     engines = {backend: gatherer.engine(backend, profile.options(backend.name)) for backend in backends}
+    seen = {
+        each: gatherer.machine_for(engine, profile.options(each.name)) for each, engine in engines.items()
+    }
+    machine = next((each for each in (machine, *seen.values()) if each.gpus), machine)
     grid = {
         kind: {
-            each: probe(profile, each, engine, machine, probe_model(), kind)
+            each: probe(profile, each, engine, seen[each], probe_model(), kind)
             for each, engine in engines.items()
         }
         for kind in ([required] if required else USUAL_TYPES)
@@ -91,6 +95,9 @@ def _document(machine: Machine, engines: Engines, grid: Grid) -> dict[str, Any]:
 def _describe(gpu: Gpu, *, with_free: bool) -> str:
     parts = [gpu.name + (" (MIG)" if gpu.mig else "")]
     parts += [f"compute capability {gpu.capability_text}"] if gpu.capability else []
+    parts += (
+        [gpu.arch] if gpu.arch and gpu.arch.startswith("gfx") and gpu.arch not in gpu.name.lower() else []
+    )
     parts += [format_size(gpu.total_bytes) + (" shared" if gpu.unified else "")] if gpu.total_bytes else []
     parts += [f"{format_size(gpu.free_bytes)} free"] if with_free and gpu.free_bytes is not None else []
     return ", ".join(parts) + (f"; {describe_holders(gpu)}" if gpu.holders else "")

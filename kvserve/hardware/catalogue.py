@@ -158,7 +158,8 @@ def _named_gpu(text: str) -> Gpu:
     elif mac := re.fullmatch(r"(?:apple[ -]?)?(m\d)[ -]?(pro|max|ultra)?\b.*|apple.*", name):
         stated = re.search(r"(\d+) ?g(?:i?b)?\b", name)
         chip = " ".join(filter(None, mac.groups())).title() or "silicon"
-        return apple_gpu(nominal or (stated and int(stated[1]) * GIB), f"Apple {chip}")
+        macos = map(int, re.findall(r"macos[ -]?(\d+)", name)[:1])
+        return apple_gpu(nominal or (stated and int(stated[1]) * GIB), f"Apple {chip}", *macos)
     elif radeon := re.fullmatch(r"amd|(?:amd )?(gfx\w+)", name):
         return Gpu(
             name.upper(),

@@ -18,6 +18,10 @@ class Accelerator(StrEnum):
     VULKAN = "vulkan"
     CPU = "cpu"
 
+    @property
+    def label(self) -> str:
+        return {"rocm": "ROCm", "metal": "Metal", "vulkan": "Vulkan"}.get(self.value, self.value.upper())
+
 
 class Meter(Protocol):
     """The memory of one GPU. It is pickled for the supervisor, so it opens nothing until it is asked."""

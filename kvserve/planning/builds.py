@@ -73,8 +73,7 @@ def review_build(backend: Backend, request: Request) -> Iterator[Finding]:
 
 
 def _kind(engine: Engine) -> str:
-    name = engine.accelerator or ""
-    return {"cpu": "the CPU", "rocm": "ROCm", "metal": "Metal"}.get(name, name.upper())
+    return "the CPU" if engine.accelerator in (None, Accelerator.CPU) else engine.accelerator.label
 
 
 def _review_mixed(backend: Backend, request: Request) -> Iterator[Finding]:

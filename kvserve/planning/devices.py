@@ -126,9 +126,7 @@ def review_devices(backend: Backend, request: Request) -> Iterator[Finding]:
 
 def _has_rules(backend: Backend, gpu: Gpu) -> bool:
     """An export for an unknown NVIDIA GPU has a finding of its own."""
-    return (not backend.loads_gguf or gpu.vendor == NVIDIA.name) and (
-        vendor_of(gpu).has_rules and bool(gpu.arch or gpu.vendor == NVIDIA.name)
-    )
+    return backend.loads_gguf or (vendor_of(gpu).has_rules and bool(gpu.arch or gpu.vendor == NVIDIA.name))
 
 
 def _review_driver(backend: Backend, request: Request) -> Iterator[Finding]:

@@ -16,7 +16,9 @@ from kvserve.core.errors import UsageError
 from kvserve.core.pythons import is_python
 from kvserve.core.releases import Release, release
 from kvserve.core.storage import cache_dir
+from kvserve.hardware.listed import as_listed
 from kvserve.hardware.machine import Machine
+from kvserve.hardware.vendor import Accelerator
 from kvserve.installs.choice import managed_engine
 from kvserve.model.conversion import Conversion, plan_conversion
 from kvserve.model.description import Model
@@ -60,6 +62,7 @@ class Gatherer:
         except ValueError as error:
             raise UsageError(f"--engine-version: {error}") from None
         self._engines: dict[object, Engine] = {}
+        self._machines: dict[object, Machine] = {}
         self._models: dict[object, ModelFacts] = {}
         self._outages: Outages = {}
 
@@ -74,6 +77,18 @@ class Gatherer:
         from kvserve.hardware.detect import local_machine
 
         return local_machine()
+
+    def machine_for(self, engine: Engine, options: Options) -> Machine:
+        """Vulkan and SYCL count the GPUs in their own way, and an engine may see one that we do not."""
+        machine = self.machine
+        has_own_order = engine.accelerator in (Accelerator.VULKAN, Accelerator.SYCL)
+        if not machine.is_local or ((machine.gpus or machine.gpu_fault) and not has_own_order):
+            return machine
+        key = (engine.command, *options.env.items())
+        if key not in self._machines:
+            listing, variables = engine.list_devices(options.env), {**os.environ, **options.env}
+            self._machines[key] = machine if listing is None else as_listed(machine, listing, variables)
+        return self._machines[key]
 
     def backends(self, names: Sequence[str]) -> Iterable[Backend]:
         """With --engine-version, only those whose numbering it is written in, if that tells them apart."""
@@ -150,7 +165,7 @@ class Gatherer:
         named = absorbed.options.companions.values()
         companions = {files: self._companion(backend, files, model) for files in named}
         return Facts(
-            self.machine,
+            self.machine_for(engine, options),
             engine,
             model,
             conversion,

@@ -7,7 +7,13 @@ from kvserve.core.observation import Buffers, Observed, Verified
 from kvserve.supervise.job import Wanted
 
 # Engines exchange these for each other: types of one width, and two names of one attention backend.
-_ALIKE = ({"f16", "bf16"}, {"fp8_e4m3", "fp8_ds_mla"}, {"nvfp4", "nvfp4_ds_mla"}, {"nsa", "dsa"})
+_ALIKE = (
+    {"f16", "bf16"},
+    {"fp8_e4m3", "fp8_ds_mla"},
+    {"nvfp4", "nvfp4_ds_mla"},
+    {"nsa", "dsa"},
+    {"rocm_aiter_fa", "flash_attn"},
+)
 # Tensors are padded, and a log rounds each buffer to a hundredth of a MiB.
 _PADDING_SHARE, _ROUNDING_BYTES = 0.005, 64 * 1024
 _OVERRIDDEN = "Look for a wrapper script, a config file or a variable that overrides the setting."

@@ -63,7 +63,7 @@ FAILURES = [
     ),
     (
         "llama.cpp#8918",
-        "llamacpp-kernel-unknown",
+        "cache-type-substituted",
         {"kv_cache.k": "q8_0", "flash_attention": "on"},
         {"gpu": "m4"},
     ),
@@ -158,7 +158,7 @@ def test_the_translation_removes_other_reported_failures():
         (build("b7700", cuda_pairs="all-quants"), ("q8_0", "q4_0")),
         (build("b9222", cuda_pairs="any"), ("q8_0", "q4_0")),
         (build("1.0.0", cuda_pairs="equal"), ("q8_0", "q8_0")),
-        (build("b7700", accelerator="vulkan"), ("q8_0", "q4_0")),
+        (build("b7700", accelerator="vulkan"), ("q8_0", "q8_0")),
     ],
 )
 def test_a_mixed_pair_is_kept_only_where_it_stays_on_the_gpu(engine, pair):

@@ -44,6 +44,10 @@ class Engine:
     has_plain_cpu_kernels: bool = False
     """It leaves the processor's vector instructions unused."""
 
+    def list_devices(self, variables: Mapping[str, str]) -> str | None:
+        """Its own list of devices, now and under these variables. None where it keeps none."""
+        return None
+
 
 @dataclass(frozen=True)
 class Workers:

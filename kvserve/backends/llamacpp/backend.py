@@ -99,7 +99,7 @@ class LlamaCpp(LlamaEngine[Server]):
         return replace(plain, download_dir=folder, takes_projector=flags.finds_projector(options.env, passed))
 
     def find(self, options: Options) -> Engine | None:
-        return build.find_server(options.command, self.catalogue)
+        return build.find_server(options.command, self.catalogue, options.env)
 
     def combine(self, read: dict[str, object], passed: Passed, concurrency: int) -> dict[str, object]:
         return flags.combine(read, passed, concurrency)

@@ -5,7 +5,7 @@ import os
 import platform
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,9 @@ from kvserve.backends.llamacpp import helptext
 from kvserve.core.pythons import find_program
 from kvserve.core.releases import Release, release
 from kvserve.core.storage import fingerprint, recall, remember
+from kvserve.hardware.listed import VISIBILITY
 from kvserve.hardware.vendor import Accelerator
+from kvserve.hardware.vendors import CHOOSERS
 from kvserve.model.gguf import ARCHITECTURES
 
 SYSTEM_CONFIG = Path("/etc/llama.cpp/config.ini")
@@ -25,7 +27,8 @@ SYSTEM_CONFIG = Path("/etc/llama.cpp/config.ini")
 _ASK_SECONDS = 30
 # Which devices a build sees depends on these too. A driver that is loaded anew makes new device files.
 _DEVICE_FILES = (Path("/dev/nvidiactl"), Path("/dev/kfd"), Path("/dev/dri"))
-_DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "LD_LIBRARY_PATH")
+_DRIVER_VARIABLES = ("HSA_OVERRIDE_GFX_VERSION", "VK_ICD_FILENAMES", "VK_DRIVER_FILES", *VISIBILITY)
+_DEVICE_VARIABLES = (*CHOOSERS, "ROCR_VISIBLE_DEVICES", "LD_LIBRARY_PATH", *_DRIVER_VARIABLES)
 _ACCELERATORS = {
     "cuda": Accelerator.CUDA,
     "hip": Accelerator.ROCM,
@@ -51,12 +54,21 @@ class Build(Engine):
     system_config: Sequence[str] = ()
     """The flags that each config.ini sets."""
 
+    def list_devices(self, variables: Mapping[str, str]) -> str | None:
+        if not (self.grammar and "--list-devices" in self.grammar):
+            return None
+        return "" if self.accelerator == Accelerator.CPU else _ask(self.command, "--list-devices", variables)
+
 
 def installed(named: Release, command: tuple[str, ...], cuda_major: int = 0, **found: Any) -> Build:
     return Build(named, command, is_installed=True, cuda=(cuda_major, 0) if cuda_major else None, **found)
 
 
-def find_server(command: Sequence[str], catalogue: Catalogue) -> Engine | None:
+def find_server(
+    command: Sequence[str], catalogue: Catalogue, env: Mapping[str, str] | None = None
+) -> Engine | None:
+    """Of the profile's variables, those count that decide whether the build finds a device."""
+    chosen = {name: value for name, value in (env or {}).items() if name in _DRIVER_VARIABLES}
     program = shutil.which(command[0]) if command else find_program("llama-server")
     if program is None:
         return None
@@ -66,11 +78,11 @@ def find_server(command: Sequence[str], catalogue: Catalogue) -> Engine | None:
     libraries = libraries_in([real.parent]) or libraries_in(elsewhere)
     # Behind a wrapper, the files nearby may be another build's.
     own_files = libraries if _is_binary(real) and len(words) == 1 else None
-    key = " ".join([*words, *(os.environ.get(name, "-") for name in _DEVICE_VARIABLES)])
+    key = " ".join([*words, *((os.environ | chosen).get(name, "-") for name in _DEVICE_VARIABLES)])
     stamp = fingerprint([*map(Path, words), *libraries, *_DEVICE_FILES]) + " ".join(ARCHITECTURES)
     build = recall("llama-server", key, stamp)
     if build is None:
-        build = _examine(words, own_files, catalogue)
+        build = _examine(words, own_files, catalogue, chosen)
         if build is None:
             return Engine(catalogue.releases[-1], words, is_installed=True, release_is_known=False)
         if build["accelerator"]:
@@ -118,7 +130,7 @@ def _is_binary(program: Path) -> bool:
 
 
 def _examine(
-    command: Sequence[str], libraries: list[Path] | None, catalogue: Catalogue
+    command: Sequence[str], libraries: list[Path] | None, catalogue: Catalogue, env: Mapping[str, str]
 ) -> dict[str, Any] | None:
     help_text = _ask(command, "--help")
     flags = helptext.flags_in(help_text)
@@ -132,17 +144,19 @@ def _examine(
         packaged = _packaged_release(program)
     return {
         "release": packaged or str(helptext.release_of(flags, _ask(command, "--version"), catalogue)),
-        "accelerator": helptext.accelerator_in(_ask(command, "--list-devices")),
+        "accelerator": helptext.accelerator_in(_ask(command, "--list-devices", env)),
         "flags": [[*flag.names, flag.arity] for flag in flags],
         "traits": traits,
     }
 
 
-def _ask(command: Sequence[str], flag: str) -> str:
+def _ask(command: Sequence[str], flag: str, env: Mapping[str, str] | None = None) -> str:
     import subprocess
 
     # A bad value in one of the engine's variables would fail even --help.
-    clean = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
+    clean = {
+        name: value for name, value in {**os.environ, **(env or {})}.items() if not name.startswith("LLAMA_")
+    }
     try:
         asked = subprocess.run(
             [*command, flag],
@@ -185,7 +199,12 @@ def accelerator_of(libraries: Sequence[Path]) -> Accelerator | None:
 
 def read_traits(libraries: Sequence[Path], program: Path | None = None) -> dict[str, Any]:
     """What only the libraries' bytes tell. A static build holds everything in the program."""
-    cuda = _named(libraries, "libggml-cuda") or _named(libraries, "libggml.") or program
+    cuda = (
+        _named(libraries, "libggml-cuda")
+        or _named(libraries, "libggml-hip")
+        or _named(libraries, "libggml.")
+        or program
+    )
     core = _named(libraries, "libllama.") or program
     traits: dict[str, Any] = {}
     with _mapped(cuda) as content:

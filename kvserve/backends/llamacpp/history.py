@@ -59,6 +59,12 @@ GROUPED_HEAD_KERNELS = Change("b9222", evidence="ggml-cuda/fattn.cu in May 2026"
 ONLY_EQUAL_PAIRS = Change(before="0.4.0", evidence="ggml-org/llama.cpp issue 28455, on b10819")
 ANY_PAIR = Change("0.5.0", evidence="ggml-cuda/fattn.cu in 0.5; ggml-org/llama.cpp pull request 28079")
 
+# The same for Vulkan, Metal and SYCL
+VULKAN_FEW_PAIRS = Change(before="b8647", evidence="Runs of b8224 and b8646 on Mesa's software driver")
+VULKAN_MIXES_TYPES = Change("b9222", evidence="Runs of b9222 on Mesa's software driver")
+VULKAN_LACKS_TWO_TYPES = Change(before="b9223", evidence="Runs of b8224 to b9222 with bf16 and iq4_nl")
+OTHER_GPUS_EXAMINED = Change("1.0.0", evidence="supports_op of ggml-vulkan, ggml-metal and ggml-sycl in 1.0")
+
 # Build numbers went on beside the dotted versions.
 _DOTTED = {
     "0.4.0": Change("b10820", evidence="b10819 is the last build reported without pull request 28079"),

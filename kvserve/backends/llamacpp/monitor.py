@@ -70,7 +70,10 @@ class LlamaServerMonitor(Monitor):
         ),
         r"does not support different K": "Give kv_cache.k and kv_cache.v the same type.",
         r"Unsupported cache type|FP8 cache is not supported": "Set kv_cache.precision: q8_0 or f16.",
-        r"cudaMalloc failed|failed to allocate|insufficient memory": f"{SHRINK}; or free some memory.",
+        r"kIOGPUCommandBufferCallbackErrorOutOfMemory": f"{SHRINK}; or raise iogpu.wired_limit_mb.",
+        r"cudaMalloc failed|failed to allocate|insufficient memory|ErrorOutOfDeviceMemory": (
+            f"{SHRINK}; or free some memory."
+        ),
         r"failed to open GGUF file|Model path does not exist": "Check the path in model.gguf.",
         r"invalid magic characters|not within the file bounds": _REFETCH,
         r"unknown model architecture|unknown pre-tokenizer": "This model needs a newer llama.cpp.",

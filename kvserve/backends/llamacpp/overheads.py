@@ -17,7 +17,7 @@ from kvserve.model.description import Model
 # The CUDA context and libraries, by compute capability. It grows with the number of multiprocessors.
 _CUDA_PROCESS = {(9, 0): Span(500, 590, 610), (8, 6): Span(150, 320, 450), (7, 5): Span(110, 170, 300)}
 _OTHER_CUDA_PROCESS = Span(150, 480, 700)
-_OTHER_PROCESS = Span(0, 200, 700)
+_OTHER_PROCESS = Span(0, 200, 900)
 _HOST_PROCESS = Span(20, 150, 400)
 # What the first long prompt adds. The likely figure lies between the idle and the busy process.
 _DENSE_GROWTH = Span(0, 10, 35)
@@ -93,14 +93,16 @@ def _compute(runtime: Runtime, settings: Settings, cells: layout.Cells, sizes: S
     is_fused = settings.flash_attention is not False
     queries = max([sizes.hidden, *(each.heads * each.head_dim for each in attentions)])
     scores = 0 if is_fused else 4 * cells.full * chunk * max((each.heads for each in attentions), default=0)
-    converted = _converted(runtime, cells) if is_fused and runtime.gpus else 0
+    # Other backends may read a quantized cache in place, so the least that they take has no copy.
+    copies = fills or runtime.accelerator not in (Accelerator.VULKAN, Accelerator.METAL, Accelerator.SYCL)
+    converted = _converted(runtime, cells) if is_fused and runtime.gpus and copies else 0
     # Older builds take that memory from a pool as the context fills, on top of the reserved buffer.
     is_reserved = runtime.release in history.RESERVES_CONVERTED_CACHE
     reserved, pooled = (converted, 0) if is_reserved else (0, converted * fills)
     feed_forward = 4 * chunk * (3 * sizes.ffn + 4 * sizes.hidden)
     mask = _mask(settings, cells)
     # Older builds first hold the mask in f32, and cast it.
-    uncast = 2 * mask if is_fused and not is_reserved else 0
+    uncast = 2 * mask if is_fused and copies and not is_reserved else 0
     layer = mask + max(feed_forward, scores + reserved + uncast + 20 * chunk * queries)
     logits = 4 * chunk * (sizes.vocabulary + sizes.hidden) if runtime.reserves_logits else 0
     return max(layer, logits) + pooled

@@ -15,6 +15,8 @@ def refusals(runtime: Runtime) -> Iterator[Finding]:
         yield one_type(rules.MLA_MIXED, f"An MLA model cannot have K {k} with V {v}.", k)
     if (model.is_mla or model.has_indexer) and "fp8_e4m3" in (k, v):
         yield rules.MLA_FP8.found("llama.cpp has no FP8 cache for MLA models or sparse attention.")
+    if kernels.cannot_store(runtime):
+        yield rules.TYPE_UNWRITABLE.found(f"A {runtime.accelerator.label} build cannot store an FP8 cache.")
     odd = kernels.odd_head(runtime)
     # Where the engine starts all the same, only a profile that names the type gets it, with a warning.
     is_named = odd and odd[0] in runtime.request.options.wanted_types
@@ -47,7 +49,7 @@ def refusals(runtime: Runtime) -> Iterator[Finding]:
         swaps = {f"kv_cache.{side}": "q4_0" for side, kind in (("k", k), ("v", v)) if kind == "iq4_nl"}
         fix = "Use q4_0, which is as small." if swaps else None
         yield rules.ATTENTION_ON_CPU.found(
-            on_cpu(gap), field="kv_cache.precision", fix=fix, set=swaps or None
+            on_cpu(runtime, gap), field="kv_cache.precision", fix=fix, set=swaps or None
         )
 
 
@@ -57,8 +59,9 @@ def one_type(rule: Rule, message: str, k: str) -> Finding:
     )
 
 
-def on_cpu(gap: kernels.Gap) -> str:
-    return f"This CUDA build has no kernel for {gap.subject}, so attention would silently run on the CPU."
+def on_cpu(runtime: Runtime, gap: kernels.Gap) -> str:
+    lack = f"This {runtime.accelerator.label} build has no kernel for {gap.subject}"
+    return f"{lack}, so attention would silently run on the CPU."
 
 
 def _has_odd_row(runtime: Runtime, k: str, v: str) -> bool:

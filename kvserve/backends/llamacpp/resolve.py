@@ -137,7 +137,7 @@ class Runtime(Resolved):
     def accelerator(self) -> Accelerator:
         if not self.gpus:
             return Accelerator.CPU
-        return self.request.engine.accelerator or vendor_of(self.gpus[0]).accelerators[0]
+        return Accelerator(self.request.engine.accelerator or vendor_of(self.gpus[0]).accelerators[0])
 
 
 @dataclass(frozen=True, kw_only=True)

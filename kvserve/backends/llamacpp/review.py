@@ -94,7 +94,7 @@ def _review_kernel(runtime: Runtime, settings: Settings) -> Iterator[Finding]:
             yield rules.FLASH_ATTENTION_OFF.found(message, field="flash_attention")
     elif gap and gap.is_certain:
         yield rules.ATTENTION_ON_CPU.found(
-            refusals.on_cpu(gap),
+            refusals.on_cpu(runtime, gap),
             field="flash_attention",
             fix="Leave flash attention to kvserve.",
             set={"flash_attention": "auto"},
@@ -102,7 +102,7 @@ def _review_kernel(runtime: Runtime, settings: Settings) -> Iterator[Finding]:
         )
     elif gap:
         yield rules.KERNEL_UNKNOWN.found(
-            f"This {runtime.accelerator} build may be slow with {gap.subject}, or leave it to the CPU.",
+            f"This {runtime.accelerator.label} build may be slow with {gap.subject}, or leave it to the CPU.",
             field="kv_cache.precision",
             fix="Measure it with `kvserve compare`, or use f16 for both.",
         )
@@ -117,7 +117,7 @@ def _why_unfused(runtime: Runtime, settings: Settings, gap: kernels.Gap | None) 
     if kernels.odd_head(runtime):
         return f"it would refuse {settings.k} keys with this head size"
     if gap and gap.is_certain:
-        return f"this CUDA build has no kernel for {gap.subject}"
+        return f"this {runtime.accelerator.label} build has no kernel for {gap.subject}"
     return "this engine has no automatic mode, and the GPU's kernel is not confirmed"
 
 
@@ -126,10 +126,15 @@ def _review_build(runtime: Runtime) -> Iterator[Finding]:
     if (
         runtime.accelerator == Accelerator.VULKAN
         and len(request.gpus) < len(request.machine.gpus)
-        and not runtime.names_devices
+        and not (runtime.names_devices or request.gpus[0].device)
     ):
         message = "A Vulkan build uses every GPU that it sees, whatever gpus says."
         yield rules.GPUS_NOT_PINNED.found(message, field="gpus", fix="Set GGML_VK_VISIBLE_DEVICES in env.")
+    if runtime.accelerator not in (Accelerator.CUDA, Accelerator.CPU):
+        message = (
+            f"Working memory was not measured on {runtime.accelerator.label} hardware, so it is a wide range."
+        )
+        yield rules.OVERHEADS_UNMEASURED.found(message)
     if model.config and model.family in runtime.build.absent_architectures:
         message = f"This build does not know the architecture {model.family}."
         yield rules.ARCHITECTURE_ABSENT.found(message, field="model.gguf", fix="Upgrade the engine.")

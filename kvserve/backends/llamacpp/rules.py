@@ -66,11 +66,28 @@ ATTENTION_ON_CPU = Rule(
     "llamacpp-attention-on-cpu",
     Severity.ERROR,
     "Attention would run on the CPU",
-    "The CUDA build has no flash-attention kernel for this cache type or head size. The log still says that "
-    "every layer is offloaded, and prompts are up to 70 times slower. iq4_nl never has a kernel. Default "
-    "builds from before September 2026 have them only for K and V of one type, among f16, q8_0 and q4_0; "
-    "GGML_CUDA_FA_ALL_QUANTS=ON added the rest. With an unquantized cache this is a warning.",
-    "ggml-cuda/fattn.cu in 0.1 and 1.0; runs of b7700 and 1.0 on an H100",
+    "The build has no flash-attention kernel for this cache type or head size. The log still says that "
+    "every layer is offloaded, and prompts are up to 70 times slower. Default CUDA and ROCm builds from "
+    "before September 2026 have kernels only for K and V of one type, among f16, q8_0 and q4_0; "
+    "GGML_CUDA_FA_ALL_QUANTS=ON added the rest. Metal needs K and V of one type. Only recent Vulkan builds "
+    "have one for iq4_nl. With an unquantized cache this is a warning.",
+    "Each backend's supports_op in 1.0; runs of b7700 and 1.0 on an H100, and of b8224 to b9222 on Vulkan",
+)
+TYPE_UNWRITABLE = Rule(
+    "llamacpp-type-unwritable",
+    Severity.ERROR,
+    "The GPU cannot store this cache type",
+    "Metal and Vulkan cannot write FP8, so the engine aborts as it plans its graph. q8_0 is about as small.",
+    "supports_op of ggml-metal and ggml-vulkan in 1.0",
+    history.FP8_CACHE,
+)
+OVERHEADS_UNMEASURED = Rule(
+    "llamacpp-overheads-unmeasured",
+    Severity.INFO,
+    "Working memory is a wide range on this GPU",
+    "Weights and cache have the same size everywhere. The driver's share and the compute buffers were "
+    "measured only with CUDA. A Vulkan driver may spill into host RAM in place of failing, and Metal fails "
+    "only at the first token, which `up` asks for.",
 )
 KERNEL_UNKNOWN = Rule(
     "llamacpp-kernel-unknown",
@@ -110,7 +127,7 @@ GPUS_NOT_PINNED = Rule(
     "llamacpp-gpus-not-pinned",
     Severity.WARNING,
     "This build chooses its GPUs by itself",
-    "kvserve pins GPUs with CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES, which a Vulkan build ignores.",
+    "A Vulkan build numbers the GPUs in its own way, which only an installed llama-server tells.",
     "ggml-vulkan/ggml-vulkan.cpp in 1.0",
     unknown=True,
 )
