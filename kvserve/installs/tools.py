@@ -26,6 +26,8 @@ def run_tool(
         stderr=subprocess.STDOUT,
         text=True,
         errors="replace",
+        # At a limit on file size it should say so, and not die of SIGXFSZ.
+        restore_signals=False,
         preexec_fn=partial(signal_at_parents_death, signal.SIGKILL),
     ) as child:
         try:
@@ -35,4 +37,4 @@ def run_tool(
             child.kill()
             child.wait()
     if child.returncode:
-        raise failure(doing, "".join(said) or f"it ended with status {child.returncode}")
+        raise failure(doing, f"{''.join(said)} (status {child.returncode})")
