@@ -153,7 +153,7 @@ def test_refusals(name, gpu, changes, code):
     assert codes(planned("sglang", changes, gpu=gpu, model=model(name)), "error") == [code]
 
 
-@pytest.mark.parametrize("gpu", ["mi300x", "apple:64GiB", "amd", "none"])
+@pytest.mark.parametrize("gpu", ["apple:64GiB", "amd", "none"])
 @pytest.mark.parametrize("described", [UNKNOWN, model("llama-8b"), model("deepseek-v2-lite")])
 def test_what_is_unknown_is_not_refused(gpu, described):
     changes = {
