@@ -11,8 +11,9 @@ from kvserve.tune.policies.contract import HostTier
 from kvserve.tune.policies.llamacpp import LlamaCache
 from kvserve.tune.policies.sglang import SglangCache
 from kvserve.tune.policies.vllm import VllmCache
+from kvserve.tune.reading import read_trace
 from kvserve.tune.replay import sample, token_ids
-from tests.tune.made_up import requests_of
+from tests.tune.made_up import conversations, requests_of, write_lines
 
 
 def drawn(seed, count=60, outputs=(0, 1, 5, 40)):
@@ -105,3 +106,12 @@ def test_a_sample_keeps_conversations_whole():
     prompts = [[0] * 4 + [1 + talk] * 20 * turn for turn in (1, 2, 3, 4) for talk in range(100)]
     requests = requests_of(prompts, [1] * 400)
     assert best_hit_rate(sample(requests, 40)) == pytest.approx(best_hit_rate(requests), abs=0.01)
+
+
+def test_a_recorded_run_of_vllm(tmp_path):
+    """vLLM 0.32 counted these in test_on_vllm_and_sglang.py, where an endless cache would hit 64%."""
+    rows = conversations(5, 30, 32, longest=330, outputs=(1, 2, 12))
+    requests = read_trace(write_lines(tmp_path / "trace.jsonl", rows)).requests
+    cache = VllmCache(tokens=736, context=384, block=32, batch_tokens=2048, batch_requests=128)
+    outcome = cache.simulate(requests, 4)
+    assert (outcome.hit_rate(requests), outcome.preemptions) == (pytest.approx(0.2006, abs=0.0001), 1)
