@@ -37,6 +37,7 @@ class Quirk(Enum):
     SGLANG_DROPS_TOWER = auto()
     SGLANG_ENCODER_IS_OPT_IN = auto()
     SGLANG_FEWER_RUNNING_REQUESTS = auto()
+    SGLANG_IGNORES_CHECKPOINT_CACHE = auto()  # `auto` stays at 16 bits
     SGLANG_LOADS_SCALE_FILE = auto()
     SGLANG_NARROWS_TO_BF16 = auto()  # float32 weights, which otherwise become float16
     SGLANG_NEEDS_CHUNK_KERNEL = auto()  # only a few backends run its chunked attention

@@ -11,17 +11,8 @@ from tests import corpus
 from tests.tiny_models import write_gguf
 
 CASES = {case["id"]: case for case in corpus.recorded_rows("answers/cases.jsonl")}
-NOT_YET = (
-    "/draft/",
-    "/mtp",
-    "/eagle3/",
-    "/dcp",
-    "/pp/Qwen2.5-7B",
-    "/pp/gemma",
-    "26B-A4B-tp4",
-    "-tp6",
-)
-NOT_YET += ("FP8-tp4@4xrtx3090", "7b-turboquant", "gemma3-turboquant", "sglang/LFM2")
+NOT_YET = ("vllm/draft/", "/mtp", "/eagle3/", "/dcp", "/pp/Qwen2.5-7B", "/pp/gemma", "26B-A4B-tp4", "-tp6")
+NOT_YET += ("FP8-tp4@4xrtx3090", "7b-turboquant", "gemma3-turboquant")
 """The cases that kvserve still gets wrong."""
 pytestmark = pytest.mark.slow
 

@@ -33,6 +33,7 @@ def cache_bytes(model, settings, version="1.0.0"):
     return plan.memory.kv_bytes + rotation_bytes(plan.decision.resolved)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ROWS)
 def test_the_cache_is_the_one_that_the_library_allocates(name):
     model = described(name)

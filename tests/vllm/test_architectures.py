@@ -1,5 +1,8 @@
 """Every family's cache, against vLLM's own planner with that model built on a described GPU."""
 
+import random
+from copy import deepcopy
+
 import pytest
 
 from kvserve.model.config import describe_config
@@ -11,6 +14,7 @@ from tests.tools import architectures
 ROWS = {row["name"]: row for row in corpus.recorded_rows("vllm/architectures.jsonl")}
 AS_ASKED = {"context": 32768, "max_requests": 16, "chunked_prefill": 8192, "kv_cache.size": "40GiB"}
 V4, M3 = "DeepseekV4ForCausalLM", "MiniMaxM3SparseForCausalLM"
+ODD_VALUES = (None, 0, 1, -1, 2.5, True, "many", [], [[]] * 200, [{}] * 200, [None] * 200, {"0": 1}, 2**40)
 
 
 def plan_of(name, changes=None, backend="vllm", **facts):
@@ -76,3 +80,16 @@ def test_a_release_loads_only_what_it_has_code_for(backend, name, version, own_c
     config = ROWS[name]["config"] | ({"auto_map": {"AutoModelForCausalLM": "own.Model"}} if own_code else {})
     plan = plan_of(name, backend=backend, version=version, model=describe_config(config))
     assert {"model-unsupported", "model-fallback"} & set(codes(plan)) == {code} - {None}
+
+
+@pytest.mark.slow
+def test_a_damaged_config_is_sized_or_unknown():
+    chance = random.Random(0)
+    for row in ROWS.values():
+        for _ in range(4):
+            config = deepcopy(row["config"])
+            text = config.get("text_config") or config
+            for key in chance.sample(sorted(text), 2):
+                text[key] = chance.choice(ODD_VALUES)
+            model = describe_config(config)
+            assert model.layers or model.unknown_reason

@@ -132,6 +132,8 @@ LIMITS = (
           lambda u: bool(u.model.layers), kinds=("fp4_e4m3_block16",)),
     Limit(rules.TYPE_MODEL, "Sparse MLA cannot use a cache of {kind}.",
           lambda u: u.model.is_sparse, kinds=("fp8_e5m2", "mxfp8", *FP4)),
+    Limit(rules.TYPE_MODEL, "A compressed cache is FP8, and cannot be {kind}.",
+          lambda u: u.model.is_compressed, kinds=("bf16", "f16")),
     Limit(rules.TYPE_MODEL, "MLA cannot use a cache of {kind}.", lambda u: u.model.is_mla, kinds=("nvfp4",)),
 
     Limit(rules.BACKEND_GPU, _NOT_ON_GPU, lambda u: u.gpu is None or u.on_amd(), _CUDA_ONLY),

@@ -315,6 +315,7 @@ def automatic_type(request: Request) -> str:
     if model.is_sparse:
         return "fp8_e4m3" if model.is_compressed or (major(request) or 0) >= 10 else "bf16"
     is_read = model.quantization != "compressed-tensors" or request.release in history.READS_COMPRESSED_KV
+    is_read &= not model.has(Quirk.SGLANG_IGNORES_CHECKPOINT_CACHE)
     return "fp8_e4m3" if model.checkpoint_kv == "fp8_e4m3" and is_read else model_type(request)
 
 
