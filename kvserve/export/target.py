@@ -14,10 +14,11 @@ from kvserve.core.findings import Finding, Severity
 from kvserve.core.releases import Release
 from kvserve.export import findings
 from kvserve.export.images import is_official, official_image, release_of
+from kvserve.hardware.amd import AMD
 from kvserve.hardware.machine import Gpu, Machine
 from kvserve.hardware.nvidia import CHOOSER, NVIDIA
 from kvserve.hardware.vendor import Accelerator
-from kvserve.hardware.vendors import VENDORS, vendor_of
+from kvserve.hardware.vendors import vendor_of
 from kvserve.planning.api import plan_with
 from kvserve.planning.facts import Facts, Gatherer
 from kvserve.planning.plan import Plan
@@ -39,10 +40,17 @@ class Target:
 
 class _ImageGatherer(Gatherer):
     def __init__(
-        self, machine: Machine, engine_version: str | None, tagged: Release | None, *, is_own_image: bool
+        self,
+        machine: Machine,
+        engine_version: str | None,
+        tagged: Release | None,
+        *,
+        image: str | None,
+        is_own_image: bool,
     ) -> None:
         super().__init__(machine, engine_version)
         self._tagged, self._is_own_image = tagged, is_own_image
+        self._is_for_vulkan = "vulkan" in (image or "")
 
     def engine(self, backend: Backend, options: Options) -> Engine:
         command = images_of(backend).command
@@ -54,11 +62,12 @@ class _ImageGatherer(Gatherer):
             is_own_build=self._is_own_image,
         )
         # Without a GPU, the image is that of the CPU build.
-        return (
-            engine
-            if self.machine.gpus and options.gpus != ()
-            else replace(engine, accelerator=Accelerator.CPU)
-        )
+        if not self.machine.gpus or options.gpus == ():
+            return replace(engine, accelerator=Accelerator.CPU)
+        if self._is_for_vulkan and backend.loads_gguf:
+            return replace(engine, accelerator=Accelerator.VULKAN)
+        is_rocm = not self._is_own_image and all(gpu.vendor == AMD.name for gpu in self.machine.gpus)
+        return replace(engine, accelerator=Accelerator.ROCM) if is_rocm else engine
 
     def facts(self, backend: Backend, profile: Profile) -> Facts:
         facts = replace(super().facts(backend, profile), environment=images_of(backend).variables)
@@ -83,7 +92,7 @@ def plan_target(profile: Profile, gpu: str | None, engine_version: str | None, i
     tagged = release_of(images_of(owner), image) if owner and image else None
     machine = _machine(profile, gpu)
     is_own_image = bool(image and not owner)
-    gatherer = _ImageGatherer(machine, engine_version, tagged, is_own_image=is_own_image)
+    gatherer = _ImageGatherer(machine, engine_version, tagged, image=image, is_own_image=is_own_image)
     plan = plan_with(profile, gatherer)
     planned, found = plan.facts.engine.release, []
     if machine is _UNKNOWN_MACHINE and plan.decision.request.gpus:
@@ -119,7 +128,8 @@ def _machine(profile: Profile, gpu: str | None) -> Machine:
     if gpu is not None:
         if other := next((vendor_of(each).title for each in seen.gpus if each not in usable), None):
             raise UsageError(
-                f"--gpu {gpu}: a container cannot use {other}'s GPU; pass --gpu none for the CPU"
+                f"--gpu {gpu}: no image has Metal, so a container cannot use {other}'s GPU; "
+                "pass --gpu none for the CPU, or use --format shell"
             )
         return seen
     if usable:
@@ -153,7 +163,11 @@ def _unknown_gpus(backend: Backend, options: Options) -> Machine:
 
 def _hardware(plan: Plan) -> str:
     gpus = plan.decision.request.gpus
-    return gpus[0].vendor if gpus else "cpu"
+    if not gpus:
+        return "cpu"
+    return (
+        gpus[0].arch if gpus[0].arch and gpus[0].arch in images_of(plan.backend).variants else gpus[0].vendor
+    )
 
 
 def _review_official(plan: Plan, *, is_chosen: bool) -> Iterator[Finding]:
@@ -161,7 +175,7 @@ def _review_official(plan: Plan, *, is_chosen: bool) -> Iterator[Finding]:
     images, name = images_of(backend), f"{backend.title} {request.release}"
     image = official_image(images, hardware, request.release)
     if is_chosen and image is None:
-        where = "the CPU" if hardware == "cpu" else f"{VENDORS[hardware].title} GPUs"
+        where = "the CPU" if hardware == "cpu" else f"{vendor_of(request.gpus[0]).title} GPUs"
         fix = "Name an image with --image, or choose another engine, release or --gpu."
         yield findings.NO_IMAGE.found(f"kvserve knows no official image of {name} for {where}.", fix=fix)
     elif is_chosen:

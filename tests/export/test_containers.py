@@ -129,6 +129,8 @@ def test_machine_without_a_gpu_exports_for_one_and_says_so(tmp_path, backend):
     [
         ("vllm", "h100", "0.26", "vllm/vllm-openai:v0.26.0"),
         ("vllm", "none", "0.32.0+cpu", "vllm/vllm-openai-cpu:v0.32.0"),
+        ("sglang", "mi355x", "0.5.20", "lmsysorg/sglang:v0.5.20-rocm10-mi35x"),
+        ("llamacpp", "arc-pro-b70", "b9222", "ghcr.io/ggml-org/llama.cpp:server-intel-b9222"),
         ("vllm", "amd:192GiB", "0.20.2", "vllm/vllm-openai-rocm:v0.20.2"),
         ("sglang", "h100", "0.5.10.post1", "lmsysorg/sglang:v0.5.10.post1"),
         ("llamacpp", "h100", "1.0.0", "ghcr.io/ggml-org/llama.cpp:server-cuda-v1.0.0-b12359-b1b770d"),
@@ -230,6 +232,12 @@ def test_container_gets_the_gpus_of_the_split(tmp_path, changes, count, ids):
 
 
 @pytest.mark.slow
+def test_an_intel_card_needs_only_its_render_node(tmp_path):
+    docker = exported(tmp_path, "llamacpp", "docker", gpu="arc-pro-b70")
+    assert ("--device /dev/dri" in docker, "kfd" in docker, "--gpus" in docker) == (True, False, False)
+    assert "gpu.intel.com/xe: 1" in exported(tmp_path, "llamacpp", "k8s", gpu="arc-pro-b70")
+
+
 def test_amd_cards_come_as_device_files(tmp_path):
     options = {"gpu": "2xamd:192GiB", "changes": {"gpus": [1]}}
     created = readers.read_docker(exported(tmp_path, "vllm", "docker", **options), {})

@@ -23,7 +23,7 @@ class Variant:
 @dataclass(frozen=True)
 class Images:
     variants: Mapping[str, Variant]
-    """By GPU vendor, or `cpu`."""
+    """By the GPU's architecture, or else its vendor, or `cpu`."""
     command: tuple[str, ...]
     """What starts the server inside, whatever the image's own entry point is."""
     probe_path: Callable[[Request], str] = lambda _: "/health"

@@ -7,6 +7,11 @@ IMAGES = Images(
     variants={
         "nvidia": Variant("ghcr.io/ggml-org/llama.cpp:server-cuda-{}"),
         "amd": Variant("ghcr.io/ggml-org/llama.cpp:server-rocm-{}"),
+        "gfx950": Variant(
+            "ghcr.io/ggml-org/llama.cpp:server-rocm-{}",
+            caveat="It has no kernels for gfx950; build your own.",
+        ),
+        "intel": Variant("ghcr.io/ggml-org/llama.cpp:server-intel-{}"),
         "cpu": Variant("ghcr.io/ggml-org/llama.cpp:server-{}"),
     },
     command=("/app/llama-server",),

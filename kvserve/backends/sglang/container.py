@@ -3,9 +3,13 @@
 from kvserve.backends.contract.container import Images, Variant
 from kvserve.core.units import GIB
 
+_ROCM_TAG = "The tag has the form of 0.5.20, and this release may name another ROCm."
+
 IMAGES = Images(
     variants={
         "nvidia": Variant("lmsysorg/sglang:{}"),
+        "gfx942": Variant("lmsysorg/sglang:{}-rocm10-mi30x", caveat=_ROCM_TAG),
+        "gfx950": Variant("lmsysorg/sglang:{}-rocm10-mi35x", caveat=_ROCM_TAG),
         "cpu": Variant("lmsysorg/sglang:{}-xeon", caveat="It is built for Intel Xeon CPUs with AMX."),
     },
     command=("sglang", "serve"),
