@@ -32,7 +32,8 @@ class LlamaSlotFiles:
         return ("--slot-save-path", str(folder))
 
     def origin(self, argv: Sequence[str], environment: Mapping[str, str]) -> tuple[list[str], list[Path]]:
-        words = [word for before, word in zip(("", *argv), argv, strict=False) if before not in _NO_BEARING]
+        pairs = list(zip(("", *argv), argv, strict=False))
+        words = [word for before, word in pairs if before not in _NO_BEARING]
         switches = [
             f"{name}={value}"
             for name, value in sorted(environment.items())
@@ -40,6 +41,7 @@ class LlamaSlotFiles:
         ]
         names = {*words, *(_SCALE.sub("", part) for word in words for part in word.split(","))}
         files = [path for name in sorted(names) if name.endswith(".gguf") for path in _with_shards(name)]
+        files += [Path(word) for before, word in pairs if before == "--model"]  # Ollama's have no suffix
         for program in filter(None, map(shutil.which, words)):
             folder = Path(program).resolve().parent
             libraries = (*folder.glob("lib*"), *folder.parent.glob("lib*/lib*"))
