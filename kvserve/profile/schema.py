@@ -144,7 +144,7 @@ class CacheOptions(Section):
         "Host RAM for reusable prefixes. auto is the engine's default, within the free RAM; 0 is none.",
     )
     persist: Annotated[bool, *values.SWITCH] = _key(False, "Keep reusable prefixes on disk across restarts.")
-    persist_size: Annotated[int, *values.SIZE] = _key(
+    persist_size: Annotated[int, *values.ROOM] = _key(
         16 * units.GIB, "The most that `persist` keeps on disk."
     )
     full_window: Annotated[bool, *values.SWITCH] = _key(

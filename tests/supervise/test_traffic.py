@@ -44,6 +44,15 @@ def test_a_log_without_requests_gives_no_figures():
     assert set(tallied(["main: model loaded"]).values()) == {None}
 
 
+@pytest.mark.parametrize(("backend", "bound"), [("vllm", 10000), ("sglang", 7000)])
+def test_histograms_bound_the_lengths_and_the_web_server_counts_refusals(backend, bound):
+    """The run sent four prompts of about 6,000 tokens, and one that was too long."""
+    page = recorded(f"gpu-runs/recordings/{backend}-h100-llama-auto/metrics.txt").read_text()
+    metrics = metrics_from(new_monitor(backend).counters(page), None)
+    assert (metrics["prompt_p99_tokens"], metrics["refused_requests_total"]) == (bound, 1)
+    assert metrics["too_long_requests_total"] is None
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])
 def test_status_agrees_with_the_replies_of_llama_server(kind, tmp_path):
