@@ -45,7 +45,8 @@ def ollama_weights(text: str) -> Path:
     """The GGUF of `ollama:NAME[:TAG]`. As in Ollama, case does not matter."""
     name = text.removeprefix(OLLAMA).lower().removeprefix("library/")
     models = {each.lower(): blob for each, blob in _ollama_models().items()}
-    if blob := models.get(name if ":" in name else f"{name}:latest"):
+    name = name if ":" in name else f"{name}:latest"
+    if blob := models.get(name):
         return blob
     raise ModelError(
         f"Ollama's store has no {name}{did_you_mean(name, models)}; `kvserve models` lists what it has. "
