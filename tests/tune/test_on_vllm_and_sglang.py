@@ -24,7 +24,6 @@ def test_the_replay_agrees_with_the_prediction(backend, clients, smollm2, tmp_pa
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
     run = report["replay"]
-    print(run, report["current"], report["best_hit_rate"])
     assert 0.1 < run["hit_rate"] < report["best_hit_rate"] - 0.05
     assert run["predicted_hit_rate"] == pytest.approx(run["hit_rate"], abs=0.02)
     assert run["predicted_preemptions"] == pytest.approx(run["preemptions"], abs=2)

@@ -108,10 +108,12 @@ def test_a_sample_keeps_conversations_whole():
     assert best_hit_rate(sample(requests, 40)) == pytest.approx(best_hit_rate(requests), abs=0.01)
 
 
-def test_a_recorded_run_of_vllm(tmp_path):
-    """vLLM 0.32 counted these in test_on_vllm_and_sglang.py, where an endless cache would hit 64%."""
+def test_recorded_runs_of_vllm_and_sglang(tmp_path):
+    """The engines counted these in test_on_vllm_and_sglang.py, where an endless cache would hit 64%."""
     rows = conversations(5, 30, 32, longest=330, outputs=(1, 2, 12))
     requests = read_trace(write_lines(tmp_path / "trace.jsonl", rows)).requests
     cache = VllmCache(tokens=640, context=384, block=128, batch_tokens=2048, batch_requests=128)
     outcome = cache.simulate(requests, 4)
     assert (outcome.hit_rate(requests), outcome.preemptions) == (pytest.approx(0.2006, abs=0.0001), 1)
+    outcome = SglangCache(tokens=768, context=384, page=1, chunk=2048).simulate(requests, 1)
+    assert outcome.hit_rate(requests) == pytest.approx(0.4665, abs=0.0001)
