@@ -156,7 +156,7 @@ AMD: Vendor = Vendor(
     chooser=_CHOOSER,
     outer_chooser="ROCR_VISIBLE_DEVICES",
     other_chooser="CUDA_VISIBLE_DEVICES",
-    meter=lambda gpu: gpu.counter and _Meter(gpu.counter),
+    meter=lambda gpu: _Meter(gpu.counter) if gpu.counter else None,
     containers=Containers("amd.com/gpu", by_device_files(_CHOOSER, "/dev/kfd", "/dev/dri")),
     has_rules=True,
 )

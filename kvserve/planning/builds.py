@@ -73,7 +73,8 @@ def review_build(backend: Backend, request: Request) -> Iterator[Finding]:
 
 
 def _kind(engine: Engine) -> str:
-    return "the CPU" if engine.accelerator in (None, Accelerator.CPU) else engine.accelerator.label
+    kind = Accelerator(engine.accelerator or Accelerator.CPU)
+    return "the CPU" if kind is Accelerator.CPU else kind.label
 
 
 def _review_mixed(backend: Backend, request: Request) -> Iterator[Finding]:

@@ -158,9 +158,10 @@ def test_up_starts_the_engine_on_the_gpu_that_it_checked(driver, tmp_path):
 
 def test_gpu_memory_by_pid_and_where_a_container_hides_pids(driver):
     code = f"""
+from kvserve.hardware.machine import Gpu
 from kvserve.hardware.nvidia import NVIDIA
 from kvserve.supervise.gpus import GpuMemory
-gpus = GpuMemory([NVIDIA.meter("GPU-1")])
+gpus = GpuMemory([NVIDIA.meter(Gpu("H100", "nvidia", None, None, None, handle="GPU-1"))])
 gpus.mark()
 while pid := int(input("\\n")):
     print(gpus.taken_by({{pid}}) / {GIB}, gpus.is_held_by({{pid}}), gpus.is_as_before(), end="")

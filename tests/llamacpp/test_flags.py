@@ -145,5 +145,5 @@ def test_flash_attention_is_spelt_as_the_release_wants(version, wanted, words):
 
 def test_only_an_unknown_kernel_is_left_to_the_engine():
     assert flag_value(planned("llamacpp", gpu="rtx4090"), "--flash-attn") == "on"
-    assert flag_value(planned("llamacpp", gpu="mi300x"), "--flash-attn") == "auto"
-    assert "llamacpp-flash-attention-off" in codes(planned("llamacpp-python", gpu="mi300x"))
+    assert flag_value(planned("llamacpp", gpu="arc-pro-b70"), "--flash-attn") == "auto"
+    assert "llamacpp-flash-attention-off" in codes(planned("llamacpp-python", gpu="arc-pro-b70"))

@@ -173,9 +173,9 @@ def test_odd_hardware():
 
 
 @pytest.mark.parametrize(
-    ("backend", "gpu"), [("vllm", "mi300x"), ("sglang", "mi300x"), ("llamacpp", "apple:64G")]
+    ("backend", "gpu"), [("vllm", "amd:192GiB"), ("sglang", "amd:192GiB"), ("vllm", "arc-pro-b70")]
 )
-def test_other_vendors_get_unknown(backend, gpu):
+def test_a_gpu_without_rules_gets_unknown(backend, gpu):
     assert planned(backend, {"kv_cache.precision": "8bit"}, gpu=gpu).verdict == "unknown"
 
 

@@ -47,7 +47,8 @@ def flash_attention(runtime: Runtime) -> bool | None:
     if (gap and gap.is_certain) or odd_head(runtime):
         return False
     # Some Vulkan drivers lack what the kernels need, and only the engine can tell.
-    is_sure = not runtime.gpus or (runtime.accelerator in _CUDA_CODE and bool(model.layers) and not gap)
+    is_alike = runtime.accelerator in (*_CUDA_CODE, Accelerator.METAL)
+    is_sure = not runtime.gpus or (is_alike and bool(model.layers) and not gap)
     return True if is_sure else None if runtime.chooses_attention else False
 
 
@@ -108,8 +109,8 @@ def _vulkan_may_do(runtime: Runtime) -> bool:
 
 
 def cannot_store(runtime: Runtime) -> bool:
-    """Metal and Vulkan have no operation that writes FP8."""
-    lacks_fp8 = runtime.accelerator in (Accelerator.METAL, Accelerator.VULKAN)
+    """Only the CPU and CUDA's code can write FP8."""
+    lacks_fp8 = runtime.accelerator not in (Accelerator.CPU, *_CUDA_CODE)
     return lacks_fp8 and runtime.cache_on_gpu and "fp8_e4m3" in (runtime.k, runtime.v)
 
 

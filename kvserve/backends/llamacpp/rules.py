@@ -77,8 +77,8 @@ TYPE_UNWRITABLE = Rule(
     "llamacpp-type-unwritable",
     Severity.ERROR,
     "The GPU cannot store this cache type",
-    "Metal and Vulkan cannot write FP8, so the engine aborts as it plans its graph. q8_0 is about as small.",
-    "supports_op of ggml-metal and ggml-vulkan in 1.0",
+    "Metal, Vulkan and SYCL cannot write FP8, so the engine aborts. q8_0 is about as small.",
+    "supports_op of ggml-metal, ggml-vulkan and ggml-sycl in 1.0",
     history.FP8_CACHE,
 )
 OVERHEADS_UNMEASURED = Rule(
