@@ -4,7 +4,7 @@ import os
 import platform
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kvserve.backends.contract.records import Engine
@@ -41,8 +41,9 @@ def find(options: Options) -> Engine | None:
         return None
     variables = {**os.environ, **options.env}
     switches = {name: is_true(value) for name, value in variables.items()}
-    return Build(
-        **vars(engine) | {"loads_cuda_compat": switches.get(COMPATIBILITY_SWITCH, False)},
+    return replace(
+        build_of(engine),
+        loads_cuda_compat=switches.get(COMPATIBILITY_SWITCH, False),
         has_avx512=_has_avx512() if engine.accelerator == "cpu" else None,
         flashinfer_sampler=switches.get(SAMPLER_SWITCH),
         has_aiter=engine.accelerator != "rocm" or _has_aiter(engine.command[0]),
