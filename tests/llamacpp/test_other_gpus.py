@@ -19,7 +19,10 @@ from tests.tiny_models import tiny_model
 TYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 SHADER_SECONDS = 600
 QWEN_27B = {
-    "layers": 64,
+    "layers": 16,  # those with attention
+    "hidden_size": 5120,
+    "ffn_size": 17408,
+    "vocab_size": 248320,
     "attention_heads": 24,
     "kv_heads": 4,
     "head_dim": 256,
