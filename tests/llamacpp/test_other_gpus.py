@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -115,13 +116,17 @@ def test_pairs_on_other_gpus(gpu, version, k, v, stays):
     assert stays_on_gpu(plan, k, v) == stays
 
 
-@pytest.mark.parametrize(
-    ("gpu", "shape", "context"),
-    [("9060xt", QWEN_27B, 32768), ("apple-macos14:64GiB", LLAMA_8B | PHI_35, 131072)],
-)
-def test_setups_that_ran_out_of_memory_are_refused(gpu, shape, context):
-    plan = planned("llamacpp", {"context": context, "kv_cache.precision": "f16"}, shape=shape, gpu=gpu)
-    assert plan.verdict == "no"
+def test_a_cache_that_fills_a_macs_working_set_is_refused():
+    changes = {"context": 131072, "kv_cache.precision": "f16"}
+    assert planned("llamacpp", changes, shape=LLAMA_8B | PHI_35, gpu="apple-macos14:64GiB").verdict == "no"
+
+
+def test_a_cache_that_ran_a_radeon_out_of_memory_is_refused():
+    changes = {"context": 32768, "kv_cache.precision": "f16"}
+    model = planned("llamacpp", changes, shape=QWEN_27B).decision.request.model
+    # The GGUF tells what a shape does not: its embedding, which stays on the host, is Q4_K.
+    model = replace(model, weights=replace(model.weights, embedding_bytes=248320 * 5120 * 9 // 16))
+    assert planned("llamacpp", changes, model=model, gpu="9060xt").verdict == "no"
 
 
 def test_metals_late_lack_of_memory_is_the_cause():
