@@ -50,6 +50,7 @@ def describe_config(
         weights=Weights(weight_bytes) if weight_bytes else None,
         quantization=scheme.text("quant_method"),
         weight_type=_weight_type(scheme) or _weight_type(modelopt),
+        weight_block=Metadata(side=next(iter(scheme.items_of("weight_block_size")), 1)).optional("side") or 1,
         checkpoint_kv=_declared_cache(scheme) or _declared_cache(modelopt),
         config=text,
         vision_config=outer.section("vision_config"),

@@ -118,6 +118,8 @@ class Model:
     """`quant_method` of config.json: awq, fp8, modelopt, compressed-tensors and so on."""
     weight_type: str | None = None
     """fp8, nvfp4, mxfp4, int8 or int4."""
+    weight_block: int = 1
+    """The side of the square of FP8 weights that shares one scale."""
     checkpoint_kv: str | None = None
     """The cache type that the checkpoint declares, and has scales for."""
     config: dict[str, object] = field(default_factory=dict, compare=False, repr=False)
