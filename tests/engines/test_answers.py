@@ -11,9 +11,6 @@ from tests import corpus
 from tests.tiny_models import write_gguf
 
 CASES = {case["id"]: case for case in corpus.recorded_rows("answers/cases.jsonl")}
-NOT_YET = ("vllm/draft/", "/mtp", "/eagle3/", "/dcp", "/pp/Qwen2.5-7B", "/pp/gemma", "26B-A4B-tp4", "-tp6")
-NOT_YET += ("FP8-tp4@4xrtx3090", "7b-turboquant", "gemma3-turboquant")
-"""The cases that kvserve still gets wrong."""
 pytestmark = pytest.mark.slow
 
 
@@ -43,12 +40,7 @@ def plan_of(case, models):
 
 def cases_of(engine, *, starts=True):
     chosen = (name for name, case in CASES.items() if case["answer"]["ok"] is starts)
-    wrong = pytest.mark.xfail(strict=False)
-    return [
-        pytest.param(name, marks=[wrong] * any(part in name for part in NOT_YET))
-        for name in chosen
-        if name.startswith(f"{engine}/")
-    ]
+    return [name for name in chosen if name.startswith(f"{engine}/")]
 
 
 @pytest.mark.parametrize("name", cases_of("llamacpp"))

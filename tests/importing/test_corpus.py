@@ -23,6 +23,7 @@ MUST_REPORT = {
 }
 # Flags that the corpus leaves over, and that a profile has a key for.
 MODELLED = {
+    "vllm-dp-short": {"--enable-expert-parallel": ("parallel.expert", True)},
     "llama-windows-carets": {"--cache-ram": ("kv_cache.offload", 0)},
     "llama-ctx-zero": {"--alias": ("model.served_name", "full")},
     "llama-fork-types": {
@@ -68,7 +69,7 @@ def check_settings(expected, result, options, passed):
         split.get("tensor", 1),
         split.get("pipeline", 1),
     )
-    assert passed.number("--data-parallel-size") == split.get("data")
+    assert options.parallel.data == split.get("data", 1)
     if "sequences" in split:
         assert (options.max_requests or options.concurrency) == split["sequences"]
     if host := expected.get("published_host", expected["host"]):
@@ -90,9 +91,7 @@ def check_rest(row, result, options, passed):
     leftover = command_line(result.backend).grammar.split(expected["leftover"])
     wanted = [flag.words for flag in leftover if flag.words[0] not in modelled]
     wanted = [(("--enable-chunked-prefill",) if words[0].endswith("=True") else words) for words in wanted]
-    kept = [
-        flag.words for flag in passed if not flag.is_called("--mem-fraction-static", "--data-parallel-size")
-    ]
+    kept = [flag.words for flag in passed if not flag.is_called("--mem-fraction-static")]
     assert kept == wanted
     assert ("must_report" in expected) == (row["id"] in MUST_REPORT)
     for words in MUST_REPORT.get(row["id"], ()):

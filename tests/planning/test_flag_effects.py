@@ -84,7 +84,7 @@ def test_no_unsized_flag_leaves_a_yes_or_a_false_no(engine):
 def test_a_second_model_on_a_full_card_is_no_yes():
     plan = with_args("vllm", ["--spec-model", "org/another-8b"])
     assert (plan.verdict, plan.memory.capacity_tokens, plan.max_context) == ("unknown", None, None)
-    assert {"name": "--spec-model", "place": "gpu", "bytes": None} in plan.as_json()["memory"]["parts"]
+    assert {"name": "draft", "place": "gpu", "bytes": None} in plan.as_json()["memory"]["parts"]
 
 
 def test_what_does_not_fit_without_an_adapter_does_not_fit_with_it():
@@ -102,7 +102,7 @@ def test_an_unsized_flag_never_lengthens_the_automatic_context():
     shape = LLAMA_8B | {"weights": "17GiB"}
     plain = with_args("vllm", [], "auto", shape=shape).settings.context
     assert 4096 < plain < 32768
-    for args in (["--enable-lora"], ["--limit-mm-per-prompt", "{}"]):
+    for args in (["--enable-dbo"], ["--mm-processor-kwargs", "{}"]):
         assert with_args("vllm", args, "auto", shape=shape).settings.context == plain
 
 

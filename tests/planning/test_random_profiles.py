@@ -65,6 +65,19 @@ KEYS = {
 }
 SMALL = {"layers": 8, "attention_heads": 8, "head_dim": 64, "weights": "1GiB"}
 SMALL_DRAFT = {"model": {"gguf": "/models/small.gguf", "shape": SMALL}}
+FEATURES = {
+    "speculation": [
+        {"method": "mtp"},
+        {"method": "ngram", "tokens": 4},
+        {"method": "eagle3", "model": "a/head"},
+        {"model": "a/small"},
+    ],
+    "model.vision": ["on", "off"],
+    "model.adapters": [{"sql": "a/sql"}],
+    "parallel.data": [1, 2],
+    "parallel.expert": [True],
+    "parallel.context": [1, 2],
+}
 ENGINE_KEYS = {
     "vllm": {
         "attention_backend": ["FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLASHMLA", "TRITON_MLA", "novel"],
@@ -75,7 +88,16 @@ ENGINE_KEYS = {
             "-tp 2",
             "--swap-space 4",
             "--block-size 8",
+            "--enable-lora --max-loras 8 --max-lora-rank 256",
+            "--enable-lora --max-lora-rank 48",
+            "--cpu-offload-gb 4",
+            "--offload-group-size 4",
+            "--dtype nope",
+            "-dp 2 -dcp 2",
+            "--speculative-config.method ngram",
+            ["--speculative-config", '{"method": "dflash", "model": "a/head", "num_speculative_tokens": 7}'],
         ],
+        **FEATURES,
     },
     "sglang": {
         "attention_backend": ["fa3", "fa4", "flashinfer", "triton", "trtllm_mha", "trtllm_mla", "novel"],
@@ -90,17 +112,7 @@ ENGINE_KEYS = {
             "--cpu-offload-gb 4",
             "--speculative-algorithm NEXTN --speculative-eagle-topk 4",
         ],
-        "speculation": [
-            {"method": "mtp"},
-            {"method": "ngram", "tokens": 4},
-            {"method": "eagle3", "model": "a/head"},
-            {"model": "a/small"},
-        ],
-        "model.vision": ["on", "off"],
-        "model.adapters": [{"sql": "a/sql"}],
-        "parallel.data": [1, 2],
-        "parallel.expert": [True],
-        "parallel.context": [1, 2],
+        **FEATURES,
     },
     "llamacpp": {
         "args": [

@@ -8,6 +8,7 @@ from kvserve.backends.vllm.layout import layout_of
 from kvserve.backends.vllm.resolve import resolve
 from kvserve.hardware.catalogue import named_machine
 from kvserve.hardware.machine import Machine
+from kvserve.model.config import describe_config
 from kvserve.model.description import Model
 from kvserve.planning.planner import make_plan
 from tests import support
@@ -117,6 +118,16 @@ def plan(changes=None, **facts):
 def command(words, changes=None, **facts):
     """A command's own flags, passed through as they were written."""
     return plan({ARGS: words.split() if isinstance(words, str) else words, **(changes or {})}, **facts)
+
+
+def with_companions(planned, config):
+    """Planned anew, now that each draft or adapter has this config.json."""
+    request = planned.decision.request
+    known = {
+        files: replace(request.companions[key], model=describe_config(config), problem=None)
+        for key, files in request.options.companions.items()
+    }
+    return make_plan(planned.profile, VLLM, replace(planned.facts, companions=known))
 
 
 def machine(description, **fields):

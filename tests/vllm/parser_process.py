@@ -61,6 +61,7 @@ def pretend_gpu():
 
 def _summary(arguments, config):
     cache, scheduler, split = config.cache_config, config.scheduler_config, config.parallel_config
+    drafts = config.speculative_config
     return {
         "host": arguments.host,
         "port": arguments.port,
@@ -82,6 +83,13 @@ def _summary(arguments, config):
         "attention_backend": getattr(config.attention_config.backend, "name", None),
         "tensor": split.tensor_parallel_size,
         "pipeline": split.pipeline_parallel_size,
+        "data": split.data_parallel_size,
+        "expert": split.enable_expert_parallel,
+        "shards": split.decode_context_parallel_size,
+        "speculation": drafts and [drafts.method, drafts.num_speculative_tokens],
+        "adapters": [each.name for each in arguments.lora_modules or ()],
+        "rank": config.lora_config and config.lora_config.max_lora_rank,
+        "text_only": arguments.language_model_only,
         "nodes": split.nnodes,
         "node_rank": split.node_rank,
     }

@@ -85,6 +85,12 @@ CONFIGS = {
         "vision_config": {"depth": 2},
     },
 }
+MLA = "deepseek-ai/DeepSeek-V2-Lite-Chat"
+CONFIGS["own/mtp"] = CONFIGS[MLA] | {
+    "model_type": "deepseek_v3",
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "num_nextn_predict_layers": 1,
+}
 SCALED = {"model.rope_scaling": {"factor": 4, "original_context": 32768}, "context": "128k"}
 
 # Profile keys, and what vLLM must make of them.
@@ -123,6 +129,14 @@ SPREAD = [
     ({FORCED: "flashinfer"}, {"attention_backend": "FLASHINFER"}),
     ({"parallel": {"tensor": 2, "pipeline": 2}}, {"tensor": 2, "pipeline": 2}),
     ({"parallel": {"tensor": 4, "pipeline": 2, "nodes": 2}}, {"nodes": 2}),
+    (
+        {"model.hf": MLA, "parallel": {"tensor": 2, "data": 2, "expert": True, "context": 2}},
+        {"tensor": 2, "data": 2, "expert": True, "shards": 2},
+    ),
+    ({"speculation": {"method": "ngram", "tokens": 4}}, {"speculation": ["ngram", 4]}),
+    ({"model.hf": "own/mtp", "speculation.method": "mtp"}, {"speculation": ["mtp", 1]}),
+    ({"model.adapters": {"sql": "own/sql"}}, {"adapters": ["sql"], "rank": 64}),
+    ({"model.vision": "off"}, {"text_only": True}),
     (SCALED, {"context": 131072, "rope": YARN | {"rope_theta": 1e6}}),
     (
         {"model.rope_scaling": {"type": "linear", "factor": 2}, "context": "model"},
@@ -143,6 +157,14 @@ REFUSED = [
     ("--no-enable-chunked-prefill --max-num-batched-tokens 2048", "smaller than max_model_len"),
     ("--attention-backend FLASH_INFER", "FLASH_INFER"),
     ("--swap-space 4", "unrecognized"),
+    ("--dtype nope", "nope"),
+    ("--quantization nope", "Unknown quantization method"),
+    ("--enable-auto-tool-choice", "requires --tool-call-parser"),
+    ("--enable-lora --max-lora-rank 48", "48"),
+    ("--enable-lora --max-loras 4 --max-cpu-loras 2", "max_cpu_loras"),
+    ("--enable-expert-parallel", "Number of experts"),
+    ("-tp 2 -dcp 2", "Decode context parallelism"),
+    ('--speculative-config {"method":"ngram"}', "num_speculative_tokens"),
 ]
 
 
@@ -156,9 +178,10 @@ def shipped(path, version=None):
 
 def spread(changes, version=None):
     changes = {"model.hf": "Qwen/Qwen3-8B", **changes}
-    return cases.plan(
+    plan = cases.plan(
         changes, gpu="4xh100", version=version, model=describe_config(CONFIGS[changes["model.hf"]])
     )
+    return cases.with_companions(plan, {"r": 48}) if "model.adapters" in changes else plan
 
 
 @pytest.fixture(scope="module")
@@ -216,7 +239,8 @@ def test_each_release_has_the_flags_and_values_that_are_written_for_it(version):
             ), words
             assert set(values) <= set(map(str, known.get("choices", values))), words
             written.add(words[start])
-    assert written == {row.name for row in VLLM.table if plans[0].facts.engine.release in row.releases}
+    rows = (row for row in VLLM.table if plans[0].facts.engine.release in row.releases)
+    assert written == {row.name for row in rows if not row.note.startswith("Never written")}
 
 
 @pytest.mark.parametrize("version", RECORDED)

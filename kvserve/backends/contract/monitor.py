@@ -291,6 +291,14 @@ def whole(text: object) -> int | None:
     return int(digits) if digits.isdecimal() else None
 
 
+def adapters_in(models: Reply) -> tuple[str, ...] | None:
+    """/v1/models lists each adapter with the model as its parent."""
+    listed = models.at("data")
+    if not isinstance(listed, list):
+        return None
+    return tuple(str(each.get("id")) for each in listed if isinstance(each, dict) and each.get("parent"))
+
+
 def new_monitor(backend: str, argv: Sequence[str] = ()) -> Monitor:
     monitor: Monitor = load_part(backend, "monitor", "MONITOR")(argv)
     return monitor

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
-from kvserve.backends.contract.monitor import FLAG_FIX, SHRINK, Ask, Monitor, Reply, Samples
+from kvserve.backends.contract.monitor import FLAG_FIX, SHRINK, Ask, Monitor, Reply, Samples, adapters_in
 from kvserve.backends.sglang.algorithms import METHODS
 from kvserve.core.names import NOMINAL_BITS
 from kvserve.core.observation import Counters, Observed
@@ -94,7 +94,7 @@ class SglangMonitor(Monitor):
             kv_bytes=self._cache_bytes(ask, info),
             replicas=_replicas(info) if info.at("dp_size") else None,
             speculation=_speculation(info),
-            adapters=_adapters(ask),
+            adapters=adapters_in(ask("/v1/models")),
         )
 
     def _cache_type(self, asked: object) -> str | None:
@@ -165,13 +165,6 @@ def _speculation(info: Reply) -> str | None:
     # SGLang renames the algorithm for Gemma's assistants, which read the model's own cache.
     named = METHODS.get(str(word).upper(), "mtp" if word == "FROZEN_KV_MTP" else str(word))
     return named if word else "off" if info.at("dp_size") else None
-
-
-def _adapters(ask: Ask) -> tuple[str, ...] | None:
-    models = ask("/v1/models").at("data")
-    if not isinstance(models, list):
-        return None
-    return tuple(str(each.get("id")) for each in models if isinstance(each, dict) and each.get("parent"))
 
 
 def _replicas(info: Reply) -> int:

@@ -13,12 +13,14 @@ from kvserve.backends.contract.backend import Backend, device_environment
 from kvserve.backends.contract.effects import Effect, Kind
 from kvserve.backends.contract.records import Decision, Engine, Request, Workers
 from kvserve.backends.shared.checkpoints import checkpoint_loading
-from kvserve.backends.vllm import build, history, kernels, memory, refusals, resolve, rules
+from kvserve.backends.vllm import build, history, kernels, memory, refusals, resolve, rules, speculation
 from kvserve.backends.vllm.arguments import review_arguments
 from kvserve.backends.vllm.flags import TABLE
 from kvserve.backends.vllm.layout import layout_of
 from kvserve.backends.vllm.resolve import Run
 from kvserve.backends.vllm.review import computes_in_fp8, review_memory, review_settings
+from kvserve.backends.vllm.review_features import review_features
+from kvserve.backends.vllm.review_split import review_split
 from kvserve.backends.vllm.variables import CPU_CACHE_VARIABLE, KEY_VARIABLE, neutralised, review_variables
 from kvserve.core.findings import Finding, rules_in
 from kvserve.core.launch import Launch
@@ -34,6 +36,7 @@ from kvserve.profile.schema import Options
 
 # vLLM rewrites these before its parser sees them, so flags.json lacks them.
 _OPTIMIZATION_SHORTHANDS = (KnownFlag(("-O",), "1"), KnownFlag(("-O0", "-O1", "-O2", "-O3"), "0"))
+_OTHER_SPECULATION = Effect(Kind.ADDS, "takes memory for this kind of speculative decoding")
 _BALANCING_MODES = ("external", "hybrid", "multi-port-external")
 _DISTRIBUTED_FLAGS = (
     "--data-parallel",
@@ -58,6 +61,7 @@ class Vllm(Backend[Run]):
     wrong_build_rule = rules.WRONG_BUILD
     copies_rule = rules.DATA_PARALLEL
     memory_rules = (rules.OVERRUN, rules.STATE_BLOCKS)
+    path_flags = ("--chat-template", "--ssl-keyfile", "--ssl-certfile", "--ssl-ca-certs", "--config")
     rules = rules_in(rules)
     classes: ClassVar = {
         "16bit": ("bf16", "f16"),
@@ -69,6 +73,7 @@ class Vllm(Backend[Run]):
         "kv_cache.persist": "its disk tier lies behind the host tier, and kvserve has not verified it",
         "kv_cache.keep_tokens": "it never shifts the context",
         "gpu_layers": "it keeps every layer on the GPU",
+        "cpu_experts": "it offloads weights by size, with --cpu-offload-gb in args",
     }
 
     def loading(self, options: Options, passed: Passed) -> Loading:
@@ -86,15 +91,18 @@ class Vllm(Backend[Run]):
 
     def combine(self, read: dict[str, object], passed: Passed, concurrency: int) -> dict[str, object]:
         switch = passed.last("--no-enable-chunked-prefill")
-        return (
-            {**read, "chunked_prefill": "off"}
-            if switch and switch.is_negated and "chunked_prefill" in read
-            else read
-        )
+        combined = dict(read)
+        if switch and switch.is_negated and "chunked_prefill" in read:
+            combined["chunked_prefill"] = "off"
+        if keys := speculation.as_keys(speculation.passed_config(passed)):
+            combined["speculation"] = keys
+        return combined
 
     def effect(self, flag: PassedFlag) -> Effect | None:
         """A JSON --attention-config does what its fields would do as dotted flags."""
         classify = super().effect
+        if speculation.carriers(Passed([flag])):
+            return Effect(Kind.MODELLED) if speculation.is_sized(flag) else _OTHER_SPECULATION
         if flag.is_called("--attention-config") and "." not in flag.name:
             with suppress(ValueError, RecursionError, AttributeError):
                 names = (f"--attention-config.{name}" for name, _ in json.loads(flag.value).items())
@@ -112,7 +120,7 @@ class Vllm(Backend[Run]):
     def workers(self, options: Options, passed: Passed) -> Workers:
         """After engine/arg_utils.py. An address or a port alone leaves every copy on this machine."""
         name = "--data-parallel-size"
-        copies, local = max(1, passed.number(name) or 1), passed.number(f"{name}-local")
+        copies, local = options.parallel.data, passed.number(f"{name}-local")
         is_placed = (
             local not in (None, copies)
             or passed.value("--data-parallel-backend") == "ray"
@@ -140,7 +148,7 @@ class Vllm(Backend[Run]):
         return f"{'native' if is_native and computes_in_fp8(request, backend) else 'storage only'}, {backend}"
 
     def resolve(self, request: Request, k: str, v: str) -> Run:
-        return resolve.resolve(request, k, v)
+        return memory.completed(resolve.resolve(request, k, v))
 
     def settle(self, resolved: Run, context: int) -> Settings:
         request, k, v = resolved.request, resolved.k, resolved.v
@@ -155,6 +163,8 @@ class Vllm(Backend[Run]):
             attention_backend=resolved.backend,
             block_size=layout.block_size if layout else resolve.given_block(request),
             offload_bytes=resolved.offload_bytes,
+            speculation=resolved.drafting.method if resolved.drafting else None,
+            adapters=tuple(request.adapters) if resolved.lora else (),
         )
 
     def memory(self, resolved: Run, settings: Settings) -> Memory:
@@ -166,6 +176,8 @@ class Vllm(Backend[Run]):
             review_memory(decision),
             review_variables(decision.request),
             review_arguments(decision.resolved),
+            review_features(decision.resolved),
+            review_split(decision.resolved),
         )
 
     def launch(self, decision: Decision[Run]) -> Launch:

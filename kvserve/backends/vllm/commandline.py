@@ -1,10 +1,12 @@
 """Other people's vLLM commands (vLLM 0.13 to 0.35, entrypoints/cli/serve.py and envs.py)."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 
 from kvserve.backends.contract.arguments import Passed, PassedFlag
 from kvserve.backends.contract.commandline import CommandLine, Default, FromVariables
+from kvserve.backends.vllm import speculation
 from kvserve.core.releases import Release
 
 _BACKEND_VARIABLE = "VLLM_ATTENTION_BACKEND"
@@ -29,6 +31,9 @@ class VllmCommandLine(CommandLine):
             return ["--optimization-level", *flag.name[2:], *flag.values]
         if flag.name == "--enable-chunked-prefill" and passed.last("--max-num-batched-tokens"):
             return []  # the chunk's size says it
+        given = speculation.carriers(passed)
+        if flag in given and any(not each.is_called(speculation.FLAG) for each in given):
+            return [speculation.FLAG, json.dumps(speculation.passed_config(passed))] * (flag is given[0])
         return None
 
     def from_variables(self, env: Mapping[str, str]) -> FromVariables:

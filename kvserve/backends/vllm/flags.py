@@ -13,7 +13,7 @@ from kvserve.backends.contract.table import (
     explicit,
 )
 from kvserve.backends.shared import checkpoints, rope_override
-from kvserve.backends.vllm import history, memory, resolve
+from kvserve.backends.vllm import adapters, history, media, memory, resolve, speculation
 from kvserve.backends.vllm.resolve import Run
 from kvserve.backends.vllm.review import calculates_scales
 from kvserve.core.names import parse_precision
@@ -56,7 +56,23 @@ def _write_chunk(decision: Decision[Run]) -> int | None:
     default = max(
         decision.resolved.default_batch.tokens, context * (decision.options.chunked_prefill == "off")
     )
-    return explicit(decision.options.chunked_prefill) or (tokens if tokens > default else None)
+    is_raised = tokens > min(default, context * decision.resolved.batch(context).requests)
+    return explicit(decision.options.chunked_prefill) or (tokens if is_raised else None)
+
+
+def _write_speculation(decision: Decision[Run]) -> str | None:
+    run = decision.resolved
+    is_ours = run.drafting and not speculation.carriers(run.flags)
+    return speculation.write(run.request, run.drafting) if run.drafting and is_ours else None
+
+
+def _write_rank(decision: Decision[Run]) -> int | None:
+    lora = decision.resolved.lora
+    return lora.rank if lora and lora.rank > adapters.USUAL_RANK else None
+
+
+def _write_limits(decision: Decision[Run]) -> str | None:
+    return media.NO_MEDIA if decision.options.model.vision == "off" else None
 
 
 def _write_prefix_caching(decision: Decision[Run]) -> bool:
@@ -152,7 +168,7 @@ TABLE = (
         "chunked_prefill",
         _write_chunk,
         _count,
-        "With chunking off, vLLM raises it to the context.",
+        "Unset, it is raised to hold a block of recurrent state or a media item, where vLLM demands that.",
     ),
     Flag(
         "--attention-backend",
@@ -168,6 +184,45 @@ TABLE = (
         as_int,
     ),
     Flag("--nnodes", "parallel.nodes", lambda d: above_one(d.options.parallel.nodes), as_int),
+    Flag("--data-parallel-size", "parallel.data", lambda d: above_one(d.options.parallel.data), as_int),
+    Flag("--enable-expert-parallel", "parallel.expert", lambda d: d.options.parallel.expert, as_switch),
+    Flag(
+        "--decode-context-parallel-size",
+        "parallel.context",
+        lambda d: above_one(d.options.parallel.context),
+        as_int,
+    ),
+    Flag(
+        speculation.FLAG,
+        "speculation",
+        _write_speculation,
+        speculation.read,
+        "Unset, the tokens are one for each MTP layer, and else 3. With further fields it stays in `args`.",
+    ),
+    Flag(
+        "--spec-method",
+        "speculation",
+        lambda _: None,
+        note="Never written. It is read like the JSON.",
+        releases=history.SPECULATION_SHORTHANDS,
+    ),
+    Flag(
+        "--language-model-only",
+        "model.vision",
+        lambda d: d.options.model.vision == "off",
+        lambda flag: "on" if flag.is_negated else "off",
+        "The tower is not loaded.",
+        history.TEXT_ONLY_SWITCH,
+    ),
+    Flag(media.LIMITS, None, _write_limits, None, "For `model.vision: off`.", history.TEXT_ONLY_BY_LIMITS),
+    Flag("--enable-lora", None, lambda d: bool(d.request.adapters), note="With `model.adapters`."),
+    Flag(
+        "--lora-modules",
+        "model.adapters",
+        lambda d: [f"{name}={known.source.text}" for name, known in d.request.adapters.items()],
+        adapters.read,
+    ),
+    Flag("--max-lora-rank", None, _write_rank, note="Where an adapter's rank is above vLLM's default."),
     Flag(
         "--enforce-eager",
         None,

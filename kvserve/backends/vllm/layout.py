@@ -3,8 +3,8 @@
 Layers of one kind form groups. All groups draw blocks of one size in bytes from one pool.
 """
 
-from collections import Counter
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import lcm
 
@@ -33,6 +33,7 @@ _SIZED = {
     *_PACKED_LATENT_BYTES,
 }
 _SMALLEST_KERNEL_BLOCK = 16
+_KERNEL_KEYS = ("linear_conv_kernel_dim", "conv_kernel", "mamba_d_conv", "conv_L_cache")
 
 
 def token_bytes(attention: Attention, kind: str, tensor: int) -> int:
@@ -78,9 +79,13 @@ class Group:
 @dataclass(frozen=True)
 class Layout:
     block_size: int
-    block_bytes: int
-    """Of one block of the pool, on the fullest GPU."""
+    stage_bytes: tuple[int, ...]
+    """Of one block of the pool, on a GPU of each pipeline stage."""
     groups: tuple[Group, ...]
+
+    @property
+    def block_bytes(self) -> int:
+        return max(self.stage_bytes)
 
     def request_blocks(self, context: int, in_flight: int) -> int:
         return sum(group.count * group.blocks(context, in_flight) for group in self.groups)
@@ -108,7 +113,8 @@ class _Cache:
     skipped: frozenset[int]
     block: int
     tensor: int
-    pipeline: int
+    stages: tuple[range, ...]
+    shards: int
     keeps_windows: bool
     conv_dtype: str
     ssm_dtype: str | None
@@ -123,16 +129,19 @@ def layout_of(run: Run) -> Layout | None:
     if model.is_compressed and not resolve.is_packed(run.request):
         return None
     state = next((layer.state for layer in model.layers if layer.state), None) if model.is_recurrent else None
+    *earlier, last = run.stages
+    layers = _with_draft(run)
     return _lay_out(
         _Cache(
             run.request.release,
-            model.layers,
+            layers,
             resolve.stored_type(run.k, run.backend),
             run.dtype,
             run.skipped,
             run.base_block,
             split.tensor,
-            split.pipeline,
+            (*earlier, range(last.start, len(layers))),
+            run.shards,
             run.keeps_windows,
             run.conv_dtype,
             run.ssm_dtype,
@@ -141,24 +150,43 @@ def layout_of(run: Run) -> Layout | None:
     )
 
 
+def _with_draft(run: Run) -> tuple[Layer, ...]:
+    """A draft's layers follow the model's, and each guess lengthens the window of a convolution."""
+    model, drafting = run.request.model, run.drafting
+    if not drafting:
+        return model.layers
+    kept = max(1, (Metadata(model.config).optional(*_KERNEL_KEYS) or 4) - 1)
+
+    def widened(layer: Layer) -> Layer:
+        if not (state := layer.state):
+            return layer
+        values = state.conv_values * (kept + drafting.tokens) // kept
+        return replace(layer, state=replace(state, conv_values=values))
+
+    wider = {layer: widened(layer) for layer in set(model.layers)}
+    return (*(wider[layer] for layer in model.layers), *map(Layer, drafting.layers))
+
+
 def _state_keeping(run: Run, state: RecurrentState) -> tuple[int | None, int]:
     """The blocks of state that a request holds, and what the block size must be a multiple of."""
+    guesses = run.drafting.tokens if run.drafting else 0
     if not run.caches_prefixes:
-        return 1, 1
+        return 1 + guesses, 1
     if run.keeps_every_state:
         return None, Metadata(run.request.model.config).optional("chunk_size", "mamba_chunk_size") or 128
     is_first_mamba = run.request.model.config.get("mamba_n_groups") == 0
     is_early = state.kind in ("mamba", "gated-delta") and not is_first_mamba
     if run.request.release in (history.STATE_CHECKPOINTS if is_early else history.CHECKPOINTS_OF_ANY_STATE):
-        return 3, 64 if state.kind == "gated-delta" else 1
-    return 2, 1
+        return 3 + guesses, 64 if state.kind == "gated-delta" else 1
+    return 2 + guesses, 1
 
 
 @lru_cache(maxsize=32)
 def _lay_out(cache: _Cache) -> Layout:
     if any(layer.cache and layer.cache.compression for layer in cache.layers):
-        size, counts = compressed.packed(cache.layers, _stages(cache))
-        return Layout(compressed.BLOCK, size, tuple(Group(count, *table) for table, count in counts.items()))
+        size, counts = compressed.packed(cache.layers, cache.stages)
+        groups = tuple(Group(count, *table) for table, count in counts.items())
+        return Layout(compressed.BLOCK, (size,) * len(cache.stages), groups)
     windows_kept = cache.keeps_windows or len({each.cache.window for each in cache.layers if each.cache}) < 2
     pages: dict[int, tuple[int | None, bool, int]] = {}
     for at, layer in enumerate(cache.layers):
@@ -171,20 +199,11 @@ def _lay_out(cache: _Cache) -> Layout:
     states = [layer.state for layer in cache.layers if layer.state]
     if not states and len({page[:2] for page in pages.values()}) == 1:
         window, chunked, _ = next(iter(pages.values()))
-        fullest = max(sum(pages[at][2] for at in stage if at in pages) for stage in _stages(cache))
-        return Layout(cache.block, cache.block * fullest, (Group(1, cache.block, window, chunked),))
+        sizes = tuple(
+            cache.block * sum(pages[at][2] for at in stage if at in pages) for stage in cache.stages
+        )
+        return Layout(cache.block, sizes, (Group(1, cache.block * cache.shards, window, chunked),))
     return _grouped(cache, pages, states)
-
-
-def stage_sizes(layers: int, pipeline: int) -> list[int]:
-    """The remainder goes to the stages before the last, which has the output layer to carry."""
-    each, extra = divmod(layers, pipeline)
-    return [each + (pipeline - 1 - extra <= stage < pipeline - 1) for stage in range(pipeline)]
-
-
-def _stages(cache: _Cache) -> list[range]:
-    sizes = stage_sizes(len(cache.layers), cache.pipeline)
-    return [range(sum(sizes[:stage]), sum(sizes[: stage + 1])) for stage in range(len(sizes))]
 
 
 def _state_bytes(cache: _Cache, state: RecurrentState) -> int:
@@ -216,14 +235,23 @@ def _grouped(
             return page // size // _SMALLEST_KERNEL_BLOCK * _SMALLEST_KERNEL_BLOCK
         return page // size if page % (size * block) == 0 else block
 
-    buckets = Counter(pages.values())
-    counts = [*buckets.values(), *([len(states)] if states else [])]
+    buckets: dict[tuple[int | None, bool, int] | None, list[int]] = defaultdict(list)
+    for at, layer in enumerate(cache.layers):
+        if at in pages:
+            buckets[pages[at]].append(at)
+        if layer.state:
+            buckets[None].append(at)
+    counts = [len(layers) for layers in buckets.values()]
     slack = 1.5 if cache.release in history.WIDER_GROUP_PADDING else 1.25
     width = max(counts) if max(counts) < min(counts) * slack else min(counts)
-    groups = [
-        Group(ceil_div(count, width), block_of(size), window, chunked)
-        for (window, chunked, size), count in buckets.items()
-    ]
-    if states:
-        groups.append(Group(ceil_div(len(states), width), block, state_blocks=cache.state_blocks))
-    return Layout(block, ceil_div(width, cache.pipeline) * page, tuple(groups))
+    groups, members = [], []
+    for kind, layers in buckets.items():
+        count = ceil_div(len(layers), width)
+        members += [layers[first::count] for first in range(count)]
+        if kind:
+            window, chunked, size = kind
+            groups.append(Group(count, block_of(size) * (1 if window else cache.shards), window, chunked))
+        else:
+            groups.append(Group(count, block, state_blocks=cache.state_blocks))
+    widths = (max(sum(at in stage for at in each) for each in members) for stage in cache.stages)
+    return Layout(block, tuple(each * page for each in widths), tuple(groups))

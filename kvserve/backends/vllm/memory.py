@@ -6,11 +6,16 @@ from math import ceil
 from kvserve.backends.vllm import history, overheads, resolve, rocm
 from kvserve.backends.vllm.layout import Layout, layout_of
 from kvserve.backends.vllm.overheads import Overheads
+from kvserve.backends.vllm.placement import Loaded
 from kvserve.backends.vllm.resolve import Run
 from kvserve.backends.vllm.scheduler import Batch
+from kvserve.backends.vllm.weights import loaded_of
 from kvserve.core.memory import Memory, Place, Role, Span
 from kvserve.core.settings import Settings
 from kvserve.core.units import GIB, round_up
+
+_USUAL_OVERHEAD = 2 * GIB
+"""Only to tell which stage is the tightest."""
 
 
 @dataclass(frozen=True)
@@ -25,9 +30,34 @@ class Forecast:
     """The cache fills the share, and a workspace that vLLM did not count may not fit beside it."""
 
 
+def completed(run: Run) -> Run:
+    """With the weights, and the fewest tokens that a batch must hold at once."""
+    request = run.request
+    aligns_state = request.model.is_recurrent and run.caches_prefixes and not run.keeps_every_state
+    layout = layout_of(run) if aligns_state and request.release in history.STATE_BLOCK_WITHIN_BATCH else None
+    item = run.media.whole_item if request.gpus else 0
+    return replace(run, loaded=loaded_of(run), least_chunk=max(item, layout.block_size if layout else 0))
+
+
+def _tightest_stage(run: Run) -> tuple[Loaded, Layout | None]:
+    """Every stage gets as many blocks as the one with room for the fewest."""
+    layout, heaviest = layout_of(run), max(run.loaded, key=lambda each: each.likely)
+    totals = [gpu.total_bytes for gpu in run.request.gpus if gpu.total_bytes]
+    if any(None in each for each in run.loaded):
+        return run.loaded[-1], layout
+    is_given = run.request.options.kv_cache.size or run.blocks_override
+    if is_given or not layout or not totals or len(run.loaded) < 2:
+        return heaviest, layout
+    room = min(totals) * run.fraction - _USUAL_OVERHEAD
+    pairs = [pair for pair in zip(run.loaded, layout.stage_bytes, strict=True) if pair[1]]
+    loaded, size = min(pairs, key=lambda pair: (room - pair[0].likely) / pair[1])
+    is_roomy = heaviest.likely < room - _USUAL_OVERHEAD
+    return (loaded, replace(layout, stage_bytes=(size,))) if is_roomy else (heaviest, layout)
+
+
 def forecast(run: Run, settings: Settings) -> Forecast:
-    layout = layout_of(run)
-    result = _forecast(run, settings, layout, run.batch(settings.context))
+    loaded, layout = _tightest_stage(run)
+    result = _forecast(run, settings, loaded, layout, run.batch(settings.context))
     # Fewer requests also free memory, so the pool is worked out anew.
     while not run.request.options.max_requests and lacks_state_blocks(run, result):
         memory, most = result.memory, result.batch.requests - 1
@@ -36,7 +66,7 @@ def forecast(run: Run, settings: Settings) -> Forecast:
         requests = max(settings.concurrency, 1 << most.bit_length() >> 1)
         if requests >= result.batch.requests:
             break
-        result = _forecast(run, settings, layout, replace(result.batch, requests=requests))
+        result = _forecast(run, settings, loaded, layout, replace(result.batch, requests=requests))
     return result
 
 
@@ -68,7 +98,7 @@ def _fixed_size(run: Run, layout: Layout | None, needed: int | None) -> int | No
     return size
 
 
-def _forecast(run: Run, settings: Settings, layout: Layout | None, batch: Batch) -> Forecast:
+def _forecast(run: Run, settings: Settings, loaded: Loaded, layout: Layout | None, batch: Batch) -> Forecast:
     request = run.request
     options, in_flight = request.options, _in_flight(run, batch)
     needed = None
@@ -84,9 +114,11 @@ def _forecast(run: Run, settings: Settings, layout: Layout | None, batch: Batch)
         kv_is_fixed=size is not None,
         bytes_per_token=layout.bytes_per_token if layout else None,
     )
-    memory = memory.with_weights(overheads.weights(run)).with_cache(size)
+    memory = memory.with_weights(loaded.model).with_cache(size)
+    for name, part in (("draft", loaded.draft), ("adapters", loaded.adapters)):
+        memory = memory if part == overheads.NOTHING else memory.with_part(name, Role.WEIGHTS, part)
     memory = memory.with_host_part("prefixes", Role.CACHE, run.offload_bytes)
-    memory = memory.with_host_part("weights", Role.WEIGHTS, run.offloaded_weights * len(request.gpus))
+    memory = memory.with_host_part("weights", Role.WEIGHTS, loaded.offloaded * len(request.gpus))
     if request.gpus:
         result = _on_gpu(run, settings, Forecast(memory, batch, layout))
     else:
@@ -148,9 +180,10 @@ def _on_gpu(run: Run, settings: Settings, start: Forecast) -> Forecast:
     is_overrun = taken.workspace.high and not taken.workspace_is_profiled and beside.high > free - share
     if is_overrun and memory.fits and memory.weights:
         # However the other terms turn out, the cache takes the rest of the share.
-        weights, overhead = Span.exactly(memory.weights.likely), beside + taken.profiled.likely
-        memory = replace(
-            memory.with_weights(weights).with_overhead(overhead), budget_bytes=free, kv_is_fixed=True
-        )
+        for part in memory.parts:
+            if part.role is Role.WEIGHTS and part.size:
+                memory = memory.with_part(part.name, part.role, part.size.likely, part.place)
+        overhead = beside + taken.profiled.likely
+        memory = replace(memory.with_overhead(overhead), budget_bytes=free, kv_is_fixed=True)
         return replace(result, memory=memory, is_overrun=True)
     return replace(result, memory=memory)

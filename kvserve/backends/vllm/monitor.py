@@ -4,8 +4,18 @@ import re
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
-from kvserve.backends.contract.monitor import COMPLETIONS, EMBEDDINGS, SHRINK, Ask, Monitor, Samples, whole
+from kvserve.backends.contract.monitor import (
+    COMPLETIONS,
+    EMBEDDINGS,
+    SHRINK,
+    Ask,
+    Monitor,
+    Samples,
+    adapters_in,
+    whole,
+)
 from kvserve.backends.vllm import history
+from kvserve.backends.vllm.methods import method_named
 from kvserve.core.names import NOMINAL_BITS
 from kvserve.core.observation import Counters, Observed
 from kvserve.core.releases import release
@@ -34,6 +44,7 @@ class VllmMonitor(Monitor):
         "dtype": r" dtype=torch\.(\w+), max_seq_len",
         "quantization": r", quantization=([\w-]+),",
         "asked": r", kv_cache_dtype=(\w+),",
+        "speculation": r", speculative_config=(?:None|SpeculativeConfig\(method='(\w+)')",
         "device": r", device_config=(\w+),",
         "stored": r"Using (\w+) data type to store kv cache",
         "backend": r"Using (?:AttentionBackendEnum\.(\w+) backend\.|(\w+) attention backend)",
@@ -70,6 +81,9 @@ class VllmMonitor(Monitor):
             "FlashAttention 3 runs an FP8 cache only with a bfloat16 model; set kv_cache.precision: 16bit."
         ),
         r'kv_cache_dtype="\w+" is incompatible with dtype': "Set kv_cache.precision: 16bit.",
+        r"must be <= max_num_batched_tokens|is larger than max_num_batched_tokens": "Raise chunked_prefill.",
+        r"is not divisible by weight quantization block": "Set parallel.expert, or a lower parallel.tensor.",
+        r"is greater than max_lora_rank": "Raise --max-lora-rank under backends.vllm.args.",
         r"exceeds available Mamba cache blocks": "Lower max_requests.",
         r"must be divisible by tensor parallel size": "Make parallel.tensor divide the attention heads.",
         r"is larger than the number of available GPUs": "Lower parallel.tensor or parallel.pipeline.",
@@ -96,10 +110,12 @@ class VllmMonitor(Monitor):
         fits = next(reversed(self._all("concurrency")), None)
         on_gpu = None if self._last("device") is None else self._last("device") != "cpu"
         size, weights = self._last("final") or self._last("available"), self._last("weights")
+        models, drafts = ask("/v1/models"), self._all("speculation")
+        word = drafts[-1][1] or "off" if drafts else None
         return Observed(
             k=kind,
             v=kind,
-            context=ask("/v1/models").number_at("data", 0, "max_model_len") or whole(fits and fits[1]),
+            context=models.number_at("data", 0, "max_model_len") or whole(fits and fits[1]),
             capacity_tokens=self._count("tokens") or whole(config.get("kv_cache_size_tokens")),
             concurrency=float(fits[2]) if fits else None,
             attention_backend=backend,
@@ -107,6 +123,8 @@ class VllmMonitor(Monitor):
             block_size=whole(config.get("block_size")),
             prefix_caching={"True": True, "False": False}.get(config.get("enable_prefix_caching", "")),
             gpu_layers=None if on_gpu is None else "all" if on_gpu else 0,
+            speculation=word and (method_named(word) or word),
+            adapters=adapters_in(models),
             weights_bytes=round(float(weights) * GIB) if weights else None,
             kv_bytes=whole(config.get("kv_cache_memory_bytes"))
             or (round(float(size) * GIB) if size else None),

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from kvserve.backends.contract.records import Request
 from kvserve.backends.vllm import history, kernels, resolve, rocm
-from kvserve.backends.vllm.layout import stage_sizes
 from kvserve.backends.vllm.resolve import Run
 from kvserve.backends.vllm.scheduler import Batch
 from kvserve.core.memory import Span
@@ -16,12 +15,12 @@ from kvserve.model.quirks import Quirk
 
 NOTHING = Span.exactly(0)
 
-_BUFFERS = 48 * MIB
 _USUAL_VOCABULARY = Span(32_000, 152_000, 262_144)
 _PROFILED_SAMPLER_BYTES = Span(14, 15, 17)
 _SORTING_SAMPLER_BYTES = Span(30, 37, 40)
 _WARMED_SAMPLER_BYTES = Span(15, 27, 35)
-"""For each request and vocabulary entry."""
+_VERIFYING_BYTES = Span(0, 2, 6)
+"""For each request, or each of its guesses, and vocabulary entry."""
 _MULTIPROCESSORS = {70: (80, 80), 75: (40, 72), 80: (56, 108), 86: (28, 84), 89: (24, 142), 90: (114, 132)}
 
 
@@ -33,45 +32,8 @@ def _mib(low: int, likely: int, high: int) -> Span:
     return Span(low, likely, high) * MIB
 
 
-def _scaled(span: Span, low: float, likely: float, high: float) -> Span:
+def scaled(span: Span, low: float, likely: float, high: float) -> Span:
     return Span(round(span.low * low), round(span.likely * likely), round(span.high * high))
-
-
-def weights(run: Run) -> Span | None:
-    """On the fullest GPU; or on the CPU, where all workers share the RAM."""
-    request = run.request
-    model, split = request.model, request.options.parallel
-    if model.weights is None:
-        return None
-    size = Span.around(model.weights.total_bytes, model.weights.error)
-    if model.quantization or model.weight_type:
-        # Kernels repack quantized weights, with wider scales and padding.
-        size = _scaled(size, 1, 1.02, 1.08 if model.weight_type == "mxfp4" else 1.03)
-    elif run.quantizes_on_load:
-        size = _scaled(size, 0.25, 0.57, 1)
-    elif (model.dtype == "f32") != (run.dtype == "f32"):
-        size *= 0.5 if model.dtype == "f32" else 2
-    # The files may hold an image encoder or draft layers that are not loaded.
-    has_draft = model.config.get("num_nextn_predict_layers") or model.config.get("mtp_num_hidden_layers")
-    if model.multimodal and run.is_text_only:
-        size = _scaled(size, 0.85, 0.985, 1)
-    elif has_draft and not model.weights.error:
-        size = _scaled(size, 0.95, 0.98, 1)
-    if not request.gpus:
-        return size
-    if model.experts and (copies := request.workers.copies) > 1:
-        size = _scaled(size, 1 / copies, 0.97 / copies + 0.03, 0.85 / copies + 0.15)
-    if split.pipeline > 1:
-        layers = max(len(model.layers), split.pipeline)
-        ends = min((model.vocab_size or 0) * (model.hidden_size or 0) * 2, size.low // 2)
-        share = max(stage_sizes(layers, split.pipeline)) / layers
-        body = (size + -ends * (1 if model.tied_embeddings else 2)) * share
-        size = Span(
-            size.low // split.pipeline, body.likely + ends, max(body.high + ends, size.high // split.pipeline)
-        )
-    if split.tensor > 1:
-        size = _scaled(size * (1 / split.tensor), 1, 1, 1.03)
-    return largest(size + -run.offloaded_weights, NOTHING) + Span(0, _BUFFERS, 2 * _BUFFERS)
 
 
 @dataclass(frozen=True)
@@ -93,7 +55,7 @@ class Overheads:
         return self.context + self.resident + self.transient
 
 
-def _uses_second_runner(request: Request) -> bool:
+def uses_second_runner(request: Request) -> bool:
     """Model runner V2 profiles without the sampler."""
     model, release = request.model, request.release
     if forced := request.options.env.get("VLLM_USE_V2_MODEL_RUNNER"):
@@ -118,7 +80,7 @@ def _widths(request: Request) -> tuple[Span, Span, Span]:
         if model.hidden_size
         else Span(queries // 2, queries, queries * 3 // 2)
     )
-    ffn = Span.exactly(model.ffn_size) if model.ffn_size else _scaled(hidden, 2.5, 3.5, 5.5)
+    ffn = Span.exactly(model.ffn_size) if model.ffn_size else scaled(hidden, 2.5, 3.5, 5.5)
     return hidden, ffn, Span.exactly(model.vocab_size) if model.vocab_size else _USUAL_VOCABULARY
 
 
@@ -126,17 +88,23 @@ def _times(one: Span, other: Span) -> Span:
     return Span(one.low * other.low, one.likely * other.likely, one.high * other.high)
 
 
+def _expert_copies(request: Request) -> int:
+    return request.workers.copies if request.model.experts else 1
+
+
 def forward_pass(run: Run, batch: Batch, context: int) -> Span:
     model, tensor = run.request.model, run.request.options.parallel.tensor
     hidden, ffn, _ = _widths(run.request)
-    peak = _scaled((hidden + ffn * (1 / tensor)) * (6 * batch.tokens), 0.9, 1, 1.6 if model.experts else 1.15)
+    peak = scaled((hidden + ffn * (1 / tensor)) * (6 * batch.tokens), 0.9, 1, 1.6 if model.experts else 1.15)
+    # The experts get the batches of all copies.
+    peak += scaled(hidden * (4 * batch.tokens * (_expert_copies(run.request) - 1)), 1, 4, 10)
     if model.is_mla:
         # Prefill expands up to 64k cached latents into whole keys and values.
         expanded = min(max(8 * context, 64 * batch.requests), 65536)
         peak += expanded * (model.attentions[0].heads // tensor) * 512
     if model.is_sparse:
         peak += _mib(200, 1500, 5000)
-    if model.multimodal and not run.is_text_only:
+    if run.media.has_tower:
         peak = largest(peak, _mib(200, 1500, 3500))
     return peak + 32 * MIB
 
@@ -160,7 +128,7 @@ def on_gpu(run: Run, batch: Batch, context: int) -> Overheads:
     request = run.request
     release, split, gpus = request.release, request.options.parallel, resolve.capabilities(request)
     hidden, _, vocabulary = _widths(request)
-    is_eager, is_second = run.is_eager, _uses_second_runner(request)
+    is_eager, is_second = run.is_eager, uses_second_runner(request)
     logits = vocabulary * batch.requests
     forward = forward_pass(run, batch, context)
     per_logit = _PROFILED_SAMPLER_BYTES if release in history.LEAN_SAMPLER else _SORTING_SAMPLER_BYTES
@@ -172,6 +140,9 @@ def on_gpu(run: Run, batch: Batch, context: int) -> Overheads:
         else _WARMED_SAMPLER_BYTES
     )
     transient = largest(peak, _times(logits, warmed)) if is_second else peak
+    if run.drafting:
+        verifying = _times(logits, _VERIFYING_BYTES)
+        peak, transient = peak + verifying, transient + verifying * run.drafting.tokens
     if is_second and not is_eager:
         # A first start compiles the model, and tunes kernels on a copy of the embedding.
         cold = _times(hidden, vocabulary) * (2 / split.tensor) + hidden * (4 * batch.tokens)
@@ -198,7 +169,7 @@ def on_gpu(run: Run, batch: Batch, context: int) -> Overheads:
         # Nobody measured these. AITER and the BLAS libraries keep workspaces of their own.
         context_bytes, libraries = _mib(200, 700, 1500), _mib(50, 400, 1500)
         workspace = _mib(0, 500, 4000) if request.model.is_mla else NOTHING
-    if split.tensor * split.pipeline > 1:
+    if split.tensor * split.pipeline * _expert_copies(request) > 1:
         context_bytes += _mib(100, 500, 1800)
     flashinfer = _mib(0, 394, 394) if run.backend == kernels.FLASHINFER else NOTHING
     return Overheads(

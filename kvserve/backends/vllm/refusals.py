@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kvserve.backends.contract.records import Request
-from kvserve.backends.vllm import history, kernels, resolve, rocm, rules
+from kvserve.backends.vllm import history, kernels, overheads, resolve, rocm, rules
 from kvserve.backends.vllm.build import build_of
 from kvserve.backends.vllm.kernels import BLACKWELL, E4M3, FLASH, FLASHINFER, HOPPER, TRITON, TRITON_MLA, Case
 from kvserve.backends.vllm.resolve import ARGS, Pick, dropping, unforcing
@@ -148,12 +148,32 @@ def _cpu_errors(request: Request, kind: str) -> Iterator[Finding]:
     yield rules.CPU_CACHE.found(f"On the CPU, vLLM {release} has no {lack}.")
 
 
+def _quantizes_windows(request: Request, kind: str) -> bool:
+    skipped, layers = resolve.skipped_layers(request, kind), enumerate(request.model.layers)
+    return any(
+        (own := layer.attention) and own.window and not own.chunked and at not in skipped
+        for at, layer in layers
+    )
+
+
+def _against_turboquant(request: Request, kind: str) -> str | None:
+    release = request.release
+    if release in history.TURBOQUANT_REFUSES_WINDOWS and _quantizes_windows(request, kind):
+        return "on sliding-window layers"
+    if request.model.is_recurrent and release not in history.TURBOQUANT_ON_HYBRIDS:
+        return "beside recurrent layers"
+    is_broken = release in history.TURBOQUANT_CRASHES and not overheads.uses_second_runner(request)
+    return "for this kind of model" if is_broken and request.model.layers else None
+
+
 def _gpu_errors(request: Request, kind: str) -> Iterator[Finding]:
     model = request.model
     if model.is_compressed and not resolve.forced_backend(request) and kind not in ("fp8_e4m3", "fp8_ds_mla"):
         yield rules.NO_BACKEND.found(f"The kernels of a compressed cache take FP8, and no {kind}.")
     if model.has_indexer and not model.is_mla and NOMINAL_BITS[kind] < 16 and kind not in kernels.FP8:
         yield rules.NO_BACKEND.found(f"The sparse attention of this model takes no cache of {kind}.")
+    if kind in kernels.TURBOQUANT and (reason := _against_turboquant(request, kind)):
+        yield rules.TURBOQUANT_REFUSED.found(f"vLLM {request.release} cannot run {kind} {reason}.")
     if model.layers:
         yield from filter(None, (_pick_error(request, pick) for pick in resolve.picks(request, kind)))
         return
@@ -249,6 +269,8 @@ def doubts(request: Request, kind: str) -> Iterator[Finding]:
     messages = [_pick_doubt(pick) for pick in resolve.picks(request, kind) if not pick.target]
     if not request.gpus and kind in kernels.FP8 and build_of(request.engine).has_avx512 is None:
         messages.append("On the CPU an FP8 cache needs AVX-512, and that machine's CPU is not known.")
+    if kind in kernels.TURBOQUANT and _quantizes_windows(request, kind):
+        messages.append("TURBOQUANT has no code for a sliding window, so its answers may be wrong.")
     # Triton's types run on any make of GPU.
     is_portable = NOMINAL_BITS[kind] >= 16 or kind in (*kernels.FP8, *kernels.PER_TOKEN)
     if rocm.archs(request):

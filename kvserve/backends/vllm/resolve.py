@@ -7,12 +7,15 @@ from dataclasses import dataclass, replace
 from kvserve.backends.contract.arguments import Passed, PassedFlag
 from kvserve.backends.contract.records import Request, Resolved
 from kvserve.backends.vllm import history, kernels, rocm
+from kvserve.backends.vllm.adapters import Lora, lora_of
 from kvserve.backends.vllm.kernels import BLACKWELL, BLACKWELL_12, DENSE, FLASH_4, HOPPER, MLA, SPARSE, Case
+from kvserve.backends.vllm.media import Media, attends_both_ways, media_of
+from kvserve.backends.vllm.placement import Loaded, Offload, offload_of, stages_of
 from kvserve.backends.vllm.scheduler import Batch, batch_limits, default_batch
+from kvserve.backends.vllm.speculation import Drafting, drafting_of
 from kvserve.core.findings import Changes
 from kvserve.core.names import NOMINAL_BITS, parse_precision
 from kvserve.core.releases import ALL_RELEASES
-from kvserve.core.units import GIB
 from kvserve.model.description import Attention
 from kvserve.model.quirks import Quirk
 
@@ -64,18 +67,33 @@ class Run(Resolved):
     fraction: float
     blocks_override: int | None
     offload_bytes: int
-    offloaded_weights: int
     quantizes_on_load: bool
-    is_text_only: bool
+    stages: tuple[range, ...]
+    offload: Offload
+    drafting: Drafting | None
+    lora: Lora | None
+    media: Media
+    loaded: tuple[Loaded, ...] = ()
+    least_chunk: int = 0
+    """These two follow from all the rest, and memory.py fills them in."""
+
+    @property
+    def tensor(self) -> int:
+        return self.request.options.parallel.tensor if self.request.gpus else 1
+
+    @property
+    def shards(self) -> int:
+        """The GPUs that share out the cache of one request."""
+        return self.request.options.parallel.context
 
     def batch(self, context: int) -> Batch:
-        return batch_limits(self.request.options, self.default_batch, self.chunk, context)
+        return batch_limits(self.request.options, self.default_batch, self.chunk, context, self.least_chunk)
 
 
 def resolve(request: Request, k: str, v: str) -> Run:
     passed, chunk = request.passed, request.options.chunked_prefill
     dtype, backend = model_dtype(request), attention_backend(request, k)
-    asynchronous = passed.last("--async-scheduling")
+    drafting = drafting_of(request, passed)
     return Run(
         request,
         k,
@@ -92,15 +110,18 @@ def resolve(request: Request, k: str, v: str) -> Run:
         ssm_dtype=_ssm_dtype(request),
         default_batch=default_batch(request, is_doubled=passed.value("--performance-mode") == "throughput"),
         chunk=chunk if isinstance(chunk, int) else passed.number("--max-num-batched-tokens"),
-        is_async=bool(request.gpus) and not (asynchronous and asynchronous.is_negated),
+        is_async=_is_async(request, drafting),
         is_eager=_is_eager(request),
         is_extensible=is_extensible(request),
         fraction=fraction(request),
         blocks_override=passed.number("--num-gpu-blocks-override"),
         offload_bytes=offload_bytes(request),
-        offloaded_weights=_offloaded_weights(request),
         quantizes_on_load=bool(passed.last("--quantization")),
-        is_text_only=passed.is_on("--language-model-only"),
+        stages=stages_of(request),
+        offload=offload_of(passed),
+        drafting=drafting,
+        lora=lora_of(request, passed),
+        media=media_of(request, passed),
     )
 
 
@@ -227,16 +248,10 @@ def skipped_layers(request: Request, kind: str) -> frozenset[int]:
 
 
 def has_image_prefix(request: Request) -> bool:
-    model = request.model
-    if not model.multimodal or (
-        request.passed.is_on("--language-model-only")
-        and request.release in history.TEXT_ONLY_DROPS_IMAGE_PREFIX
-    ):
-        return False
-    return (
-        model.has(Quirk.IMAGES_ATTEND_BOTH_WAYS)
-        or model.config.get("use_bidirectional_attention") == "vision"
+    is_dropped = (
+        request.options.model.vision == "off" and request.release in history.TEXT_ONLY_DROPS_IMAGE_PREFIX
     )
+    return attends_both_ways(request) and not is_dropped
 
 
 def _model_backend(request: Request, gpu: int, cache: str) -> str | None:
@@ -371,6 +386,13 @@ def is_packed(request: Request) -> bool:
     return is_usual and has_kernel and _keeps_windows(request) and request.release in history.PACKED_PAGES
 
 
+def _is_async(request: Request, drafting: Drafting | None) -> bool:
+    if switch := request.passed.last("--async-scheduling"):
+        return bool(request.gpus) and not switch.is_negated
+    waits = drafting and drafting.method == "ngram" and request.release not in history.NGRAM_IS_ASYNC
+    return bool(request.gpus) and not waits
+
+
 def _is_eager(request: Request) -> bool:
     level = request.passed.last("--optimization-level", "-O", "-O0")
     return request.passed.is_on("--enforce-eager") or bool(level and (level.value or level.name[2:]) == "0")
@@ -424,9 +446,10 @@ def _ssm_dtype(request: Request) -> str | None:
 def _keeps_every_state(request: Request) -> bool:
     """Mamba's prefix caching kept the state at the end of every block, until 0.28 changed the default."""
     mode = request.passed.value("--mamba-cache-mode")
-    is_asked = (
-        mode == "all" if mode in ("all", "align") else request.release not in history.ALIGNED_STATE_BY_DEFAULT
+    is_aligned = request.release in history.ALIGNED_STATE_BY_DEFAULT or (
+        request.options.speculation.chosen and request.release in history.DRAFTS_ALIGN_STATE
     )
+    is_asked = mode == "all" if mode in ("all", "align") else not is_aligned
     is_mamba = any(layer.state and layer.state.kind == "mamba" for layer in request.model.layers)
     return (
         is_asked
@@ -452,12 +475,6 @@ def fraction(request: Request) -> float:
 def sizes_cpu_cache_by_variable(request: Request) -> bool:
     """Before 0.20 the CPU build read only VLLM_CPU_KVCACHE_SPACE, in whole GiB."""
     return not request.gpus and request.release not in history.CPU_CACHE_BY_FLAG
-
-
-def _offloaded_weights(request: Request) -> int:
-    with suppress(ValueError, OverflowError):
-        return max(0, int(float(request.passed.value("--cpu-offload-gb") or 0) * GIB))
-    return 0
 
 
 def dropping(request: Request, flag: PassedFlag) -> Changes:

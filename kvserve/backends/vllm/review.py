@@ -218,6 +218,11 @@ def _review_batch(decision: Decision[Run]) -> Iterator[Finding]:
         message = f"A chunk of {chunk} tokens is too small for {requests} requests."
     elif is_whole and chunk and chunk < context:
         message = f"With chunking off, a batch of {chunk:,} tokens cannot hold a context of {context:,}."
+    elif chunk and chunk < (least := decision.resolved.least_chunk):
+        what = (
+            "one media item" if least == decision.resolved.media.whole_item else "a block of recurrent state"
+        )
+        message = f"A chunk of {chunk:,} tokens cannot hold {what}, which has {least:,}."
     elif is_whole and aligns_state and request.release not in history.UNCHUNKED_STATE_PREFIXES:
         message = "Prefix caching for recurrent layers needs chunked prefill."
     else:

@@ -274,7 +274,9 @@ BATCH_LIMITS = Rule(
     Severity.ERROR,
     "vLLM refuses this chunk size",
     "A chunk must have a token for each running request, and with chunking off it must hold the whole "
-    "context. From 0.15 to 0.32, prefix caching for recurrent layers needs chunking.",
+    "context. From 0.15 to 0.32, prefix caching for recurrent layers needs chunking, and from 0.17 to 0.26 "
+    "a chunk that holds a block. Where images attend in both directions, it must hold the largest media "
+    "item. Left unset, kvserve raises it to those.",
     "config/scheduler.py and model_executor/models/config.py, 0.13 to 0.35",
 )
 RECURRENT_OFFLOAD = Rule(
@@ -339,7 +341,7 @@ NOT_COUNTED = Rule(
     "vllm-args-not-counted",
     Severity.WARNING,
     "A passed flag changes what the check rests on",
-    "Draft models, LoRA adapters and context parallelism change the memory, and a config file or an "
+    "Cache connectors and some kinds of speculation change the memory, and a config file or an "
     "override can set anything. Flags that kvserve writes win over a config file.",
     unknown=True,
 )
@@ -350,6 +352,54 @@ DATA_PARALLEL = Rule(
     "Each copy takes tensor x pipeline GPUs, and keeps a cache of its own, so a request must still fit in "
     "one copy.",
     "config/parallel.py, 0.35",
+)
+TURBOQUANT_REFUSED = Rule(
+    "vllm-turboquant",
+    Severity.ERROR,
+    "TurboQuant does not run for this model",
+    "From 0.26 its backend refuses sliding-window layers, unless `kv_cache.skip_layers` leaves them out. "
+    "0.20 refuses recurrent layers. In 0.25 and 0.26 it crashes in model runner V1, which runs hybrids and "
+    "most MoEs.",
+    "engine/arg_utils.py and v1/worker/gpu_model_runner.py, 0.20 to 0.35; vllm-project/vllm issue 50709",
+)
+SPECULATION_REFUSED = Rule(
+    "vllm-speculation",
+    Severity.ERROR,
+    "vLLM cannot speculate this way",
+    "MTP needs a model with MTP layers, and a draft model the same vocabulary and release 0.15. Before 0.17, "
+    "Qwen3-Next is the only model with recurrent layers that speculates, and only without prefix caching.",
+    "config/speculative.py and model_executor/layers/mamba/abstract.py, 0.13 to 0.35",
+)
+ADAPTERS_REFUSED = Rule(
+    "vllm-adapters",
+    Severity.ERROR,
+    "vLLM refuses these LoRA settings",
+    "Every slot has the rank of --max-lora-rank, which is one of a few sizes and at least each adapter's. "
+    "Where the flag is left out, kvserve writes the smallest that is enough.",
+    "config/lora.py and lora/peft_helper.py, 0.13 to 0.35",
+)
+SPLIT_REFUSED = Rule(
+    "vllm-split",
+    Severity.ERROR,
+    "The model cannot be split this way",
+    "Beside the heads, the vocabulary and each feed-forward must divide over the GPUs, in whole blocks for "
+    "an FP8 checkpoint. Copies for data parallelism split the experts further. `parallel.context` shares a "
+    "request among GPUs that would hold the same cache: any with MLA, and else those with the same K/V head.",
+    "config/model.py, config/parallel.py and model_executor/layers/quantization/fp8.py, 0.13 to 0.35",
+)
+FEATURE_UNKNOWN = Rule(
+    "vllm-feature-unknown",
+    Severity.WARNING,
+    "It is not known whether this runs",
+    "A draft or adapters cannot be sized, or only some models and backends support the combination.",
+    unknown=True,
+)
+VALUE_REFUSED = Rule(
+    "vllm-flag-value",
+    Severity.ERROR,
+    "vLLM refuses a passed flag as it stands",
+    "No release has that value, or the flag needs another flag or another kind of checkpoint.",
+    "config/model.py and the parser of `vllm serve`, 0.13 to 0.35",
 )
 ROPE_BASE = Rule(
     "vllm-rope-base-unknown",

@@ -31,9 +31,9 @@ def default_batch(request: Request, *, is_doubled: bool) -> Batch:
     return Batch(batch.tokens * 2, batch.requests * 2) if is_doubled else batch
 
 
-def batch_limits(options: Options, default: Batch, chunk: int | None, context: int) -> Batch:
+def batch_limits(options: Options, default: Batch, chunk: int | None, context: int, least: int) -> Batch:
     requests = options.max_requests or max(
         options.concurrency, min(default.requests, chunk or default.requests)
     )
     whole = context if options.chunked_prefill == "off" else 0
-    return Batch(chunk or max(min(max(default.tokens, whole), requests * context), requests), requests)
+    return Batch(chunk or max(min(max(default.tokens, whole), requests * context), requests, least), requests)

@@ -1,0 +1,151 @@
+"""The weights on a GPU of each pipeline stage: the model's share, a draft, and the slots for adapters."""
+
+from kvserve.backends.shared.makeup import Makeup, has_mtp_layers, head_values
+from kvserve.backends.vllm.adapters import slot_bytes
+from kvserve.backends.vllm.overheads import NOTHING, largest, scaled
+from kvserve.backends.vllm.placement import Loaded
+from kvserve.backends.vllm.resolve import Run
+from kvserve.backends.vllm.speculation import mtp_depth
+from kvserve.core.memory import Span
+from kvserve.core.units import MIB
+from kvserve.model.config_weights import expert_counts
+from kvserve.model.description import Layer, Model
+from kvserve.model.metadata import Metadata
+from kvserve.model.quirks import Quirk
+
+_BUFFERS = Span(0, 48 * MIB, 96 * MIB)
+
+
+def loaded_of(run: Run) -> tuple[Loaded, ...]:
+    """On the CPU all workers share the RAM, so there it is one figure for all."""
+    request, model = run.request, run.request.model
+    stages = run.stages if request.gpus and model.layers else (range(len(model.layers)),)
+    whole = _whole(run, model)
+    makeup = Makeup(model, whole.likely if whole else 0, _width(run))
+    loaded = []
+    for stage in stages:
+        layers = model.layers[stage.start : stage.stop]
+        slots = slot_bytes(request, run.lora, layers, _width(run)) if run.lora else NOTHING
+        size, offloaded = _share(run, makeup, whole, stage) if whole else (None, 0)
+        loaded.append(Loaded(size, _draft(run, makeup) if stage is stages[-1] else NOTHING, slots, offloaded))
+    return tuple(loaded)
+
+
+def _width(run: Run) -> int:
+    return 4 if run.dtype == "f32" else 2
+
+
+def _whole(run: Run, model: Model) -> Span | None:
+    if model.weights is None or not model.weights.total_bytes:
+        return None
+    size = Span.around(model.weights.total_bytes, model.weights.error)
+    if model.quantization or model.weight_type:
+        # Kernels repack quantized weights, with wider scales and padding.
+        return scaled(size, 1, 1.02, 1.08) if model.weight_type == "mxfp4" else scaled(size, 1, 1.005, 1.03)
+    if run.quantizes_on_load and model is run.request.model:
+        return scaled(size, 0.25, 0.57, 1)
+    return size * (_width(run) / (4 if model.dtype == "f32" else 2))
+
+
+def _layer(run: Run, makeup: Makeup, index: int, layer: Layer) -> float:
+    """Copies for data parallelism share the routed experts among them, and each has all else."""
+    model, tensor = run.request.model, run.tensor
+    copies = run.request.workers.copies if model.experts and run.request.gpus else 1
+    size = makeup.layer(index, layer, tensor, tensor, tensor * copies)
+    config = Metadata(model.config)
+    shared = (config.optional("n_shared_experts", "num_shared_experts") or 0) + (
+        config.optional("shared_expert_intermediate_size") or 0
+    ) / max(1, expert_counts(config)[1])
+    alone = makeup.layer(index, layer, tensor, tensor, tensor)
+    return size + (alone - size) * shared / max(1, shared + model.experts)
+
+
+def _share(run: Run, makeup: Makeup, whole: Span, stage: range) -> tuple[Span, int]:
+    """What stays on one GPU of the stage, and what it keeps on the host."""
+    request, model, tensor = run.request, run.request.model, run.tensor
+    is_first, is_last = stage.start == 0, stage.stop == len(model.layers)
+    sizes = [_layer(run, makeup, at, model.layers[at]) for at in stage]
+    if not sizes:
+        ranks = request.options.parallel.pipeline * (request.workers.copies if model.experts else 1)
+        sizes = [makeup.body / tensor / (ranks if request.gpus else 1)]
+    # A tied output on another stage is a copy of the embedding.
+    ends = makeup.embedding * is_first + (makeup.output if is_first else makeup.embedding) * is_last
+    tower = makeup.tower * (is_first and run.media.has_tower)
+    # Gemma 4 keeps its whole tower on each GPU, and its embeddings for each layer on every stage.
+    tower *= tensor if model.has(Quirk.TWO_HEAD_SIZES) else 1
+    layers = sum(sizes) + _layer_embeddings(run) * (len(model.layers) - len(stage)) / tensor
+    # Files hold the MTP layers too, which an estimate from the config leaves out.
+    in_files = has_mtp_layers(model) and model.weights and not model.weights.error
+    unloaded = _mtp(run, makeup).likely * len(stage) / max(1, len(model.layers)) if in_files else 0
+    size = max(0, layers - unloaded) + (ends + tower) / tensor
+    part = whole * (size / max(1, whole.likely))
+    if in_files and not (run.drafting and run.drafting.method == "mtp"):
+        part = Span(round(part.low * 0.98), part.likely, round(part.high + unloaded))
+    if model.multimodal and not run.media.has_tower:
+        part = scaled(part, 0.97 if makeup.tower else 0.85, 1, 1)
+    if not request.gpus:
+        return part, 0
+    if len(request.gpus) > 1 or request.options.parallel.nodes > 1:
+        # Norms and routers are on every GPU, and so is a tower whose heads do not divide.
+        is_rough = model.experts and request.workers.copies > 1
+        is_uneven = is_rough or len(run.stages) > 1
+        part = scaled(part, 0.97 if is_uneven else 1, 1, 1.08 if is_rough else 1.03)
+    offloaded, staged = _offloaded(run, makeup, sizes)
+    return largest(part + (staged - offloaded), NOTHING) + _BUFFERS, offloaded
+
+
+def _layer_embeddings(run: Run) -> int:
+    config = Metadata(run.request.model.config)
+    width, count = (config.optional(f"{name}_size_per_layer_input") or 0 for name in ("hidden", "vocab"))
+    return width * count * _width(run)
+
+
+def _offloaded(run: Run, makeup: Makeup, sizes: list[float]) -> tuple[int, int]:
+    """What goes to the host, and the buffers that it is fetched into. Only the layers' weights can go."""
+    offload, model = run.offload, run.request.model
+    if offload.only_experts:
+        routed = makeup.feed_forward / run.tensor / run.request.workers.copies * bool(model.experts)
+        sizes = [min(size, routed) for size in sizes]
+    if not offload.group:
+        return min(offload.size, round(sum(sizes))), 0
+    moved = [size for at, size in enumerate(sizes) if at % offload.group >= offload.group - offload.in_group]
+    return round(sum(moved)), round(max(moved, default=0) * offload.ahead)
+
+
+def _mtp(run: Run, makeup: Makeup) -> Span:
+    """Each is a layer of the model, and a matrix that joins the embedding to the hidden state."""
+    model = run.request.model
+    attention = next((each for each in model.attentions if not each.window), None)
+    layer = _layer(run, makeup, len(model.layers), Layer(attention or next(iter(model.attentions), None)))
+    joint = 2 * (model.hidden_size or 0) ** 2 * _width(run)
+    # Checkpoints of 4 bits often keep this layer unquantized.
+    likely, high = (1, 1.1) if model.weight_type in (None, "fp8", "int8") else (2.5, 4)
+    size = Span(round(layer * 0.9), round(layer * likely), round(layer * high)) + joint
+    return size * min(mtp_depth(model), len(model.layers))
+
+
+def _draft(run: Run, makeup: Makeup) -> Span | None:
+    """A head shares the model's embedding, unless that is on another stage."""
+    model, known = run.request.model, run.request.draft
+    method = run.drafting.method if run.drafting else None
+    if method in (None, "ngram"):
+        return NOTHING
+    draft = known.model if known else Model()
+    if method == "draft":
+        is_plain = draft.layers and not draft.is_recurrent and "draft_vocab_size" not in draft.config
+        whole = _whole(run, draft) if is_plain else None
+        return whole and whole * (1 / run.tensor)
+    if not model.hidden_size or not model.layers or not model.weights:
+        return None
+    embedding = round(makeup.embedding / run.tensor) * (len(run.stages) > 1)
+    if method == "mtp":
+        if known and not has_mtp_layers(draft):
+            return None
+        size = _mtp(run, makeup)
+        is_in_files = has_mtp_layers(model) and not model.weights.error
+        return (Span.exactly(size.likely) if is_in_files else size) + embedding
+    head = _width(run) * head_values(model, draft, run.tensor, is_eagle3=True)
+    # A head may bring an embedding of its own, which only its weights would tell.
+    own = (model.vocab_size or 0) * (draft.hidden_size or model.hidden_size) * _width(run) / run.tensor
+    size = Span.around(head, 0.03 if draft.layers else 0.2) + embedding
+    return Span(size.low, size.likely, size.high + round(own) * (not embedding))
