@@ -13,6 +13,7 @@ from kvserve.model.description import Layer, Model
 from kvserve.model.metadata import Metadata
 from kvserve.model.quirks import Quirk
 
+_EXPERT_ALIGNMENT = 32
 _BUFFERS = Span(0, 48 * MIB, 96 * MIB)
 
 
@@ -74,6 +75,7 @@ def _share(run: Run, makeup: Makeup, whole: Span, stage: range) -> tuple[Span, i
     # Gemma 4 keeps its whole tower on each GPU, and its embeddings for each layer on every stage.
     tower *= tensor if model.has(Quirk.TWO_HEAD_SIZES) else 1
     layers = sum(sizes) + _layer_embeddings(run) * (len(model.layers) - len(stage)) / tensor
+    layers += len(stage) * _expert_padding(run)
     # Files hold the MTP layers too, which an estimate from the config leaves out.
     in_files = has_mtp_layers(model) and model.weights and not model.weights.error
     unloaded = _mtp(run, makeup).likely * len(stage) / max(1, len(model.layers)) if in_files else 0
@@ -92,6 +94,15 @@ def _share(run: Run, makeup: Makeup, whole: Span, stage: range) -> tuple[Span, i
         part = scaled(part, 0.97 if is_uneven else 1, 1, 1.08 if is_rough else 1.03)
     offloaded, staged = _offloaded(run, makeup, sizes)
     return largest(part + (staged - offloaded), NOTHING) + _BUFFERS, offloaded
+
+
+def _expert_padding(run: Run) -> int:
+    """FlashInfer's kernels for unquantized experts round up the width that one GPU has of each."""
+    model = run.request.model
+    if model.weight_type or run.tensor == 1 or run.request.options.parallel.expert:
+        return 0
+    experts, width, _ = expert_counts(Metadata(model.config))
+    return -(width // run.tensor) % _EXPERT_ALIGNMENT * 3 * experts * (model.hidden_size or 0) * _width(run)
 
 
 def _layer_embeddings(run: Run) -> int:
