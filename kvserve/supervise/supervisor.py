@@ -112,6 +112,8 @@ class Supervisor:
         policy, budget = self.job.policy, RestartBudget(self.job.policy)
         while True:
             cause, was_ready = self._run_once()
+            if was_ready and self._warm and self._warm.restored_tokens:
+                warm.forget(self.job.name)  # it may be the cause, and would be so again
             self.record.last_failure = cause = self._mask.text(cause)
             if self.record.state is State.STARTING or policy.policy == "never":
                 raise EngineFailed(cause)
@@ -168,14 +170,12 @@ class Supervisor:
         if not engine.tree.owns(job.port):
             self._wait(_ORPHAN_GRACE_SECONDS)  # it may just have died
             raise port_taken(job.port)
+        if kept:
+            self._restore_cache(engine, kept, began)
         engine.monitor.phase = "computing a first token"
         proof = self._while_loading(engine, began, lambda: startup.prove(engine))
         self.record.processes = engine.tree.stamps()
         self._verify(proof.observed)
-        if kept:
-            engine.monitor.phase = "restoring the cache"
-            for event in self._while_loading(engine, began, lambda: kept.restore(engine.client(None))):
-                self._emit(event.kind, event.message)
         engine.mark_ready()
         self._publish(engine.tally.added_to(proof.counters), proof.counters)
         self._enter(State.READY, f"Ready after {time.monotonic() - began:.1f} s at {self.record.url}")
@@ -190,6 +190,13 @@ class Supervisor:
         except OSError as error:
             self._emit("warning", f"The cache is not kept: {explain_os_error(error)}.")
             return None
+
+    def _restore_cache(self, engine: Engine, kept: warm.WarmStart, began: float) -> None:
+        engine.monitor.phase = "restoring the cache"
+        for event in self._while_loading(engine, began, lambda: kept.restore(engine.client(None))):
+            self._emit(event.kind, event.message)
+        if kept.restored_tokens:
+            engine.monitor.routes = ()  # a request of ours would take one of the slots
 
     def _save_cache(self) -> None:
         if not ((engine := self._engine) and (kept := self._warm)):

@@ -42,6 +42,7 @@ class WarmStart:
         self._settings, self._files = self._engine.origin(job.launch.argv, environment)
         self._marks = _marks(self._files)
         self._key: str | None = None
+        self.restored_tokens = 0
         self._make_folder()
         self.arguments = self._engine.arguments(self._folder)
 
@@ -62,7 +63,7 @@ class WarmStart:
             return
         origin = (FORMAT_VERSION, self._settings, self._marks, build, loaded)
         self._key = sha256(ascii(origin).encode()).hexdigest()[:32]
-        tokens, is_stale, in_use = 0, False, self._folder / _IN_USE
+        is_stale, in_use = False, self._folder / _IN_USE
         for path in sorted(self._folder.iterdir()):
             name = _NAME.fullmatch(path.name)
             if not name or name[1] != self._key:
@@ -76,11 +77,11 @@ class WarmStart:
                 yield Event("warning", f"The saved cache of slot {name[2]} cannot be used, and was deleted.")
             else:
                 in_use.replace(path)
-                tokens += count
+                self.restored_tokens += count
         if is_stale:
             yield Event("cache", "Deleted the saved cache, as the model, engine or settings have changed")
-        if tokens:
-            yield Event("cache", f"Restored {tokens:,} cached tokens")
+        if self.restored_tokens:
+            yield Event("cache", f"Restored {self.restored_tokens:,} cached tokens")
 
     def _save(self, ask: Ask) -> Iterator[Event]:
         if self._key is None or (slots := self._engine.worth_saving(ask)) is None:

@@ -109,7 +109,7 @@ def test_a_damaged_file_costs_only_the_warm_start(model):
 
 @pytest.mark.slow
 def test_the_latest_slots_are_kept_within_the_cap_and_none_once_persist_is_off(model):
-    cap = saved()[0].stat().st_size * 3 // 2
+    cap = f"{saved()[0].stat().st_size * 1.5 / 2**20:.2f}MiB"
     with server(model, persist_size=cap) as (url, told):
         reused(url, OTHER)
     assert len(saved()) == 1

@@ -74,9 +74,18 @@ class LlamaSlotFiles:
         return tokens if reply.number_at("n_written") else None
 
     def restore(self, ask: Ask, slot: int, name: str) -> int | None:
-        if any(each.get("id") == slot and each.get("is_processing") for each in slots_in(ask)):
+        """Only into a slot that is unused: before 1.0, it would keep the checkpoints of another prompt."""
+
+        def was_used() -> bool:
+            return any(each.get("id") == slot and each.get("id_task", -1) >= 0 for each in slots_in(ask))
+
+        if was_used():
             return 0
-        return ask(f"/slots/{slot}?action=restore", {"filename": name}).number_at("n_restored")
+        tokens = ask(f"/slots/{slot}?action=restore", {"filename": name}).number_at("n_restored")
+        if was_used():
+            ask(f"/slots/{slot}?action=erase", {})
+            return 0
+        return tokens
 
 
 SLOT_FILES = LlamaSlotFiles()
