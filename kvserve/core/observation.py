@@ -52,6 +52,7 @@ class Observed:
     speculation: str | None = None
     """The method as a profile names it, or `off`."""
     adapters: tuple[str, ...] | None = None
+    has_recurrent_state: bool | None = None
 
 
 @dataclass(frozen=True)

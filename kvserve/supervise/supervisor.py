@@ -201,7 +201,8 @@ class Supervisor:
     def _save_cache(self) -> None:
         if not ((engine := self._engine) and (kept := self._warm)):
             return
-        call = Call(lambda: kept.save(engine.client(None)), self._wake)
+        is_recurrent = bool(self.observed.has_recurrent_state)
+        call = Call(lambda: kept.save(engine.client(None), is_recurrent=is_recurrent), self._wake)
         self._idle(self.job.policy.stop_timeout, lambda: call.is_done or self._stop_requests > 1)
         late = Event("warning", "Stopping before every slot is saved; health.stop_timeout sets the wait.")
         for event in call.result() if call.is_done else [late]:

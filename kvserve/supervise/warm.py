@@ -53,8 +53,8 @@ class WarmStart:
     def restore(self, ask: Ask) -> list[Event]:
         return _told(self._restore(ask), "loaded")
 
-    def save(self, ask: Ask) -> list[Event]:
-        return _told(self._save(ask), "saved")
+    def save(self, ask: Ask, *, is_recurrent: bool) -> list[Event]:
+        return _told(self._save(ask, is_recurrent=is_recurrent), "saved")
 
     def _restore(self, ask: Ask) -> Iterator[Event]:
         build, weights = self._engine.loaded(ask)
@@ -83,8 +83,8 @@ class WarmStart:
         if self.restored_tokens:
             yield Event("cache", f"Restored {self.restored_tokens:,} cached tokens")
 
-    def _save(self, ask: Ask) -> Iterator[Event]:
-        if self._key is None or (slots := self._engine.worth_saving(ask)) is None:
+    def _save(self, ask: Ask, *, is_recurrent: bool) -> Iterator[Event]:
+        if self._key is None or (slots := self._engine.worth_saving(ask, is_recurrent=is_recurrent)) is None:
             return
         self._make_folder()
         for path in self._folder.iterdir():

@@ -11,7 +11,7 @@ from kvserve.profile.loading import load_profile
 from kvserve.supervise.client import Client
 from kvserve.supervise.prepare import make_job
 from kvserve.supervise.warm import folder_of
-from tests.supervise.harness import llama_profile, write_profile
+from tests.supervise.harness import llama_profile, running, write_profile
 from tests.support import LLAMA_8B, free_port, run_python
 from tests.tiny_models import tiny_model
 
@@ -20,8 +20,8 @@ OTHER = PREFIX[::-1]
 NAME = "kept"
 
 
-def reused(url, prompt, **more):
-    reply = Client(url, 120)("/completion", {"prompt": prompt, "n_predict": 1, "temperature": 0} | more)
+def reused(url, prompt):
+    reply = Client(url, 120)("/completion", {"prompt": prompt, "n_predict": 1, "temperature": 0})
     return len(prompt) - reply.at("timings", "prompt_n")
 
 
@@ -30,8 +30,8 @@ def server(model, **changes):
     """Yields its address, and what kvserve has told so far."""
     told, changes = [], {f"kv_cache.{key}": value for key, value in {"persist": True, **changes}.items()}
     profile = load_profile(llama_profile(model) | {"concurrency": 2}, changes | {"server.port": free_port()})
-    with serve(profile, name=NAME, report=told.append) as running:
-        yield running.url, told
+    with serve(profile, name=NAME, report=told.append) as served:
+        yield served.url, told
 
 
 def saved():
@@ -76,13 +76,23 @@ def test_the_first_request_after_down_and_up_reuses_its_prefix_unless_the_model_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["swa", "hybrid"])
-def test_every_slot_of_a_sliding_or_hybrid_model_comes_back(kind, tmp_path):
-    model = tiny_model(kind, tmp_path)
+def test_every_slot_of_a_sliding_model_comes_back(tmp_path):
+    model = tiny_model("swa", tmp_path)
     with server(model) as (url, _):
         assert (reused(url, PREFIX), reused(url, OTHER)) == (0, 0)
     with server(model) as (url, _):
         assert (reused(url, [*OTHER, 5]), reused(url, [*PREFIX, 5])) == (2000, 2000)
+
+
+@pytest.mark.slow
+def test_a_hybrid_model_goes_on_with_a_conversation_and_survives_a_repeated_prompt(tmp_path):
+    model = tiny_model("hybrid", tmp_path)
+    with server(model) as (url, _):
+        request = {"prompt": PREFIX, "n_predict": 3, "ignore_eos": True, "return_tokens": True}
+        answer = Client(url, 120)("/completion", request).at("tokens")
+        reused(url, OTHER)
+    with server(model) as (url, _):
+        assert (reused(url, [*PREFIX, *answer, 5]), reused(url, OTHER)) == (2002, 0)
 
 
 @pytest.mark.slow
@@ -94,6 +104,17 @@ def test_a_run_without_requests_keeps_the_cache_and_another_type_drops_it(model)
     with server(model, precision="f16") as (url, told):
         assert (saved(), reused(url, [*PREFIX, 5])) == ([], 0)
     assert any("have changed" in line for line in told)
+
+
+@pytest.mark.slow
+def test_files_that_a_failed_engine_had_loaded_are_not_loaded_again(model):
+    keys = llama_profile(model) | {"concurrency": 2}
+    with running(write_profile(model.parent, keys, NAME, kv_cache={"persist": True})) as up:
+        up.ready()
+        assert "Restored 2,000" in up.log
+        up.engine.kill()
+        assert reused(up.ready(restarts=1).url, [*PREFIX, 5]) == 0
+        assert up.stop() == 0
 
 
 @pytest.mark.slow

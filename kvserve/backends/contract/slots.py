@@ -18,7 +18,7 @@ class SlotFiles(Protocol):
     def loaded(self, ask: Ask) -> tuple[list[str], list[Path]]:
         """The same, as far as only the running engine tells."""
 
-    def worth_saving(self, ask: Ask) -> list[int] | None:
+    def worth_saving(self, ask: Ask, *, is_recurrent: bool) -> list[int] | None:
         """The slots, best first. None where the engine holds no cache now."""
 
     def save(self, ask: Ask, slot: int, name: str) -> int | None:

@@ -153,6 +153,7 @@ class LlamaServerMonitor(Monitor):
             kv_bytes=self._fullest("KV", "RS"),
             buffers=self._gpu_buffers() or None,
             speculation=self._speculation(),
+            has_recurrent_state=bool(self._buffers("RS")) if self._all("buffer") else None,
         )
 
     def _speculation(self) -> str | None:

@@ -27,6 +27,13 @@ def _with_shards(name: str) -> list[Path]:
     return [Path(f"{shard[1]}-{number + 1:05}-of-{shard[2]}.gguf") for number in range(int(shard[2]))]
 
 
+def _holds_bare_prompt(slot: Mapping[str, Any]) -> bool:
+    """A recurrent state cannot step back: once restored, b9222 aborts at the very prompt that it holds."""
+    progress = slot.get("next_token") or {}
+    decoded: int = (progress[0] if isinstance(progress, list) else progress).get("n_decoded", 0)
+    return slot.get("id_task", -1) >= 0 and decoded <= 1
+
+
 class LlamaSlotFiles:
     def arguments(self, folder: Path) -> Sequence[str]:
         return ("--slot-save-path", str(folder))
@@ -55,7 +62,7 @@ class LlamaSlotFiles:
         props = ask("/props")
         return [str(props.at("build_info"))], _with_shards(str(props.at("model_path")))
 
-    def worth_saving(self, ask: Ask) -> list[int] | None:
+    def worth_saving(self, ask: Ask, *, is_recurrent: bool) -> list[int] | None:
         """The latest come first, and the busy ones last, since saving one waits for its request."""
         props = ask("/props")
         if props.status != 200 or props.at("is_sleeping"):
@@ -63,6 +70,8 @@ class LlamaSlotFiles:
         slots = sorted(
             slots_in(ask), key=lambda slot: (bool(slot.get("is_processing")), -slot.get("id_task", -1))
         )
+        if is_recurrent:
+            return [slot["id"] for slot in slots if not _holds_bare_prompt(slot)]
         return [slot["id"] for slot in slots] or list(range(props.number_at("total_slots") or 0))
 
     def save(self, ask: Ask, slot: int, name: str) -> int | None:
