@@ -6,6 +6,7 @@ To compare two commits, each runs its own copy of this file, so it imports nothi
 import io
 import json
 import os
+import re
 import sys
 import tempfile
 from contextlib import chdir, redirect_stderr, redirect_stdout
@@ -74,6 +75,9 @@ def _machine(case):
     machine, share = named_machine(case["gpu"]), case.get("free", 1)
     gpus = [replace(gpu, free_bytes=gpu.free_bytes and int(gpu.free_bytes * share)) for gpu in machine.gpus]
     machine = replace(machine, gpus=tuple(gpus))
+    if case.get("named_by_uuid"):
+        gpus = [replace(gpu, handle=f"MIG-{gpu.handle}") for gpu in gpus]
+        machine = replace(machine, gpus=tuple(gpus), cards=(tuple(gpus),))
     if ram := case.get("ram_gib"):
         machine = replace(machine, is_local=True, ram_bytes=ram * 2**30, free_ram_bytes=ram * 3 * 2**28)
     if cuda := case.get("driver_cuda"):
@@ -120,7 +124,9 @@ def _run(argv, stdin):
             except KvserveError as error:
                 code = error.exit_code
                 print(error, file=errors)
-    return {"exit": code, "stdout": out.getvalue().splitlines(), "stderr": errors.getvalue().splitlines()}
+    # Which lines of progress are shown depends on the clock.
+    remarks = [line for line in errors.getvalue().splitlines() if not re.match(r" *\d+% ", line)]
+    return {"exit": code, "stdout": out.getvalue().splitlines(), "stderr": remarks}
 
 
 if __name__ == "__main__":

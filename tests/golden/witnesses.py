@@ -1,6 +1,6 @@
 """For each move of a release boundary, a golden case whose answer it changes."""
 
-from functools import cache
+from contextlib import ExitStack
 
 from kvserve.core.releases import release
 from tests import golden
@@ -22,20 +22,28 @@ def _changes(move, case, quick_answer):
         return answer(golden.complete(case), thorough=False) != quick_answer
 
 
+def _noticed(moves, case):
+    """Most cases notice none, which one plan with all the moves made can tell."""
+    before = answer(golden.complete(case), thorough=False)
+    with ExitStack() as stack:
+        for move in moves:
+            stack.enter_context(move.made())
+        if answer(golden.complete(case), thorough=False) == before:
+            return []
+    return [move for move in moves if _changes(move, case, before)]
+
+
 def unwitnessed(engine):
-    """The moves that change no stored case."""
+    """The moves that change no stored case. One whose answer names a range notices it at any release."""
     cases = {**golden.stored_cases("commands"), **golden.stored_cases(engine)}
-    before = cache(lambda name: answer(golden.complete(cases[name]), thorough=False))
-    newest_first = [(_release_of(case), name) for name, case in reversed(cases.items())]
-    return [
-        move
-        for move in moves(engine)
-        if not any(
-            _changes(move, cases[name], before(name))
-            for at, name in newest_first
-            if at == release(move.affects)
-        )
-    ]
+    left = moves(engine)
+    for case in reversed(cases.values()):
+        version = _release_of(case)
+        wanted = [move for move in left if release(move.affects) == version or case.get("names_a_range")]
+        if wanted:
+            shown = set(map(id, _noticed(wanted, case)))
+            left = [move for move in left if id(move) not in shown]
+    return left
 
 
 def search(engine, tries):
@@ -47,8 +55,7 @@ def search(engine, tries):
             if not wanted:
                 break
             case = plan_case(engine, seed, str(version)) | {"name": f"{engine}-{seed}-{version}"}
-            before = answer(golden.complete(case), thorough=False)
-            if shown := [id(move) for move in wanted if _changes(move, case, before)]:
+            if shown := set(map(id, _noticed(wanted, case))):
                 found.append(case)
                 left = [move for move in left if id(move) not in shown]
     return found, left

@@ -110,7 +110,7 @@ KERNELS = {
             Grant(E4M3, BLACKWELL, releases=_during("0.27"), heads=(*range(8, 129, 8), 256)),
             # These releases wave every quantized name through on Hopper.
             Grant(("fp8_e5m2", "fp8_inc", "fp8_ds_mla"), HOPPER, releases=_during(before="0.22")),
-            Grant((*PER_TOKEN, "nvfp4"), HOPPER, releases=_during("0.20", before="0.22")),
+            Grant((*PER_TOKEN, "nvfp4"), HOPPER, releases=_during(before="0.22")),
         ),
         heads=(
             Grant(heads=_UP_TO_256),
