@@ -12,6 +12,7 @@ from kvserve.backends.contract.container import images_of
 from kvserve.backends.contract.records import Request
 from kvserve.core.findings import Finding
 from kvserve.core.launch import Launch
+from kvserve.core.memory import Place
 from kvserve.core.units import GIB, ceil_div
 from kvserve.export.mounts import Mount, review_paths, with_mounts
 from kvserve.export.secrets import by_reference, review_secrets, words_by_reference
@@ -64,6 +65,8 @@ class Container:
     gpu_ids: tuple[str, ...]
     """The host's names for them, where the profile or a variable chooses among its GPUs."""
     shared_memory_gib: int
+    host_bytes: int
+    """What the plan keeps in host RAM, at most."""
     cache_folder: str
     download_bytes: int
     mounts: tuple[Mount, ...]
@@ -99,6 +102,9 @@ def container_for(target: Target, host: str = EVERY_ADDRESS, node: Node | None =
         gpu_count=count,
         gpu_ids=_gpu_ids(request, count),
         shared_memory_gib=ceil_div(images.shared_memory(request), GIB),
+        host_bytes=sum(
+            part.size.high for part in plan.memory.parts if part.size and part.place is Place.HOST
+        ),
         cache_folder=images.cache_folder,
         download_bytes=download,
         mounts=mounts,

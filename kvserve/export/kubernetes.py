@@ -23,6 +23,7 @@ _Object = dict[str, object]
 _NAME_LABEL = "app.kubernetes.io/name"
 _ROLE_LABEL = "app.kubernetes.io/component"
 _IMAGE_PULL_SECONDS = 1800
+_PROCESS_GIB = 2  # an allowance for each worker's own code and heap, which no plan sizes
 _CLAIM_NAME = re.compile(r"[a-z\d]([a-z\d-]*[a-z\d])?(\.[a-z\d]([a-z\d-]*[a-z\d])?)*", re.ASCII)
 
 
@@ -154,7 +155,7 @@ def _pod(container: Container, role: str, claim: str | None) -> _Object:
         args=list(container.args),
         env=_variables(container),
         ports=container.probe and [{"name": "http", "containerPort": container.port}],
-        resources=container.gpu_access and {"limits": {container.gpu_access.resource: container.gpu_count}},
+        resources=_resources(container),
         volumeMounts=mounts,
         **_probes(container),
     )
@@ -167,6 +168,15 @@ def _pod(container: Container, role: str, claim: str | None) -> _Object:
     }
     metadata = without_empty(labels=_labels(container, role), annotations=_scraping(container))
     return {"metadata": metadata, "spec": spec}
+
+
+def _resources(container: Container) -> _Object:
+    """RAM is requested but not limited: a limit would also count, and evict, the mapped weights."""
+    ram = ceil_div(container.host_bytes, GIB) + _PROCESS_GIB * max(1, container.gpu_count)
+    return without_empty(
+        requests={"memory": f"{ram}Gi"} if container.host_bytes else None,
+        limits=container.gpu_access and {container.gpu_access.resource: container.gpu_count},
+    )
 
 
 def _scraping(container: Container) -> _Object:

@@ -98,6 +98,13 @@ def test_several_nodes_make_a_leader_worker_set(tmp_path, backend, workers_are_p
     assert ("livenessProbe" in leader, "livenessProbe" in worker) == (True, workers_are_probed)
 
 
+@pytest.mark.parametrize("backend", ["vllm", "sglang", "llamacpp"])
+def test_the_memory_request_holds_the_offloaded_prefixes(tmp_path, backend):
+    objects = by_kind(exported(tmp_path, backend, "k8s", {"kv_cache": {"offload": "200GiB"}}))
+    (pod,) = readers.pod_templates(objects.values())
+    assert 200 < int(pod["spec"]["containers"][0]["resources"]["requests"]["memory"].removesuffix("Gi")) < 210
+
+
 def test_what_a_cluster_changes_is_reported(tmp_path):
     changes = {"gpus": [0], "restart": "never", "model": {"gguf": "/weights/model.gguf"}}
     result = render(write_profile(tmp_path, "llamacpp", changes), "k8s", gpu="h100")
