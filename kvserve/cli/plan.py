@@ -1,6 +1,7 @@
 """`kvserve plan`."""
 
 import sys
+from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,21 +9,20 @@ import typer
 
 from kvserve.cli import options as shared
 from kvserve.cli.output import paint, print_findings, print_json, print_table, width, wrap
-from kvserve.cli.summary import describe_gpus, memory_terms
+from kvserve.cli.summary import describe_gpus
 from kvserve.core.errors import ExitCode, UsageError
-from kvserve.core.units import format_size
+from kvserve.core.memory import Place, Role
+from kvserve.core.parts import Sized, describe_parts, known_parts
+from kvserve.core.units import MIB, format_size
 
 if TYPE_CHECKING:
     from kvserve.planning.plan import Plan
     from kvserve.planning.survey import PrecisionOption
-    from kvserve.profile.loading import Profile
 
-_SEGMENTS = {
-    "weights": ("█#", "blue"),
-    "cache": ("▓=", "green"),
-    "overhead": ("▒+", "yellow"),
-    "free": ("░.", "dim"),
-}
+# Each mark has a twin for terminals without Unicode.
+_MARKS = {"weights": "█#", "cache": "▓=", "overhead": "▒+", "free": "░."}
+_FURTHER_MARKS = ("▀%", "▄*", "▌@", "■&", "▐o", "●x", "◆~", "▲^")
+_STYLES = {Role.WEIGHTS: "blue", Role.CACHE: "green", Role.OVERHEAD: "yellow", None: "dim"}
 
 
 def run(
@@ -47,7 +47,7 @@ def run(
     if chart and chart.suffix.lower() not in (".svg", ".html", ".htm"):
         raise UsageError(f"--chart {chart}: name a file that ends in .svg or .html")
     changes = shared.changes_from(backend, assignments, context=context, concurrency=concurrency)
-    plan = shared.plan_from(_profile(subject, changes), gpu, engine_version)
+    plan = _plan(subject, changes, gpu, engine_version)
     request = plan.decision.request
     options = survey(plan) if request.model.layers else []
     title = (
@@ -59,6 +59,7 @@ def run(
         print(paint(wrap(title), "bold"), end="\n\n")
         if options:
             _print_bar(plan)
+            _print_idle_gpus(plan)
             _print_options(options)
         print_findings([found for found in plan.findings if found.code != "context-chosen"], sys.stdout)
     if chart:
@@ -69,38 +70,59 @@ def run(
     )
 
 
-def _profile(subject: str, changes: dict[str, object]) -> "Profile":
+def _plan(subject: str, changes: dict[str, object], gpu: str | None, engine_version: str | None) -> "Plan":
+    from kvserve.planning.api import plan_with
+    from kvserve.planning.facts import Gatherer
+    from kvserve.planning.suggest import placed_as_suggested
     from kvserve.profile.loading import load_profile, names_profile
 
-    return (
-        load_profile(subject, changes) if names_profile(subject) else shared.model_profile(subject, changes)
-    )
+    if names_profile(subject):
+        return shared.plan_from(load_profile(subject, changes), gpu, engine_version)
+    gatherer = Gatherer(gpu, engine_version)
+    return plan_with(placed_as_suggested(shared.model_profile(subject, changes), gatherer), gatherer)
 
 
 def _print_bar(plan: "Plan") -> None:
     from kvserve.planning.cache_types import describe_pair
 
-    settings, memory, terms = plan.settings, plan.memory, memory_terms(plan)
-    if memory.fits is False and not memory.kv_is_fixed and memory.kv_needed_bytes:
-        terms["cache"] = memory.kv_needed_bytes
-    sizes = [gpu.total_bytes or 0 for gpu in plan.decision.request.gpus]
-    whole, used = min(sizes, default=0) or memory.budget_bytes, sum(terms.values())
+    settings, memory, gpus = plan.settings, plan.memory, plan.decision.request.gpus
+    parts = known_parts(memory, memory.place)
+    whole = min((gpu.total_bytes or 0 for gpu in gpus), default=0) or memory.budget_bytes
+    used = sum(part.size for part in parts)
     if not used:
         return
-    if whole and whole > used:
-        terms["free"] = whole - used
-    plain = not (sys.stdout.encoding or "").lower().startswith("utf")
-    bar, legend, filled, drawn = "", [], 0, 0
-    for name, size in terms.items():
-        marks, style = _SEGMENTS[name]
-        filled += size
-        cells = round(filled / sum(terms.values()) * width()) - drawn
-        drawn += cells
-        bar += paint(marks[plain] * cells, style)
-        legend.append(f"{paint(marks[plain], style)} {name} {format_size(size)}")
     over = f", {format_size(used - whole)} too much" if whole and used > whole else ""
+    room = f", in {format_size(whole)}{' on the fullest GPU' * (len(gpus) > 1)}" if whole else ""
     load = f"{describe_pair((settings.k, settings.v))}, {settings.concurrency} x {settings.context:,} tokens"
-    print(f"{load}{f', in {format_size(whole)}' if whole else ''}{over}:\n{bar}\n{'  '.join(legend)}\n")
+    print(wrap(f"{load}{room}{over}:"))
+    free = (whole or 0) - used
+    _draw([*parts, Sized("free", None, free)] if free >= MIB else parts)
+    if gpus and (on_host := known_parts(memory, Place.HOST)):
+        print(wrap(describe_parts(on_host), "In host RAM: "))
+    print()
+
+
+def _draw(parts: list[Sized]) -> None:
+    plain = not (sys.stdout.encoding or "").lower().startswith("utf")
+    further, total = cycle(_FURTHER_MARKS), sum(part.size for part in parts)
+    cells = [max(1, round(part.size / total * width())) for part in parts]
+    cells[cells.index(max(cells))] += width() - sum(cells)
+    bar, legend, column = "", "", 0
+    for part, count in zip(parts, cells, strict=True):
+        mark, style = (_MARKS.get(part.name) or next(further))[plain], _STYLES[part.role]
+        bar += paint(mark * count, style)
+        label = f" {part.name} {format_size(part.size)}"
+        starts_line = column == 0 or column + 3 + len(label) > width()
+        legend += ("\n" if starts_line else "  ") + paint(mark, style) + label
+        column = 1 + len(label) + (0 if starts_line else column + 2)
+    print(bar + legend)
+
+
+def _print_idle_gpus(plan: "Plan") -> None:
+    used, present = len(plan.decision.request.gpus), len(plan.decision.request.machine.gpus)
+    if 0 < used < present:
+        key = "gpus" if plan.backend.splits_by_layer or plan.decision.options.gpus else "parallel.tensor"
+        print(wrap(f"These figures are for {used} of the {present} GPUs; {key} takes more."), end="\n\n")
 
 
 def _print_options(options: "list[PrecisionOption]") -> None:
@@ -132,6 +154,12 @@ def _print_options(options: "list[PrecisionOption]") -> None:
         for option in options
         for memory in [option.plan.memory]
     ]
+    asked = options[0].plan.decision.options
+    for key, heading in (("cpu_experts", "CPU\nexperts"), ("gpu_layers", "GPU\nlayers")):
+        if getattr(asked, key) == "auto":
+            headings.insert(3, heading)
+            for row, option in zip(rows, options, strict=True):
+                row.insert(3, str(getattr(option.plan.decision.request.placed, key)))
     print_table(headings, rows, numbers=True)
     print(paint("The last two columns count only what is sure to fit.", "dim"), end="\n\n")
 

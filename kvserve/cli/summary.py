@@ -3,6 +3,8 @@
 from typing import TYPE_CHECKING, TextIO
 
 from kvserve.cli.output import paint, print_findings, wrap
+from kvserve.core.memory import Place
+from kvserve.core.parts import describe_parts, known_parts
 from kvserve.core.units import format_size
 
 if TYPE_CHECKING:
@@ -47,20 +49,13 @@ def _rows(plan: "Plan") -> list[tuple[str, str]]:
         ("attention", settings.attention_backend or f"flash attention {fused}"),
         ("context", f"{settings.concurrency} x {settings.context:,} tokens{longest}"),
     ]
-    if known := " + ".join(f"{name} {format_size(size)}" for name, size in memory_terms(plan).items()):
-        rows.append(("memory", known))
+    for heading, place in (
+        ("memory", memory.place),
+        *[("host RAM", Place.HOST)] * (memory.place is Place.GPU),
+    ):
+        if parts := known_parts(memory, place):
+            rows.append((heading, describe_parts(parts)))
     if memory.budget_bytes is not None:
         held = f"; the cache holds {memory.capacity_tokens:,} tokens" if memory.capacity_tokens else ""
         rows.append(("budget", f"{format_size(memory.budget_bytes)}{held}"))
     return rows
-
-
-def memory_terms(plan: "Plan") -> dict[str, int]:
-    """The likely size of each term that is known."""
-    memory = plan.memory
-    terms = {
-        "weights": memory.weights.likely if memory.weights else None,
-        "cache": memory.kv_bytes,
-        "overhead": memory.overhead.likely if memory.overhead else None,
-    }
-    return {name: size for name, size in terms.items() if size is not None}

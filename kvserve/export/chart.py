@@ -2,13 +2,17 @@
 
 import math
 from html import escape
+from textwrap import wrap
 
+from kvserve.core.memory import Place
+from kvserve.core.parts import describe_parts, known_parts
 from kvserve.core.units import GIB, format_size, tokens_literal
 from kvserve.planning.cache_types import describe_pair
 from kvserve.planning.survey import PrecisionOption
 
 _WIDTH, _HEIGHT = 800, 480
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 776, 84, 424
+_LINE, _NOTE_LENGTH = 17, 108
 _CURVE = 'fill="none" stroke-width="2.5" clip-path="url(#plot)"'
 _COLOURS = ("#0072b2", "#009e73", "#e69f00", "#cc79a7", "#56b4e9")
 
@@ -58,14 +62,32 @@ def memory_chart(options: list[PrecisionOption], title: str) -> str | None:
     if budget:
         parts.append(_level(y(budget), 'stroke="#c62828" stroke-width="1.5" stroke-dasharray="6 4"'))
         parts.append(_text(_LEFT + 6, y(budget) - 6, f"limit: {format_size(budget)}", 'fill="#c62828"'))
+    notes = [line for note in _notes(options) for line in wrap(note, _NOTE_LENGTH)]
+    parts += [_text(_LEFT, _HEIGHT + 12 + at * _LINE, line) for at, line in enumerate(notes)]
+    height = _HEIGHT + 8 + len(notes) * _LINE
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {height}" role="img" '
         f'font-family="system-ui, sans-serif" font-size="12" fill="#222"><title>{escape(title)}</title>\n'
-        f'<rect width="{_WIDTH}" height="{_HEIGHT}" fill="#fff"/><clipPath id="plot">'
+        f'<rect width="{_WIDTH}" height="{height}" fill="#fff"/><clipPath id="plot">'
         f'<rect x="{_LEFT}" y="{_TOP}" width="{_RIGHT - _LEFT}" height="{_BOTTOM - _TOP}"/></clipPath>\n'
         + "\n".join(parts)
         + "\n</svg>\n"
     )
+
+
+def _notes(options: list[PrecisionOption]) -> list[str]:
+    """What one point is made of: the widest precision that fits."""
+    option = next((each for each in options if each.plan.memory.fits), options[0])
+    memory, request = option.plan.memory, option.plan.decision.request
+    where = f"With {describe_pair(option.pair)} at {option.plan.settings.context:,} tokens"
+    notes = [f"{where}: {describe_parts(known_parts(memory, memory.place))}."]
+    if request.gpus and (on_host := known_parts(memory, Place.HOST)):
+        notes.append(f"In host RAM, and not drawn: {describe_parts(on_host)}.")
+    if request.placement:
+        notes.append(
+            "Where a line stays just below the limit, weights move to host RAM as the context grows."
+        )
+    return notes
 
 
 def chart_page(svg: str, title: str) -> str:

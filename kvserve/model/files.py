@@ -1,7 +1,7 @@
 """Which files of a folder or repository an engine loads."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -20,6 +20,7 @@ _PICKLES = (r"pytorch_model[^/]*\.bin", "pytorch_model.bin.index.json")
 _ADAPTER = (r"adapter_model\.(safetensors|bin)", "")
 # The rules for GGUF files are those of llama.cpp 1.0, common/download.cpp.
 _NOT_A_MODEL = re.compile("mmproj|imatrix|mtp-|dflash-|eagle3-|dspark-")
+_QUANT = re.compile(r"(?:^|[-.])((?:UD-)?(?:I?Q[2-8]|MXFP4)\w*)(?:-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
 
 
 def weight_files(names: Collection[str], read: ReadJson, *, prefers_consolidated: bool) -> list[str]:
@@ -62,6 +63,21 @@ def gguf_files(names: Collection[str], quant: str | None, where: str) -> list[st
     if missing := [name for name in shards if name not in names]:
         raise ModelError(f"{where} lacks {missing[0]}, a part of the split model; download every part.")
     return shards
+
+
+def quantizations(sizes: Mapping[str, int], file: str) -> tuple[tuple[str, str], ...]:
+    """That model's quantizations of 2 to 8 bits, the largest first: what names each, and its first file."""
+
+    def model_name(name: str) -> str:
+        return _QUANT.sub("", PurePosixPath(name).name).lower()
+
+    found = []
+    for name in gguf_models(sizes):
+        tag, shards = _QUANT.search(PurePosixPath(name).name), shard_names(name)
+        if tag and model_name(name) == model_name(file) and all(shard in sizes for shard in shards):
+            is_found = _tagged(gguf_models(sizes), tag[1])[:1] == [name]
+            found.append((-sum(sizes[shard] for shard in shards), tag[1] if is_found else name, name))
+    return tuple((quant, name) for _, quant, name in sorted(found))
 
 
 def is_found_by_quant(names: Collection[str], quant: str | None, file: str) -> bool:

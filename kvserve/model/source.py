@@ -12,7 +12,7 @@ from kvserve.core.secrets import masked
 from kvserve.core.storage import recall, remember
 from kvserve.model import hub, local
 from kvserve.model.description import Model
-from kvserve.model.files import gguf_files, is_found_by_quant, projector_file, weight_files
+from kvserve.model.files import gguf_files, is_found_by_quant, projector_file, quantizations, weight_files
 from kvserve.model.gguf import describe_gguf
 from kvserve.model.gguf_header import read_header, shard_headers
 from kvserve.model.loading import USUAL_LOADING, Loading
@@ -47,6 +47,8 @@ class Source:
     """False where llama.cpp must be told the file, since `repo:quant` would lead it to another or none."""
     ollama_name: str | None = None
     """What Ollama calls it, where it was named so."""
+    quants: tuple[tuple[str, str], ...] = ()
+    """What else the repository offers, and this one too: see `files.quantizations`."""
 
     @property
     def is_local(self) -> bool:
@@ -171,6 +173,7 @@ def _among(source: Source, sizes: dict[str, int], loading: Loading) -> Source:
         projector=projector,
         projector_bytes=sizes[projector] if projector else 0,
         is_found_by_quant=is_found_by_quant(sizes, source.quant, source.files[0]),
+        quants=quantizations(sizes, source.files[0]),
     )
 
 

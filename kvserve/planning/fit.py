@@ -5,11 +5,14 @@ from itertools import groupby
 
 from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Decision
-from kvserve.core.findings import Finding, Rule, Severity
-from kvserve.core.memory import Memory, Part, Place, Role, Span
+from kvserve.core.findings import Changes, Finding, Rule, Severity
+from kvserve.core.memory import Part, Place, Role, Span
 from kvserve.core.units import MIB, format_size, round_up, size_literal
 from kvserve.planning.devices import describe_holders
+from kvserve.planning.plan import Plan
 from kvserve.planning.remedies import Remedy, Replan, find_remedies
+from kvserve.planning.smaller_weights import describe_smaller_weights
+from kvserve.planning.spreading import usable_context
 
 DOES_NOT_FIT = Rule(
     "does-not-fit",
@@ -34,6 +37,13 @@ TIGHT = Rule(
     "the budget lies inside the range. Only a launch can tell.",
     unknown=True,
 )
+CRAMPED = Rule(
+    "context-short",
+    Severity.WARNING,
+    "Only a very short context fits",
+    "`auto` and `max` shrink the context until it fits. Below 4,096 tokens the server starts, but refuses "
+    "most real requests. A number in `context` is taken as meant.",
+)
 MEMORY_UNKNOWN = Rule(
     "memory-unknown",
     Severity.WARNING,
@@ -50,6 +60,7 @@ HOST_RAM = Rule(
 )
 
 _FIT_CODES = {DOES_NOT_FIT.code, CACHE_TOO_SMALL.code}
+_SMALLER_MODEL = "Use a smaller model, or more memory."
 
 
 def review_fit(
@@ -59,25 +70,46 @@ def review_fit(
     if memory.fits is False or memory.is_tight:
         remedies = find_remedies(backend, decision, longest, replan, _FIT_CODES) if replan else []
         rule = CACHE_TOO_SMALL if memory.cache_too_small else TIGHT if memory.is_tight else DOES_NOT_FIT
+        advice = _advice(remedies) or ("Try it, or use more memory." if memory.is_tight else "")
+        if replan and rule is DOES_NOT_FIT and all("gpu_layers" in remedy.changes for remedy in remedies):
+            advice = f"{advice} {describe_smaller_weights(backend, decision, replan)}".strip()
         yield rule.found(
             _shortfall(decision),
             field="kv_cache.size" if memory.cache_too_small else "context",
-            fix=_advice(remedies, memory),
+            fix=advice or _SMALLER_MODEL,
             set=remedies[0].changes if remedies else None,
         )
     elif memory.fits is None and request.model.layers and not memory.is_partly_unsized:
         fix = "Give model.shape.weights." if memory.weights is None and not request.model.weights else None
         yield MEMORY_UNKNOWN.found(f"The fit is not checked: {_missing_term(decision)} is unknown.", fix=fix)
+    if replan and memory.fits is not False:
+        yield from _review_length(backend, decision, replan)
     yield from _review_host(decision)
 
 
-def _advice(remedies: list[Remedy], memory: Memory) -> str:
-    if remedies:
-        return " ".join(
-            f"It {'fits' if is_sure else 'may fit'} with {'; or '.join(remedy.words for remedy in group)}."
-            for is_sure, group in groupby(remedies, lambda remedy: remedy.is_sure)
-        )
-    return "Try it, or use more memory." if memory.is_tight else "Use a smaller model, or more memory."
+def _review_length(backend: Backend, decision: Decision, replan: Replan) -> Iterator[Finding]:
+    context, usable = decision.settings.context, usable_context(decision.request)
+    if decision.options.context not in ("auto", "max") or context >= usable:
+        return
+
+    def longer(changes: Changes) -> Plan:
+        return replan({"context": usable, **changes})
+
+    found = find_remedies(backend, longer({}).decision, None, longer, _FIT_CODES)
+    remedies = [remedy for remedy in found if "context" not in remedy.changes]
+    yield CRAMPED.found(
+        f"Only {context:,} tokens fit, and most requests need {usable:,} or more.",
+        field="context",
+        fix=_advice(remedies, f"A context of {usable:,}") or _SMALLER_MODEL,
+        set=remedies[0].changes if remedies else None,
+    )
+
+
+def _advice(remedies: list[Remedy], subject: str = "It") -> str:
+    return " ".join(
+        f"{subject} {'fits' if is_sure else 'may fit'} with {'; or '.join(each.words for each in group)}."
+        for is_sure, group in groupby(remedies, lambda remedy: remedy.is_sure)
+    )
 
 
 def _missing_term(decision: Decision) -> str:

@@ -9,6 +9,7 @@ from kvserve.core.findings import Changes
 from kvserve.core.names import NOMINAL_BITS
 from kvserve.planning.cache_types import changes_for, describe_pair, pair_bits, precision_ladder
 from kvserve.planning.plan import Plan
+from kvserve.planning.spreading import full_splits, moved_experts, moved_layers
 from kvserve.planning.workers import divides_heads
 
 Replan = Callable[[Changes], Plan]
@@ -41,31 +42,36 @@ def find_remedies(
         possible = None
         for step in steps:
             plan = replan(step.changes)
+            if "gpu_layers" in step.changes and plan.decision.request.placed.gpu_layers == "all":
+                continue
             if passes(plan) and plan.memory.fits:
-                return step
+                return _as_planned(step, plan)
             may_fit = plan.memory.is_tight or (plan.memory.is_partly_unsized and plan.memory.fits is None)
             if passes(plan) and may_fit and not decision.memory.is_tight:
-                possible = possible or step._replace(is_sure=False)
+                possible = possible or _as_planned(step, plan)
         return possible
 
     ladders = [steps for steps in _ladders(backend, decision, longest) if steps]
     singles = [remedy for steps in ladders if (remedy := mildest(steps))]
     if singles or decision.memory.is_tight:
         return sorted(singles, key=lambda remedy: not remedy.is_sure)
-    doubtful = stepping_stone = None
+    cramped = doubtful = stepping_stone = None
     piles = _piles([steps[-1] for steps in ladders])
     if replan(piles[-1].changes).memory.fits is False:
         return []
     for pile in piles:
         plan = replan(pile.changes)
         if passes(plan):
-            remedy = _with_context(pile, plan)
-            if remedy.is_sure:
+            remedy = _as_planned(pile, plan)
+            if not remedy.is_sure:
+                doubtful = doubtful or remedy
+            elif plan.settings.context < min(_USEFUL_CONTEXT, decision.settings.context):
+                cramped = cramped or remedy
+            else:
                 return [remedy]
-            doubtful = doubtful or remedy
         elif plan.memory.fits is not False and can_go_on(plan, pile):
-            stepping_stone = stepping_stone or _with_context(pile, plan)._replace(is_sure=False)
-    return [remedy for remedy in (doubtful, stepping_stone) if remedy][:1]
+            stepping_stone = stepping_stone or _as_planned(pile, plan)._replace(is_sure=False)
+    return [remedy for remedy in (cramped, doubtful, stepping_stone) if remedy][:1]
 
 
 def _piles(steps: list[Remedy]) -> list[Remedy]:
@@ -77,9 +83,16 @@ def _piles(steps: list[Remedy]) -> list[Remedy]:
     return [pile for pair in zip(piles, shortened, strict=True) for pile in pair if pile.changes]
 
 
-def _with_context(pile: Remedy, plan: Plan) -> Remedy:
-    """Put the number that `auto` came to in its place."""
-    words, changes = pile.words.removesuffix(", "), pile.changes
+def _as_planned(remedy: Remedy, plan: Plan) -> Remedy:
+    """Put the numbers that `auto` came to in their place."""
+    request, changes = plan.decision.request, remedy.changes
+    placed, count = request.placed, len(request.model.layers)
+    experts = "all" if placed.cpu_experts == "all" else f"{placed.cpu_experts} of"
+    words = remedy.words.removesuffix(", ").format(
+        experts=f"{experts} {count}", layers=f"{placed.gpu_layers} of {count}"
+    )
+    if changes.get("gpu_layers") == "auto":
+        changes = {**changes, "gpu_layers": placed.gpu_layers}
     if changes.get("context") == "auto":
         context = plan.settings.context
         words = f"{words} and a context of {context:,}".removeprefix(" and ")
@@ -101,6 +114,8 @@ def _ladders(backend: Backend, decision: Decision, longest: int | None) -> Itera
         if pair_bits(pair) < pair_bits((settings.k, settings.v))
     }
     yield [remedy for pair, remedy in narrower.items() if NOMINAL_BITS[pair[0]] > 4]
+    if experts := moved_experts(backend, decision.request):
+        yield [Remedy("the experts of {experts} layers in host RAM", experts)]
     if longest and min(_USEFUL_CONTEXT, settings.context // 2) <= longest < settings.context:
         yield [Remedy(f"a context of {longest:,}", {"context": longest})]
     counts = {settings.concurrency * eighths // 8 for eighths in range(8)} | {1}
@@ -109,10 +124,20 @@ def _ladders(backend: Backend, decision: Decision, longest: int | None) -> Itera
     if (decision.options.max_requests or 0) > settings.concurrency:
         yield [Remedy(f"max_requests {settings.concurrency}", {"max_requests": settings.concurrency})]
     yield _other_fractions(backend, decision)
-    yield _more_gpus(backend, decision)
+    yield more_gpus(backend, decision)
+    yield from _fewer_features(decision)
     # 4-bit keys can ruin answers, and layers on the CPU ruin the speed.
     yield [remedy for pair, remedy in narrower.items() if NOMINAL_BITS[pair[0]] <= 4]
-    yield _fewer_gpu_layers(backend, decision)
+    if layers := moved_layers(backend, decision.request):
+        yield [Remedy("only {layers} layers on the GPU (slow)", {**experts, **layers})]
+
+
+def _fewer_features(decision: Decision) -> Iterator[list[Remedy]]:
+    request, vision = decision.request, decision.options.model.vision
+    if decision.options.speculation.chosen:
+        yield [Remedy("no speculation", {"speculation": None})]
+    if vision != "off" and (vision or request.model.multimodal or request.source.projector):
+        yield [Remedy("text only", {"model.vision": "off"})]
 
 
 def _other_fractions(backend: Backend, decision: Decision) -> list[Remedy]:
@@ -124,26 +149,26 @@ def _other_fractions(backend: Backend, decision: Decision) -> list[Remedy]:
     return [Remedy(f"a memory fraction of {share}", {"memory_fraction": share}) for share in shares]
 
 
-def _more_gpus(backend: Backend, decision: Decision) -> list[Remedy]:
+def more_gpus(backend: Backend, decision: Decision) -> list[Remedy]:
+    """The profile's own stages and copies are kept for as long as that gains GPUs."""
     request, split = decision.request, decision.options.parallel
     present = len(request.machine.gpus)
     if backend.splits_by_layer or not request.gpus:
         return [Remedy("every GPU", {"gpus": None})] if len(request.gpus) < present else []
-    sizes = range(split.tensor + 1, present * split.nodes // split.pipeline + 1)
-    return [
-        Remedy(f"{size * split.pipeline} GPUs", {"gpus": None, "parallel.tensor": size})
-        for size in sizes
-        if divides_heads(request, size)
+    count = present * split.nodes
+    sizes = range(split.tensor + 1, count // (split.pipeline * split.data) + 1)
+    wider = [size for size in sizes if divides_heads(request, size)]
+    steps = [
+        Remedy(f"{size * split.pipeline * split.data} GPUs", {"gpus": None, "parallel.tensor": size})
+        for size in wider
     ]
-
-
-def _fewer_gpu_layers(backend: Backend, decision: Decision) -> list[Remedy]:
-    layers, now = len(decision.request.model.layers), decision.options.gpu_layers
-    if not (backend.splits_by_layer and decision.request.gpus):
-        return []
-    counts = dict.fromkeys(layers * sixteenths // 16 for sixteenths in range(15, -1, -1))
-    return [
-        Remedy(f"only {count} of {layers} layers on the GPU (slow)", {"gpu_layers": count})
-        for count in counts
-        if now == "all" or (now != "auto" and count < now)
-    ]
+    if max(wider, default=split.tensor) * split.pipeline < count:
+        one_copy = {"parallel.data": None} if split.data > 1 else {}
+        steps += [
+            Remedy(
+                f"{'one copy on ' * bool(one_copy)}{count} GPUs, as tensor {tensor} x pipeline {pipeline}",
+                {"gpus": None, "parallel.tensor": tensor, "parallel.pipeline": pipeline, **one_copy},
+            )
+            for tensor, pipeline in full_splits(request, count)[:1]
+        ]
+    return steps

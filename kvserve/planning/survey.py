@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, replace
 
+from kvserve.backends.contract.records import Request
 from kvserve.core.findings import Changes
+from kvserve.core.memory import Span
 from kvserve.planning.cache_types import Pair, changes_for, pair_bits, precision_ladder
-from kvserve.planning.context import AUTO_CONTEXT, largest, longest_context
+from kvserve.planning.context import AUTO_CONTEXT, Decide, largest, longest_context
 from kvserve.planning.passed_args import absorb
-from kvserve.planning.placement import for_context_search
+from kvserve.planning.placement import fastest, for_context_search
 from kvserve.planning.plan import Plan
 from kvserve.planning.planner import decider, make_plan
 
@@ -24,11 +26,17 @@ class PrecisionOption:
 
     def curve(self, longest: int) -> list[tuple[int, int]]:
         """Likely memory at contexts up to `longest`, with a cache of just the needed size."""
-        decide = decider(self.plan.backend, self.plan.decision.request, *self.pair)
+        backend, request = self.plan.backend, self.plan.decision.request
+
+        def sized(placed: Request) -> Decide:
+            return decider(backend, placed, *self.pair)
+
+        def required(context: int) -> Span | None:
+            memory = sized(fastest(backend, request, sized, context))(context).memory
+            return replace(memory, kv_is_fixed=False).required
+
         contexts = sorted({max(1, longest * step // _CURVE_POINTS) for step in range(_CURVE_POINTS + 1)})
-        needs = (
-            (context, replace(decide(context).memory, kv_is_fixed=False).required) for context in contexts
-        )
+        needs = ((context, required(context)) for context in contexts)
         return [(context, need.likely) for context, need in needs if need]
 
 
