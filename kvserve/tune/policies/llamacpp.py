@@ -35,6 +35,8 @@ class LlamaCache(Cache):
     shares_pool: bool
     is_reworked: bool = False
     saves_idle_slots: bool = True
+    is_tried_out: bool = False
+    """`up` has used a slot. That shifts the order of the others, and a full pool empties them by number."""
     similarity: float = _USUAL_SIMILARITY
 
     @property
@@ -90,6 +92,7 @@ def cache_of(plan: Plan, capacity: int) -> LlamaCache:
         is_reworked=server.release in REWORKED_SCHEDULER,
         saves_idle_slots=has_idle_flag and not (idle_flag and idle_flag.is_negated),
         similarity=similarity,
+        is_tried_out=True,
     )
 
 
@@ -172,6 +175,8 @@ class _Server:
     def __init__(self, cache: LlamaCache) -> None:
         self._cache, self._clock = cache, count()
         self._slots, self._used = [_EMPTY] * cache.slots, [-1] * cache.slots
+        if cache.is_tried_out:
+            self._used[0 if cache.is_reworked else -1] = next(self._clock)
         self._ram = _PromptCache(cache.host_tokens, least_entries=0 if cache.is_reworked else 1)
 
     def _choose(self, request: Request) -> tuple[int, bool]:
