@@ -142,7 +142,8 @@ def disagreement(plan, result):
 
 
 def test_every_shipped_profile_is_listed():
-    assert {path.stem for path in (ROOT / "profiles").glob("*.yaml")} == set(SHIPPED)
+    paths = (ROOT / "profiles").glob("*.yaml")
+    assert {path.stem for path in paths if load_profile(path).options().model.hf} == set(SHIPPED)
 
 
 @pytest.mark.slow

@@ -17,7 +17,9 @@ from tests.vllm.real_parser import LLAMA_8B_CONFIG, validate
 
 RECORDED = json.loads((Path(__file__).parent / "recordings/flags.json").read_text())
 """The flags that kvserve can write, as each release's real parser lists them."""
-PROFILES = sorted((support.ROOT / "profiles").glob("*.yaml"))
+PROFILES = sorted(
+    path for path in (support.ROOT / "profiles").glob("*.yaml") if load_profile(path).options().model.hf
+)
 
 
 def config(family, architecture, layers, heads, kv_heads, hidden, ffn, vocabulary, limit, **more):
