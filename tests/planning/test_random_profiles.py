@@ -171,7 +171,8 @@ def random_plan(backend, seed):
     changes |= {
         f"backends.{backend}.{key}": chance.choice(values) for key, values in own if chance.random() < 0.3
     }
-    names = [f"{chance.choice([1, 1, 2, 8])}x{card.keys.split()[0]}" for card in CARDS]
+    keys = (card.keys.split()[0] + ("" if card.nominal_mib else ":96G") for card in CARDS)
+    names = [f"{chance.choice([1, 1, 2, 8])}x{key}" for key in keys]
     machine = named_machine(chance.choice([*names, "none", "apple:32G", "amd", "rtx4090+t4"]))
     if chance.random() < 0.5:
         share = chance.choice([1, 1, 0.6])
@@ -187,12 +188,15 @@ def random_plan(backend, seed):
 def modest_profiles_pass(plan):
     """Whether any profile at all passes for this model, machine and release."""
     model = plan.profile.as_tree(plan.backend.name)["model"]
-    model = {key: value for key, value in model.items() if key != "rope_scaling"}
-    for tensor in (1, 2, 8):
+    model = {key: value for key, value in model.items() if key in ("hf", "gguf", "shape")}
+    splits = [{"parallel.tensor": tensor} for tensor in (1, 2, 8)]
+    if plan.backend.splits_by_layer:
+        splits = [{}, {"cpu_experts": "auto"}, {"gpu_layers": "auto"}]
+    for split in splits:
         for fraction in (None, 0.5, 0.95):
             for precision in ("16bit", "8bit"):
                 keys = {
-                    "parallel.tensor": tensor,
+                    **split,
                     "memory_fraction": fraction,
                     "kv_cache.precision": precision,
                 }
@@ -213,6 +217,11 @@ def follow_fixes(plan):
             assert not modest_profiles_pass(plan), (trail, plan.errors)
             return "hopeless"
         trail.append((fixable[0].code, fixable[0].set))
+        if fixable[0].code == "does-not-fit" and fixable[0].fix.startswith("It fits with"):
+            changed = make_plan(
+                plan.profile.with_changes(fixable[0].set), plan.backend, plan.facts, thorough=False
+            )
+            assert changed.memory.fits, trail
         assert len(trail) <= 20, trail
         plan = make_plan(plan.profile.with_changes(fixable[0].set), plan.backend, plan.facts)
     json.dumps([plan.as_json(), plan.launch.as_json()], allow_nan=False)
