@@ -26,13 +26,16 @@ def memory_chart(options: list[PrecisionOption], title: str) -> str | None:
     curves = [(option, points) for option in options if (points := option.curve(longest))]
     if not curves:
         return None
-    highest = max(size for _, points in curves for _, size in points)
-    lowest = min(size for _, points in curves for _, size in points)
+    highest = max(point.required for _, points in curves for point in points)
+    lowest = min(point.required for _, points in curves for point in points)
+    moves_weights = bool(plan.decision.request.placement)
     top = (
         max(min(highest, 1.5 * budget), 1.5 * lowest if lowest > budget else budget) * 1.08
         if budget
         else highest * 1.08
     )
+    if moves_weights:
+        top = max(top, 1.08 * max(point.on_host for _, points in curves for point in points))
 
     def x(tokens: float) -> float:
         return round(_LEFT + (_RIGHT - _LEFT) * tokens / longest, 1)
@@ -53,7 +56,10 @@ def memory_chart(options: list[PrecisionOption], title: str) -> str | None:
     parts += [_text(_WIDTH / 2, _BOTTOM + 42, requests, 'text-anchor="middle"'), _text(24, _TOP - 12, "GiB")]
     for at, (option, points) in enumerate(curves):
         colour, left = _COLOURS[at % len(_COLOURS)], _LEFT + at * 144
-        path = " ".join(f"{x(tokens)},{y(size)}" for tokens, size in points)
+        path = " ".join(f"{x(point.context)},{y(point.required)}" for point in points)
+        if moves_weights:
+            host = " ".join(f"{x(point.context)},{y(point.on_host)}" for point in points)
+            parts.append(f'<polyline points="{host}" stroke="{colour}" stroke-dasharray="2 4" {_CURVE}/>')
         parts += [
             f'<polyline points="{path}" stroke="{colour}" {_CURVE}/>',
             f'<rect x="{left}" y="46" width="16" height="4" fill="{colour}"/>',
@@ -82,10 +88,10 @@ def _notes(options: list[PrecisionOption]) -> list[str]:
     where = f"With {describe_pair(option.pair)} at {option.plan.settings.context:,} tokens"
     notes = [f"{where}: {describe_parts(known_parts(memory, memory.place))}."]
     if request.gpus and (on_host := known_parts(memory, Place.HOST)):
-        notes.append(f"In host RAM, and not drawn: {describe_parts(on_host)}.")
+        notes.append(f"In host RAM: {describe_parts(on_host)}.")
     if request.placement:
         notes.append(
-            "Where a line stays just below the limit, weights move to host RAM as the context grows."
+            "Solid lines are the GPU. Dotted lines are host RAM, where weights move as the context grows."
         )
     return notes
 

@@ -36,7 +36,7 @@ def describe_smaller_weights(backend: Backend, decision: Decision, replan: Repla
         return ""
     where = f" on {len(tried.request.gpus)} GPUs" if len(tried.request.gpus) > 1 else ""
     text = (
-        f"Use smaller weights. These take {format_size(weights.total_bytes)}, and there is room{where} "
+        f"Smaller weights would fit: these take {format_size(weights.total_bytes)}, and there is room{where} "
         f"for {', or '.join(limits.values())}."
     )
     if quantized := size_at_4_bits(request):

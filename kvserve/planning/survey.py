@@ -1,10 +1,10 @@
 """Memory, longest context and concurrency for each precision: the figures of `kvserve plan`."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from kvserve.backends.contract.records import Request
 from kvserve.core.findings import Changes
-from kvserve.core.memory import Span
 from kvserve.planning.cache_types import Pair, changes_for, pair_bits, precision_ladder
 from kvserve.planning.context import AUTO_CONTEXT, Decide, largest, longest_context
 from kvserve.planning.passed_args import absorb
@@ -16,6 +16,12 @@ _MOST_REQUESTS = 65_536
 _CURVE_POINTS = 32
 
 
+class Point(NamedTuple):
+    context: int
+    required: int
+    on_host: int
+
+
 @dataclass(frozen=True)
 class PrecisionOption:
     pair: Pair
@@ -24,20 +30,20 @@ class PrecisionOption:
     max_concurrency: int | None
     """Requests of the surveyed context that are sure to fit at once."""
 
-    def curve(self, longest: int) -> list[tuple[int, int]]:
+    def curve(self, longest: int) -> list[Point]:
         """Likely memory at contexts up to `longest`, with a cache of just the needed size."""
         backend, request = self.plan.backend, self.plan.decision.request
 
         def sized(placed: Request) -> Decide:
             return decider(backend, placed, *self.pair)
 
-        def required(context: int) -> Span | None:
+        def point(context: int) -> Point | None:
             memory = sized(fastest(backend, request, sized, context))(context).memory
-            return replace(memory, kv_is_fixed=False).required
+            need = replace(memory, kv_is_fixed=False).required
+            return Point(context, need.likely, memory.host_bytes) if need else None
 
         contexts = sorted({max(1, longest * step // _CURVE_POINTS) for step in range(_CURVE_POINTS + 1)})
-        needs = ((context, required(context)) for context in contexts)
-        return [(context, need.likely) for context, need in needs if need]
+        return list(filter(None, map(point, contexts)))
 
 
 def survey(plan: Plan) -> list[PrecisionOption]:

@@ -223,3 +223,5 @@ def test_plan_draws_every_part_within_80_columns(tmp_path):
     words = " ".join(ElementTree.parse(chart).getroot().itertext())
     assert "draft cache" in words
     assert "experts" in words
+    lines = ElementTree.parse(chart).findall("{*}polyline")
+    assert 2 * sum("stroke-dasharray" in line.attrib for line in lines) == len(lines) > 0
