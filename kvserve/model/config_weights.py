@@ -104,7 +104,7 @@ def _kept_plain(scheme: Metadata, layer: int) -> set[str]:
 def _attention_values(attention: Attention, config: Metadata, hidden: int, family: Family) -> int:
     heads = attention.heads
     if family.cache is Cache.COMPRESSED:
-        return _compressed_values(attention, config, hidden)
+        return compressed_values(attention, config, hidden)
     if attention.latent_rank is None:
         gated = config.get("attn_output_gate", Quirk.GATED_ATTENTION in family.quirks)
         query_and_output = heads * (attention.head_dim + attention.v_head_dim * (2 if gated else 1))
@@ -126,7 +126,7 @@ def _attention_values(attention: Attention, config: Metadata, hidden: int, famil
     )
 
 
-def _compressed_values(attention: Attention, config: Metadata, hidden: int) -> int:
+def compressed_values(attention: Attention, config: Metadata, hidden: int) -> int:
     """Queries and outputs pass through a low rank. Each compressor projects keys and their scores."""
     size, index = attention.head_dim, attention.index_head_dim or 0
     queries = attention.heads * size

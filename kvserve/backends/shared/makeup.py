@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 
 from kvserve.backends.contract.records import Request
-from kvserve.model.config_weights import encoder_values, expert_counts
+from kvserve.model.config_weights import compressed_values, encoder_values, expert_counts
 from kvserve.model.description import Attention, Layer, Model
 from kvserve.model.metadata import Metadata
 from kvserve.model.quirks import Quirk
 
 _USUAL_DRAFT_VOCABULARY = 32_000
+_LOW_RANK_KEYS = ("q_lora_rank", "o_lora_rank", "o_groups", "index_n_heads")
 
 
 class Makeup:
@@ -23,6 +24,7 @@ class Makeup:
         # Checkpoints in FP4 mostly keep their attention unquantized.
         bits = (model.weight_type or "").removeprefix("fp").removeprefix("int")
         self._width = int(bits) / 8 if bits.isdigit() else plain
+        self._is_compressed = model.is_compressed and all(map(self._config.optional, _LOW_RANK_KEYS))
         mixers = sum(self.mixer(layer, 1) for layer in model.layers)
         self._dense_layers = (self._config.optional("first_k_dense_replace") or 0) if model.experts else 0
         self._dense = 3 * self._hidden * (self._config.optional("intermediate_size") or 0) * self._width
@@ -45,6 +47,8 @@ class Makeup:
         if attention.latent_rank is None:
             matrices = 3 if self._model.has(Quirk.GATED_ATTENTION) else 2
             return hidden * attention.head_dim * (matrices * heads + 2 * max(1, attention.kv_heads / ranks))
+        if self._is_compressed:
+            return compressed_values(attention, config, hidden) / ranks
         plain, value = (config.optional(key) or 128 for key in ("qk_nope_head_dim", "v_head_dim"))
         query_rank, rank = config.optional("q_lora_rank"), attention.latent_rank
         indexer = (attention.index_head_dim or 0) * (config.optional("index_n_heads") or 0)

@@ -59,7 +59,7 @@ def forecast(run: Run, settings: Settings) -> Forecast:
     loaded, layout = _tightest_stage(run)
     result = _forecast(run, settings, loaded, layout, run.batch(settings.context))
     # Fewer requests also free memory, so the pool is worked out anew.
-    while not run.request.options.max_requests and lacks_state_blocks(run, result):
+    while not run.request.options.max_requests and lacks_state_blocks(run, result, _margin(result)):
         memory, most = result.memory, result.batch.requests - 1
         if memory.kv_is_fixed or (memory.weights and memory.weights.high > (memory.budget_bytes or 0)):
             most = result.fewest_blocks or most  # here no memory that is freed can grow the pool
@@ -70,14 +70,20 @@ def forecast(run: Run, settings: Settings) -> Forecast:
     return result
 
 
-def lacks_state_blocks(run: Run, result: Forecast) -> bool:
+def _margin(result: Forecast) -> float:
+    """A measured pool may be smaller. Where a request holds three blocks, half the cap loses nothing."""
+    held = sum(group.count for group in result.layout.groups) if result.layout else 0
+    return 1.5 if held >= 3 and not result.memory.kv_is_fixed else 1
+
+
+def lacks_state_blocks(run: Run, result: Forecast, margin: float = 1) -> bool:
     """CUDA graphs of a recurrent model need a block for each request that may run."""
     applies = (
         run.request.model.is_recurrent
         and run.request.gpus
         and run.request.release in history.STATE_BLOCK_PER_REQUEST
     )
-    is_short = 0 < (result.fewest_blocks or 0) < result.batch.requests
+    is_short = 0 < (result.fewest_blocks or 0) < result.batch.requests * margin
     return bool(applies) and is_short and not run.is_eager
 
 
