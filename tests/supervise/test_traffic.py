@@ -53,6 +53,19 @@ def test_histograms_bound_the_lengths_and_the_web_server_counts_refusals(backend
     assert metrics["too_long_requests_total"] is None
 
 
+def test_vllms_evictions_are_estimated_where_a_block_is_a_fixed_number_of_tokens():
+    """25 prompts of two full blocks each went through a cache that can keep 30 blocks of 128 tokens."""
+    page = recorded("vllm/recordings/cpu-0.32.0/metrics-evicting.txt").read_text()
+
+    def evicted(capacity):
+        monitor = new_monitor("vllm", ["--kv-cache-metrics", "--kv-cache-metrics-sample", "1"])
+        monitor.read(f"GPU KV cache size: {capacity:,} tokens")
+        return monitor.counters(page).evicted_tokens
+
+    assert evicted(4096) == pytest.approx((50 - 30) * 128, abs=128)
+    assert evicted(2048) is None
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])
 def test_status_agrees_with_the_replies_of_llama_server(kind, tmp_path):
