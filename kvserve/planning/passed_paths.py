@@ -20,8 +20,7 @@ PATH_ABSENT = Rule(
 
 
 def find_absent(backend: Backend, passed: Passed) -> frozenset[str]:
-    # Braces and line breaks mark a value that is given inline, such as a chat template.
-    named = (flag.value for flag in passed.called(*backend.path_flags) if not {*"{}\n"} & {*flag.value})
+    named = (flag.value for flag in passed.called(*backend.path_flags) if backend.names_path(flag))
     return frozenset(path for path in named if path and not os.path.exists(path))  # noqa: PTH110 (never raises)
 
 

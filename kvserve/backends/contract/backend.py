@@ -96,6 +96,10 @@ class Backend(ABC, Generic[R]):
         """Where its flags and variables have it look for weights, and which it takes."""
         return Loading(tuple(options.env.items()))
 
+    def names_path(self, flag: PassedFlag) -> bool:
+        """False where the value of one of `path_flags` is something else that the engine takes."""
+        return True
+
     def workers(self, options: Options, passed: Passed) -> Workers:
         return Workers()
 

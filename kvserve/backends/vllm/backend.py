@@ -117,6 +117,11 @@ class Vllm(Backend[Run]):
         size = sum(config.optional(f"qk_{part}_head_dim") or 0 for part in ("nope", "rope"))
         return replace(model, layers=(Layer(Attention(heads, heads, size, size)),) * len(model.layers))
 
+    def names_path(self, flag: PassedFlag) -> bool:
+        """A chat template may also be given inline, or be one of vLLM's own."""
+        is_other = {*"{}\n"} & {*flag.value} or flag.value.startswith("template_")
+        return not (flag.is_called("--chat-template") and is_other)
+
     def workers(self, options: Options, passed: Passed) -> Workers:
         """After engine/arg_utils.py. An address or a port alone leaves every copy on this machine."""
         name = "--data-parallel-size"

@@ -10,6 +10,9 @@ from kvserve.core.findings import Changes, Finding
 from kvserve.model.description import Model
 from kvserve.model.quirks import Quirk
 
+_COUNT_KEYS = {"n_predict", "num_lookahead_tokens", "speculators_config"}
+"""With one of these, a draft's config.json says how many tokens it guesses."""
+
 
 def review_features(run: Run) -> Iterator[Finding]:
     if run.drafting:
@@ -44,10 +47,11 @@ def _obstacle(run: Run, drafting: Drafting) -> str | None:
     is_mtp, depth = drafting.method == "mtp", speculation.mtp_depth(model)
     is_headless = bool(model.config) and not (draft or model.experts or model.is_recurrent)
     is_early = model.is_recurrent and release not in history.SPECULATES_ON_ANY_STATE
-    lacks_tokens = config and not config.optional(speculation.TOKENS)
+    may_state = is_mtp or (draft and (not draft.model.config or draft.model.config.keys() & _COUNT_KEYS))
+    is_due = speculation.TOKENS in config or (drafting.method and not may_state)
+    lacks_tokens = config and is_due and not config.optional(speculation.TOKENS)
     obstacles = {
-        f"without a count of {speculation.TOKENS}": lacks_tokens
-        and (speculation.TOKENS in config or (drafting.method in ("ngram", "draft", "eagle3") and not draft)),
+        f"without a count of {speculation.TOKENS}": lacks_tokens,
         "by MTP with a model that has no MTP layer": is_mtp and is_headless and not has_mtp_layers(model),
         f"by {drafting.tokens} tokens with {depth} MTP layers": is_mtp
         and drafting.tokens > depth

@@ -53,6 +53,8 @@ def _layer(run: Run, makeup: Makeup, index: int, layer: Layer) -> float:
     model, tensor = run.request.model, run.tensor
     copies = run.request.workers.copies if model.experts and run.request.gpus else 1
     size = makeup.layer(index, layer, tensor, tensor, tensor * copies)
+    if copies == 1:
+        return size
     config = Metadata(model.config)
     shared = (config.optional("n_shared_experts", "num_shared_experts") or 0) + (
         config.optional("shared_expert_intermediate_size") or 0
