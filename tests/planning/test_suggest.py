@@ -14,7 +14,7 @@ from kvserve.hardware.catalogue import named_machine
 from kvserve.model.files import quantizations
 from kvserve.planning.facts import Gatherer
 from kvserve.planning.planner import make_plan
-from kvserve.planning.suggest import suggest
+from kvserve.planning.suggest import placed_as_suggested, suggest
 from tests import hub
 from tests.support import LLAMA_8B, codes, facts_for, kvserve, planned
 from tests.tiny_models import tiny_model
@@ -93,6 +93,12 @@ def test_the_longest_context_keeps_16_bits_where_they_reach_the_limit():
 )
 def test_every_named_gpu_is_used(backend, gpu, split):
     assert suggested(backend, DENSE_70B, gpu).tree["parallel"] == split
+
+
+def test_plan_spreads_a_model_as_init_does_and_leaves_the_cache_open():
+    wishes = load_profile({"backend": "vllm", "model": {"hf": "org/model", "shape": DENSE_70B}})
+    options = placed_as_suggested(wishes, Offline("8xh100")).options()
+    assert (options.parallel.tensor, options.context, options.sets("kv_cache")) == (8, "auto", False)
 
 
 def test_of_gpus_that_are_merely_found_the_fewest_are_used():
@@ -207,6 +213,11 @@ def test_init_reads_the_quantizations_from_the_hub(tmp_path, monkeypatch):
     with hub.serving(files, monkeypatch, tmp_path) as served:
         text = kvserve("init", "org/m-GGUF", "--gpu", "rtx3060").stdout
     assert (yaml.safe_load(text)["model"]["gguf"], served.downloads) == ("org/m-GGUF:Q8_0", [])
+
+
+@pytest.mark.slow
+def test_plan_says_when_a_profile_leaves_gpus_idle():
+    assert "for 1 of the 8 GPUs" in kvserve("plan", "llama8b-fp8", "--gpu", "8xh100").stdout
 
 
 @pytest.mark.slow
