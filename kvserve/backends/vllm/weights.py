@@ -1,6 +1,7 @@
 """The weights on a GPU of each pipeline stage: the model's share, a draft, and the slots for adapters."""
 
 from kvserve.backends.shared.makeup import Makeup, has_mtp_layers, head_values
+from kvserve.backends.vllm import history
 from kvserve.backends.vllm.adapters import slot_bytes
 from kvserve.backends.vllm.overheads import NOTHING, largest, scaled
 from kvserve.backends.vllm.placement import Loaded
@@ -94,6 +95,8 @@ def _share(run: Run, makeup: Makeup, whole: Span, stage: range) -> tuple[Span, i
         is_rough = model.experts and request.workers.copies > 1
         is_uneven = is_rough or len(run.stages) > 1
         part = scaled(part, 0.97 if is_uneven else 1, 1, 1.08 if is_rough else 1.03)
+    if not is_first and request.release not in history.EMBEDDING_ON_ONE_STAGE:
+        part += Span(0, 0, makeup.embedding // tensor)  # many families built it on every stage
     offloaded, staged = _offloaded(run, makeup, sizes)
     return largest(part + (staged - offloaded), NOTHING) + _BUFFERS, offloaded
 
