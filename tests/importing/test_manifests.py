@@ -155,7 +155,7 @@ def test_a_command_beats_its_config_file(tmp_path):
     (tmp_path / "c.yaml").write_text("model: org/old\nport: 1\nmax-num-seqs: 7\nlora-modules: [a=b, c=d]\n")
     options = options_of("vllm serve org/m --config c.yaml --port 2", folder=tmp_path)
     assert (options.model.hf, options.server.port, options.max_requests) == ("org/m", 2, 7)
-    assert options.args == ("--lora-modules", "a=b", "c=d")
+    assert (list(options.model.adapters), options.args) == (["a", "c"], ())
 
 
 def test_presets_of_llama_server(tmp_path):
