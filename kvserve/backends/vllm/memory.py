@@ -40,8 +40,8 @@ def completed(run: Run) -> Run:
 
 
 def _tightest_stage(run: Run) -> tuple[Loaded, Layout | None]:
-    """Every stage gets as many blocks as the one with room for the fewest."""
-    layout, heaviest = layout_of(run), max(run.loaded, key=lambda each: each.likely)
+    """Every stage gets as many blocks as the one with room for the fewest. A tie goes to the later."""
+    layout, heaviest = layout_of(run), max(reversed(run.loaded), key=lambda each: each.likely)
     totals = [gpu.total_bytes for gpu in run.request.gpus if gpu.total_bytes]
     if any(None in each for each in run.loaded):
         return run.loaded[-1], layout
@@ -50,7 +50,7 @@ def _tightest_stage(run: Run) -> tuple[Loaded, Layout | None]:
         return heaviest, layout
     room = min(totals) * run.fraction - _USUAL_OVERHEAD
     pairs = [pair for pair in zip(run.loaded, layout.stage_bytes, strict=True) if pair[1]]
-    loaded, size = min(pairs, key=lambda pair: (room - pair[0].likely) / pair[1])
+    loaded, size = min(reversed(pairs), key=lambda pair: (room - pair[0].likely) / pair[1])
     is_roomy = heaviest.likely < room - _USUAL_OVERHEAD
     return (loaded, replace(layout, stage_bytes=(size,))) if is_roomy else (heaviest, layout)
 
