@@ -3,9 +3,10 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from kvserve.backends.contract.backend import Backend
-from kvserve.backends.contract.records import Placement, Request
+from kvserve.backends.contract.records import Decision, Placement, Request
 from kvserve.core.findings import Finding, Rule, Severity
 from kvserve.planning.context import AUTO_CONTEXT, Decide, is_possible, largest
 
@@ -39,18 +40,23 @@ def for_context_search(backend: Backend, request: Request, decider: Decider) -> 
 
 
 def fastest(backend: Backend, request: Request, decider: Decider, context: int) -> Request:
-    """The first step that is sure to fit; else the first that may; else the last."""
+    """The first step that is sure to fit; else the first that is likely to, or may; else the last."""
     steps = [replace(request, placement=step) for step in _ladder(backend, request)]
-    for surely in (True, False):
+    for is_enough in (partial(is_possible, surely=True), _is_likely, partial(is_possible, surely=False)):
 
-        def holds(step: Request, surely: bool = surely) -> bool:
-            return is_possible(decider(step)(context), surely=surely)
+        def holds(step: Request, is_enough: Callable[[Decision], bool] = is_enough) -> bool:
+            return is_enough(decider(step)(context))
 
         # The first step can need less than the second, which makes room for copies from the host.
         at = 0 if not steps or holds(steps[0]) else bisect_left(steps, True, lo=1, key=holds)
         if at < len(steps):
             return steps[at]
     return steps[-1] if steps else request
+
+
+def _is_likely(decision: Decision) -> bool:
+    memory = decision.memory
+    return bool(memory.is_tight and memory.required and memory.required.likely <= (memory.budget_bytes or 0))
 
 
 def review_placement(request: Request) -> Iterator[Finding]:
