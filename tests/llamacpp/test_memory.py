@@ -49,8 +49,7 @@ def test_partial_offload_is_as_measured(qwen32b):
     memory = planned("llamacpp", LONG | {"gpu_layers": 54}, model=qwen32b).memory
     assert memory.weights.likely / MIB == pytest.approx(15305.59, abs=0.1)
     assert memory.kv_bytes == 6784 * MIB
-    # The host's 3620.42 MiB, without the 417.66 of the embedding, which is hardly read.
-    assert memory.host_bytes / MIB == pytest.approx(3620.42 - 417.66 + 1408, abs=0.1)
+    assert memory.host_bytes / MIB == pytest.approx(3620.42 + 1408, abs=0.1)
 
 
 def test_layers_are_divided_by_free_memory_and_the_fullest_gpu_is_reported(qwen32b):
