@@ -138,7 +138,7 @@ def test_llama_cpp_python_is_scored_by_text_on_a_server_of_its_own(tmp_path, smo
 def test_variants_that_cannot_start_are_rows_and_fail_the_gate(tmp_path, tiny, monkeypatch):
     monkeypatch.setenv("MY_KEY", "open-sesame")
     (tmp_path / "own.txt").write_text("Hello\n" + "word " * 5000)
-    args = "backends.llamacpp.args=[--no-such-flag],[-t, 1],[--control-vector, own.txt]"
+    args = "backends.llamacpp.args=[--no-such-flag],[-t, 1],[--override-kv, llama.block_count=int:99]"
     options = [
         "--set",
         "server.api_key_env=MY_KEY",
@@ -166,7 +166,7 @@ def test_variants_that_cannot_start_are_rows_and_fail_the_gate(tmp_path, tiny, m
     assert (result.returncode, stored["ok"], stored["baseline"]) == (1, False, "args=[-t, 1]")
     assert [each["started"] for each in stored["variants"]] == [False, True, False]
     assert "--no-such-flag" in refused["cause"]
-    assert str(next((tmp_path / "out/logs").glob("*control*"))) in crashed["cause"]
+    assert str(next((tmp_path / "out/logs").glob("*override*"))) in crashed["cause"]
     assert [answer["name"] for answer in served["answers"] if answer["kind"] == "prompt"] == ["prompt 1"]
     assert [(load["concurrency"], load["requests"]) for load in served["load"]] == [(1, 6), (2, 6)]
     assert "is the baseline" in stored["notes"][0]
