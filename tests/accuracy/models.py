@@ -43,20 +43,20 @@ def worked_figures():
 def public_configs():
     paths = sorted(path for path in reference("models/configs").iterdir() if "hf_quant" not in path.name)
     models = [describe_config(json.loads(path.read_text())) for path in paths]
-    sized = [
-        model
-        for model in models
-        if all(
-            planned(backend, model=model, gpu="b200").memory.kv_needed_bytes for backend in ("vllm", "sglang")
-        )
-    ]
-    unknown = [model for model in models if model.unknown_reason]
+    sized, unknown = [], []
+    for model in models:
+        plans = [planned(backend, model=model, gpu="b200") for backend in ("vllm", "sglang")]
+        unsized = [plan for plan in plans if not plan.memory.kv_needed_bytes]
+        if not unsized:
+            sized.append(model)
+        elif all(plan.verdict != "yes" for plan in unsized):
+            unknown.append(model)
     families = ", ".join(sorted({model.family for model in unknown}))
     return Row(
         "config.json of public models",
-        "70 sized; the rest unknown, with a reason",
+        "70 sized; the rest unknown or refused",
         len(models),
-        f"{len(sized)} sized, {len(unknown)} unknown",
+        f"{len(sized)} sized, {len(unknown)} unknown or refused on vLLM or SGLang",
         len(sized) >= 70 and len(sized) + len(unknown) == len(models),
         (f"Unknown: {families}.",),
     )
