@@ -102,9 +102,7 @@ def container_for(target: Target, host: str = EVERY_ADDRESS, node: Node | None =
         gpu_count=count,
         gpu_ids=_gpu_ids(request, count),
         shared_memory_gib=ceil_div(images.shared_memory(request), GIB),
-        host_bytes=sum(
-            part.size.high for part in plan.memory.parts if part.size and part.place is Place.HOST
-        ),
+        host_bytes=_host_bytes(plan),
         cache_folder=images.cache_folder,
         download_bytes=download,
         mounts=mounts,
@@ -151,6 +149,13 @@ def _entry(launch: Launch, preset: frozenset[str], length: int) -> tuple[tuple[s
         writes = [write_private_file(paths[name], text) for name, text in launch.files.items()]
         command = ("sh", "-c", " && ".join([*writes, 'exec "$@"']), "sh", *command)
     return command, [paths.get(word, word) for word in launch.argv[length:]]
+
+
+def _host_bytes(plan: Plan) -> int:
+    """An offload of `auto` is no part of the plan's memory, but the engine will fill it all the same."""
+    parts = (part.size for part in plan.memory.parts if part.size and part.place is Place.HOST)
+    is_automatic = plan.decision.options.kv_cache.offload == "auto"
+    return sum(size.high for size in parts) + (plan.settings.offload_bytes or 0) * is_automatic
 
 
 def _gpu_count(plan: Plan) -> int:

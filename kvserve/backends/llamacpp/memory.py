@@ -92,7 +92,7 @@ def _on_gpus(runtime: Runtime, settings: Settings, split: Split) -> list[Memory]
     model, cells = runtime.model, layout.count_cells(runtime, settings)
     caches, placed = _caches(runtime, settings), weights.place(runtime, split)
     whole = _whole(runtime, settings, cells)
-    whole = whole.with_host_part("prefixes", Role.CACHE, runtime.request.options.kv_cache.given_offload)
+    whole = whole.with_host_part("prefixes", Role.CACHE, _given_offload(runtime, settings))
     on_host = split.on_host(caches) if runtime.cache_on_gpu else sum(caches)
     whole = whole.with_host_part("cache", Role.CACHE, round(on_host))
     whole = _with_host_weights(runtime, whole, placed) if placed else whole
@@ -111,6 +111,11 @@ def _on_gpus(runtime: Runtime, settings: Settings, split: Split) -> list[Memory]
         device = _sharing_ram(device, gpu.nominal_bytes) if gpu.unified else device
         devices.append(replace(device, may_be_less=True) if runtime.moves_weights else device)
     return devices
+
+
+def _given_offload(runtime: Runtime, settings: Settings) -> int:
+    """A build that has no prompt cache in RAM takes none, whatever the profile gives."""
+    return runtime.request.options.kv_cache.given_offload if settings.offload_bytes else 0
 
 
 def _sharing_ram(device: Memory, ram: int | None) -> Memory:
@@ -143,7 +148,7 @@ def _on_host(runtime: Runtime, settings: Settings) -> Memory:
     host = replace(_whole(runtime, settings, cells), budget_bytes=budget)
     host = host.with_weights(size).with_overhead(overheads.on_host(runtime, settings, cells))
     # Offloaded prefixes take their room only as they come.
-    if offload := runtime.request.options.kv_cache.given_offload:
+    if offload := _given_offload(runtime, settings):
         host = host.with_part("prefixes", Role.OVERHEAD, Span(0, 0, offload))
     host = _with_cache(runtime, host, sum(_caches(runtime, settings)))
     return _with_loads(runtime, host, companions.loads(runtime, settings, split_layers(runtime, ())))
