@@ -43,6 +43,7 @@ def test_lists_with_nothing_in_common_are_far_apart():
 weights = st.lists(st.floats(-8, 8), min_size=12, max_size=12)
 
 
+@pytest.mark.slow
 @given(weights, weights, st.integers(1, 12))
 def test_top_k_kl_never_exceeds_the_kl_of_the_whole_vocabulary(one, other, k):
     p, q = ([x - math.log(sum(map(math.exp, logits))) for x in logits] for logits in (one, other))

@@ -52,6 +52,7 @@ def test_partial_offload_is_as_measured(qwen32b):
     assert memory.host_bytes / MIB == pytest.approx(3620.42 + 1408, abs=0.1)
 
 
+@pytest.mark.slow
 def test_layers_are_divided_by_free_memory_and_the_fullest_gpu_is_reported(qwen32b):
     small, large = named_machine("rtx3060").gpus[0], named_machine("rtx3090").gpus[0]
     machine = Machine((small, replace(large, handle="1")))
@@ -106,6 +107,7 @@ def test_the_cache_size_limits_the_context():
     assert planned("llamacpp", LONG | {"kv_cache.size": "needed"}).memory.kv_bytes == 4 * GIB
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["llamacpp", "llamacpp-python"])
 def test_needed_memory_never_shrinks_as_the_context_grows(backend):
     pick = random.Random(4)

@@ -68,6 +68,7 @@ def test_an_unknown_architecture_is_not_guessed():
     assert "novel" in model.unknown_reason
 
 
+@pytest.mark.slow
 def test_a_mangled_config_is_described_or_unknown():
     chance, outcomes = random.Random(1), set()
     junk = [None, 0, -1, 1, 1.5, 1e300, float("nan"), "x", [], [1], ["x"] * 12, {}, {"a": 1}, True]

@@ -173,6 +173,7 @@ def test_a_fix_reads_back_from_the_command_line():
     assert profile.with_changes(typed).options("vllm") == profile.with_changes(changes).options("vllm")
 
 
+@pytest.mark.slow
 @given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0"))))
 def test_written_text_reads_back(tmp_path_factory, words):
     path = tmp_path_factory.getbasetemp() / "written.yaml"

@@ -37,6 +37,7 @@ def test_ranks(args, expected):
     assert errors(args) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["0.5.9", "0.5.16", "0.5.23"])
 def test_the_old_spelling_divides_the_gpus_and_takes_no_more(version):
     assert errors(f"--tp-size 8 {LEGACY}", version) == []
@@ -44,6 +45,7 @@ def test_the_old_spelling_divides_the_gpus_and_takes_no_more(version):
     assert errors(f"--tp-size 4 {LEGACY}", version) == ["ranks-uneven"]
 
 
+@pytest.mark.slow
 def test_an_all_to_all_backend_replaces_the_expert_parallel_size():
     assert errors("--tp-size 4 --ep-size 8") == ["ranks-uneven"]
     assert errors("--tp-size 4 --ep-size 8 --moe-a2a-backend deepep") == []
