@@ -1,4 +1,5 @@
 import os
+import signal
 from collections import defaultdict
 from pathlib import Path
 
@@ -9,6 +10,9 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# A shell starts its background jobs with SIGINT ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # SmolLM2, and what starts a server.
 _SLOW_FIXTURES = {"smollm2", "start", "detached", "vulkan"}

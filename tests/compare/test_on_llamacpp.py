@@ -182,8 +182,6 @@ def started_until(step, folder, keys):
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
-        # A shell starts its background jobs with SIGINT ignored.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     assert any(step in line for line in process.stderr)
     process.send_signal(signal.SIGSTOP)

@@ -105,7 +105,10 @@ def test_an_interrupt_leaves_nothing(mirror, source, number):
     with begin(source) as process:
         assert mirror.stalled.wait(120)
         process.send_signal(number)
-        assert "Traceback" not in process.communicate()[1]
+        try:
+            assert "Traceback" not in process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
     assert process.returncode != 0
     assert left_behind() == []
 
