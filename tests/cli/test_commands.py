@@ -71,7 +71,7 @@ def test_the_printed_fix_leads_to_a_pass():
         ("--require q8_0 --gpu v100", 0),
         ("--require q8_0 --gpu h100 --backend vllm", 1),
         ("--require iq4_nl --gpu h100 --backend llamacpp", 1),
-        ("--require fp8 --gpu mi300x --backend vllm", 5),
+        ("--require fp8 --gpu amd:24GiB --backend vllm", 5),
         ("--require fp9", 2),
         ("gpt-oss-20b --require fp8 --gpu rtx3090", 1),
         ("qwen32b-24gb --gpu h100 --backend sglang --strict", 1),

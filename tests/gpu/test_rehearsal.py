@@ -8,9 +8,8 @@ from tests.engines.cpu import cpu_changes
 from tests.gpu.scenario import SECONDS, profile_for, serve_kill_and_stop
 from tests.support import ROOT, run_python
 
-pytestmark = pytest.mark.slow
 
-
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llamacpp", "llamacpp-python"])
 def test_llamacpp_on_the_cpu(name, tmp_path):
     keys, _ = profile_for(name, tmp_path)
@@ -31,6 +30,7 @@ def test_vllm_and_sglang_on_the_cpu(name, tmp_path, monkeypatch):
     assert "capacity_tokens" in table
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SECONDS)
 def test_the_profiles_pass_on_small_and_large_gpus(name, tmp_path, monkeypatch):
     monkeypatch.setenv(f"KVSERVE_TEST_{name.upper().replace('-', '_')}", "true")
@@ -39,6 +39,7 @@ def test_the_profiles_pass_on_small_and_large_gpus(name, tmp_path, monkeypatch):
         assert not kvserve.plan(load_profile(keys), gpu=gpu).errors
 
 
+@pytest.mark.slow
 def test_everything_is_skipped_with_no_gpu():
     result = run_python("-m", "pytest", "-m", "gpu", "tests/gpu", cwd=ROOT, env={"CUDA_VISIBLE_DEVICES": ""})
     assert (result.returncode, "passed" in result.stdout, " skipped" in result.stdout) == (0, False, True)
