@@ -22,6 +22,7 @@ from kvserve.hardware.vendor import Accelerator
 from kvserve.installs.choice import managed_engine
 from kvserve.model.conversion import Conversion, plan_conversion
 from kvserve.model.description import Model
+from kvserve.model.loading import Loading
 from kvserve.model.shape import describe_shape
 from kvserve.model.source import ModelFacts, Outages, read_model, source_for
 from kvserve.planning.passed_args import absorb
@@ -135,19 +136,12 @@ class Gatherer:
         return managed_engine(backend, options, self.machine, wanted)
 
     def model(self, backend: Backend, options: Options) -> ModelFacts:
-        model, args = options.model, options.args
+        args = options.args
         passed = backend.grammar(self.engine(backend, options)).split(args) if args else Passed()
-        loading = backend.loading(options, passed)
-        key = (model.hf, model.gguf, model.revision, model.shape, backend.loads_gguf, loading)
-        if key not in self._models:
-            self._models[key] = read_model(
-                model, prefers_gguf=backend.loads_gguf, loading=loading, outages=self._outages
-            )
-        return as_cached_by(backend, self._models[key], model)
+        return self._read(backend, options.model, backend.loading(options, passed))
 
-    def _companion(self, backend: Backend, files: ModelFiles, main: ModelFacts) -> ModelFacts:
-        loading = replace(main.loading, takes_projector=False)
-        key = (files, backend.loads_gguf, loading)
+    def _read(self, backend: Backend, files: ModelFiles, loading: Loading) -> ModelFacts:
+        key = (files.hf, files.gguf, files.revision, files.shape, backend.loads_gguf, loading)
         if key not in self._models:
             self._models[key] = read_model(
                 files, prefers_gguf=backend.loads_gguf, loading=loading, outages=self._outages
@@ -163,7 +157,8 @@ class Gatherer:
         can_convert = not conversion or conversion.target.exists() or find_spec("gguf") is not None
         absorbed = absorb(backend, engine, profile)
         named = absorbed.options.companions.values()
-        companions = {files: self._companion(backend, files, model) for files in named}
+        loading = replace(model.loading, takes_projector=False)
+        companions = {files: self._read(backend, files, loading) for files in named}
         return Facts(
             self.machine_for(engine, options),
             engine,
