@@ -24,6 +24,7 @@ def run(
     assignments: shared.SetOption = None,
     gpu: shared.GpuOption = None,
     engine_version: shared.EngineVersionOption = None,
+    ask: shared.AskOption = None,
     strict: shared.StrictOption = False,
     as_json: shared.JsonOption = False,
 ) -> None:
@@ -33,6 +34,8 @@ def run(
     except ValueError as error:
         raise UsageError(f"--require: {error}") from None
     if profile is None:
+        if ask:
+            raise UsageError("--ask needs a profile or a model, whose command it puts to the engine")
         from kvserve.cli.machine_report import report_machine
 
         changes = shared.changes_from(backend, assignments)
@@ -42,7 +45,12 @@ def run(
         # Last, since it undoes an earlier k or v.
         changes.pop("kv_cache.precision", None)
         changes["kv_cache.precision"] = required
-    plan = shared.planner_for(profile, changes, gpu, engine_version)()
+    plan = shared.planner_for(profile, changes, gpu, engine_version, uses_answers=ask is not False)()
+    if ask:
+        from kvserve.asking.questions import asked
+        from kvserve.planning.facts import Gatherer
+
+        plan = asked(plan, Gatherer(gpu, engine_version), lambda step: print(step, file=sys.stderr))
     if as_json:
         print_json(plan.as_json())
     else:

@@ -1,7 +1,6 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,6 +10,7 @@ from kvserve.core.engines import BACKENDS
 from kvserve.core.errors import CheckFailed, UsageError
 
 if TYPE_CHECKING:
+    from kvserve.planning.facts import Gatherer
     from kvserve.planning.plan import Plan
     from kvserve.profile.loading import Profile
 
@@ -49,6 +49,13 @@ ConcurrencyOption = Annotated[
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 StrictOption = Annotated[bool, typer.Option("--strict", help="Warnings fail too.")]
+AskOption = Annotated[
+    bool | None,
+    typer.Option(
+        "--ask/--no-ask",
+        help="Put the command to the installed engine, with no weights; or ignore its earlier answer.",
+    ),
+]
 ForceOption = Annotated[bool, typer.Option("--force", help="Go on despite errors in the check.")]
 
 
@@ -90,25 +97,31 @@ def plan_from(profile: "Profile", gpu: str | None = None, engine_version: str | 
 
 
 def planner_for(
-    subject: str, changes: dict[str, object], gpu: str | None = None, engine_version: str | None = None
+    subject: str,
+    changes: dict[str, object],
+    gpu: str | None = None,
+    engine_version: str | None = None,
+    *,
+    uses_answers: bool = True,
 ) -> "Callable[[], Plan]":
     """Reads a profile or a model's name once. Each call then plans it for the machine as it is by then."""
+    from kvserve.planning.api import plan_with
+    from kvserve.planning.facts import Gatherer
     from kvserve.profile.layers import looks_like_model
     from kvserve.profile.loading import load_profile, names_profile
 
-    if names_profile(subject) or not looks_like_model(subject, Path()):
-        return partial(plan_from, load_profile(subject, changes), gpu, engine_version)
-    return partial(_plan_model, model_profile(subject, changes), gpu, engine_version)
+    is_profile = names_profile(subject) or not looks_like_model(subject, Path())
+    profile = load_profile(subject, changes) if is_profile else model_profile(subject, changes)
+    plan = plan_with if is_profile else _plan_model
+    return lambda: plan(profile, Gatherer(gpu, engine_version, uses_answers=uses_answers))
 
 
-def _plan_model(wishes: "Profile", gpu: str | None, engine_version: str | None) -> "Plan":
+def _plan_model(wishes: "Profile", gatherer: "Gatherer") -> "Plan":
     """With the settings that `init` would write, and named after the model."""
     from kvserve.planning.api import plan_with
-    from kvserve.planning.facts import Gatherer
     from kvserve.planning.suggest import suggest
     from kvserve.profile.loading import as_name
 
-    gatherer = Gatherer(gpu, engine_version)
     try:
         plan = suggest(wishes, gatherer).plan
     except CheckFailed:
@@ -117,5 +130,6 @@ def _plan_model(wishes: "Profile", gpu: str | None, engine_version: str | None) 
     return plan_with(plan.profile.with_changes({"name": name}), gatherer)
 
 
-def passes(plan: "Plan", *, strict: bool) -> bool:
-    return plan.ok and not (strict and any(finding.severity == "warning" for finding in plan.findings))
+def passes(plan: "Plan", *, strict: bool, accepted: tuple[str, ...] = ()) -> bool:
+    warnings = [each for each in plan.findings if each.severity == "warning" and each.code not in accepted]
+    return plan.ok and not (strict and warnings)

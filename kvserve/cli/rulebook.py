@@ -6,6 +6,7 @@ from kvserve.core.engines import BACKENDS
 from kvserve.core.findings import Rule, rules_in
 from kvserve.export import findings as export_findings
 from kvserve.planning import (
+    answers,
     architectures,
     builds,
     cache_types,
@@ -42,6 +43,7 @@ def rules_by_owner() -> dict[str, tuple[Rule, ...]]:
             cuda_tools,
             passed_args,
             passed_paths,
+            answers,
         )
     }
     for backend in map(get_backend, BACKENDS):

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, TextIO
 
 from kvserve.cli.output import paint, print_findings, wrap
-from kvserve.core.memory import Place
+from kvserve.core.memory import Basis, Place
 from kvserve.core.parts import describe_parts, known_parts
 from kvserve.core.units import format_size
 
@@ -14,6 +14,11 @@ if TYPE_CHECKING:
     from kvserve.planning.plan import Plan
 
 _VERDICTS = {"yes": ("works", "green"), "no": ("will not work", "red"), "unknown": ("may work", "yellow")}
+_BASES = {
+    Basis.FORMULA: "kvserve's formulas",
+    Basis.ENGINE: "the installed engine's own answer",
+    Basis.MEASURED: "an earlier start on this machine",
+}
 
 
 def describe_gpus(gpus: "Sequence[Gpu]") -> str:
@@ -58,4 +63,5 @@ def _rows(plan: "Plan") -> list[tuple[str, str]]:
     if memory.budget_bytes is not None:
         held = f"; the cache holds {memory.capacity_tokens:,} tokens" if memory.capacity_tokens else ""
         rows.append(("budget", f"{format_size(memory.budget_bytes)}{held}"))
+    rows.append(("based on", _BASES[memory.basis]))
     return rows

@@ -38,6 +38,7 @@ def run(
     install: Annotated[
         bool, typer.Option("--install", help="Install a missing engine without asking.")
     ] = False,
+    ask: shared.AskOption = None,
     force: shared.ForceOption = False,
     strict: shared.StrictOption = False,
     no_verify: Annotated[
@@ -63,6 +64,8 @@ def run(
     from kvserve.cli import resident
     from kvserve.cli.console import Console, Style
     from kvserve.fetch.weights import fetch_weights
+    from kvserve.planning.answers import ASK_FAILED, ASK_SUGGESTED
+    from kvserve.planning.facts import Gatherer
     from kvserve.supervise.ports import require_free_port
     from kvserve.supervise.prepare import make_job, require_launchable
     from kvserve.supervise.reservation import reserved
@@ -72,7 +75,8 @@ def run(
     if console.style.json_log:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        make_plan = shared.planner_for(subject, shared.changes_from(backend, assignments))
+        changes = shared.changes_from(backend, assignments)
+        make_plan = shared.planner_for(subject, changes, uses_answers=ask is not False)
         plan = make_plan()
         if not plan.facts.engine.is_installed:
             from kvserve.cli.missing_engine import provide_engine
@@ -80,8 +84,13 @@ def run(
             would_start = force or shared.passes(plan, strict=strict)
             if provide_engine(plan, console, is_allowed=install, would_start=would_start):
                 plan = make_plan()
+        is_in_doubt = any(finding.code == ASK_SUGGESTED.code for finding in plan.findings)
+        if ask or (ask is None and is_in_doubt):
+            from kvserve.asking.questions import asked
+
+            plan = asked(plan, Gatherer(), lambda step: console.log("check", step))
         _show_check(plan, console)
-        if not (force or shared.passes(plan, strict=strict)):
+        if not (force or shared.passes(plan, strict=strict, accepted=(ASK_FAILED.code,))):
             console.document(plan.as_json())
             raise typer.Exit(ExitCode.NO)
         job = make_job(plan, rank=node_rank, head=head)

@@ -45,6 +45,14 @@ class Role(StrEnum):
     """What a passed flag takes, of which kvserve knows no more than that."""
 
 
+class Basis(StrEnum):
+    """The best evidence behind the figures."""
+
+    FORMULA = "formula"
+    ENGINE = "engine"
+    MEASURED = "measured"
+
+
 class Part(NamedTuple):
     name: str
     role: Role
@@ -73,6 +81,7 @@ class Memory:
     """A passed flag frees an unknown amount, so the parts are no proof that it does not fit."""
     buffers: tuple[Buffers, ...] = ()
     """What the engine will report for each GPU in use, where that is known exactly."""
+    basis: Basis = Basis.FORMULA
 
     def with_part(
         self, name: str, role: Role, size: Span | int | None, place: Place | None = None

@@ -26,6 +26,25 @@ def fetch_weights(plan: Plan, report: Report) -> Plan:
     return _fetch_model(plan, report)
 
 
+def fetch_metadata(plan: Plan, scratch: Path, report: Report) -> Plan:
+    """The plan, with each model at a path that has all that an engine reads before the weights."""
+    request = plan.decision.request
+    trusts_code = "--trust-remote-code" in (word.replace("_", "-") for word in plan.launch.argv)
+    patterns = (*_SMALL_FILES, "*.py") if trusts_code else _SMALL_FILES
+
+    def path_of(known: ModelFacts) -> str:
+        source = known.source
+        if source.is_local:
+            return source.files[0] if source.is_gguf and source.files else source.text
+        if snapshot := _whole_snapshot(known):
+            return str(snapshot / source.files[0] if source.is_gguf else snapshot)
+        return str(download(source, patterns, known.loading))
+
+    for key, known in request.companions.items():
+        plan = plan.with_companion_at(key, path_of(known))
+    return plan if plan.facts.conversion else plan.with_weights_at(path_of(plan.facts.model))
+
+
 def _fetch_model(plan: Plan, report: Report) -> Plan:
     known, conversion = plan.facts.model, plan.facts.conversion
     source = known.source
@@ -43,15 +62,25 @@ def _fetch_model(plan: Plan, report: Report) -> Plan:
     return plan.with_weights_at(str(snapshot / source.files[0])) if source.is_gguf else plan
 
 
-def _downloaded(known: ModelFacts, report: Report) -> Path:
-    source = known.source
-    files = [*source.files, *filter(None, [source.projector])]
+def _files(known: ModelFacts) -> list[str]:
+    return [*known.source.files, *filter(None, [known.source.projector])]
+
+
+def _whole_snapshot(known: ModelFacts) -> Path | None:
+    source, files = known.source, _files(known)
     snapshot = known.loading.snapshot(source.repo, source.commit or source.revision)
     is_there = snapshot and files and all((snapshot / name).exists() for name in files)
     if snapshot and is_there and (source.is_gguf or known.loading.offline_variable or _has_text(snapshot)):
         return snapshot.absolute()
+    return None
+
+
+def _downloaded(known: ModelFacts, report: Report) -> Path:
+    if snapshot := _whole_snapshot(known):
+        return snapshot
+    source = known.source
     report(f"Downloading {source.text}")
-    weights = [escape(name) for name in files] or ["*.safetensors"]
+    weights = [escape(name) for name in _files(known)] or ["*.safetensors"]
     return download(source, weights if source.is_gguf else [*weights, *_SMALL_FILES], known.loading)
 
 

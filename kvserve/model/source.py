@@ -9,7 +9,7 @@ from typing import Any
 
 from kvserve.core.errors import ModelError
 from kvserve.core.secrets import masked
-from kvserve.core.storage import recall, remember
+from kvserve.core.storage import fingerprint, recall, remember
 from kvserve.model import hub, local
 from kvserve.model.description import Model
 from kvserve.model.files import gguf_files, is_found_by_quant, projector_file, quantizations, weight_files
@@ -87,6 +87,8 @@ class ModelFacts:
     problem: ModelError | None = None
     """Why the model's own metadata could not be read."""
     loading: Loading = USUAL_LOADING
+    fingerprint: str = ""
+    """Changes with the model's files. It is empty where they were not read."""
 
     def completed_by(self, shape: Shape | None) -> "ModelFacts":
         """A shape stands in for layers that are not known."""
@@ -110,7 +112,7 @@ def read_model(
     outages: Outages | None = None,
 ) -> ModelFacts:
     source = source_for(options, prefers_gguf=prefers_gguf)
-    problem = None
+    problem, stamp = None, ""
     try:
         if source.is_gguf and source.text.startswith(OLLAMA):
             from kvserve.model.stores import ollama_weights
@@ -121,11 +123,19 @@ def read_model(
             model, source = _read_local(source, loading)
         else:
             model, source = _read_hub(source, loading, {} if outages is None else outages)
+        stamp = _fingerprint(source)
     except (ModelError, OSError) as error:
         unreadable = f"{source.text} cannot be read ({getattr(error, 'strerror', error)}); check the path."
         problem = error if isinstance(error, ModelError) else ModelError(unreadable)
         model = Model(unknown_reason="its metadata could not be read")
-    return ModelFacts(source, model, problem=problem, loading=loading).completed_by(options.shape)
+    known = ModelFacts(source, model, problem=problem, loading=loading, fingerprint=stamp)
+    return known.completed_by(options.shape)
+
+
+def _fingerprint(source: Source) -> str:
+    if not source.is_local:
+        return source.commit or ""
+    return fingerprint(map(Path, source.files) if source.is_gguf else sorted(Path(source.text).iterdir()))
 
 
 def _read_local(source: Source, loading: Loading) -> tuple[Model, Source]:

@@ -39,9 +39,7 @@ def choose_context(request: Request, decide: Decide, sized: Decide) -> tuple[int
     if wanted == "max" and (longest := longest_context(request, decide)):
         why = "the model's limit" if longest == limit else "the longest that fits"
         return longest, [CHOSEN.found(f"The context is {longest:,} tokens, {why}.", field="context")]
-    usual = min(
-        AUTO_CONTEXT, limit or (AUTO_CONTEXT if request.model.layers else _CONTEXT_OF_AN_UNKNOWN_MODEL)
-    )
+    usual = min(AUTO_CONTEXT, limit or (AUTO_CONTEXT if request.is_sized else _CONTEXT_OF_AN_UNKNOWN_MODEL))
     context = largest(lambda tokens: is_possible(sized(tokens), surely=True), usual)
     context = (
         context or largest(lambda tokens: is_possible(sized(tokens), surely=False), min(usual, 4096)) or usual

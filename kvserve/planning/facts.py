@@ -7,12 +7,15 @@ from functools import cached_property
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
+from kvserve import __version__
 from kvserve.backends import get_backend
 from kvserve.backends.contract.arguments import Passed
 from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Engine
 from kvserve.core.errors import UsageError
+from kvserve.core.evidence import ASKED, Evidence
 from kvserve.core.pythons import is_python
 from kvserve.core.releases import Release, release
 from kvserve.core.storage import cache_dir
@@ -30,6 +33,14 @@ from kvserve.planning.passed_paths import find_absent
 from kvserve.profile.loading import Profile
 from kvserve.profile.schema import ModelFiles, Options
 
+_IDLE_KEYS: dict[str, Any] = {
+    **dict.fromkeys(
+        ("version", "name", "backend", "release", "context", "server", "health", "restart"), True
+    ),
+    "model": {"served_name"},
+    "kv_cache": {"persist", "persist_size"},
+}
+
 
 @dataclass(frozen=True)
 class Facts:
@@ -44,6 +55,17 @@ class Facts:
     companions: Mapping[ModelFiles, ModelFacts] = field(default_factory=dict)
     absent_paths: frozenset[str] = frozenset()
     """Of those that passed flags name."""
+    installed: Engine | None = None
+    """The build on this machine that has the planned release, even where the GPUs are another's."""
+    evidence: Evidence = field(default_factory=Evidence)
+
+    def digest(self, options: Options) -> str:
+        """Of all that a remembered figure depends on, but for the context."""
+        from hashlib import sha256
+
+        settings = options.model_dump(exclude=_IDLE_KEYS, warnings=False)
+        companions = [known.fingerprint for known in self.companions.values()]
+        return sha256(ascii((settings, companions)).encode()).hexdigest()
 
     def companion(self, files: ModelFiles, *, prefers_gguf: bool) -> ModelFacts:
         """A change to the profile may name one that was not gathered."""
@@ -56,13 +78,21 @@ class Facts:
 class Gatherer:
     """Reads each fact once, however many engines and variants are planned."""
 
-    def __init__(self, gpu: str | Machine | None = None, engine_version: str | None = None) -> None:
-        self._gpu = gpu
+    def __init__(
+        self,
+        gpu: str | Machine | None = None,
+        engine_version: str | None = None,
+        *,
+        uses_answers: bool = True,
+    ) -> None:
+        self._gpu, self._uses_answers = gpu, uses_answers
         try:
             self.release: Release | None = release(engine_version) if engine_version else None
         except ValueError as error:
             raise UsageError(f"--engine-version: {error}") from None
         self._engines: dict[object, Engine] = {}
+        self._installed: dict[object, Engine] = {}
+        self._evidence: dict[str, Evidence] = {}
         self._machines: dict[object, Machine] = {}
         self._models: dict[object, ModelFacts] = {}
         self._outages: Outages = {}
@@ -98,14 +128,7 @@ class Gatherer:
         return owners or map(get_backend, names)
 
     def engine(self, backend: Backend, options: Options) -> Engine:
-        key = (
-            backend.name,
-            options.command,
-            options.release,
-            options.gpus,
-            options.gpu_layers,
-            *options.env.items(),
-        )
+        key = _engine_key(backend, options)
         if key not in self._engines:
             self._engines[key] = self._engine(backend, options)
         return self._engines[key]
@@ -113,8 +136,10 @@ class Gatherer:
     def _engine(self, backend: Backend, options: Options) -> Engine:
         wanted = self.release or options.release
         found = self._found(backend, options, wanted)
-        if found and self.machine.is_local and wanted in (None, found.release):
-            return found
+        if found and wanted in (None, found.release):
+            self._installed[_engine_key(backend, options)] = found
+            if self.machine.is_local:
+                return found
         # Of a local build, only the release says anything about another machine.
         assumed = backend.assume(wanted or (found.release if found else backend.newest))
         if not options.command:
@@ -159,8 +184,12 @@ class Gatherer:
         named = absorbed.options.companions.values()
         loading = replace(model.loading, takes_projector=False)
         companions = {files: self._read(backend, files, loading) for files in named}
-        return Facts(
+        machine, installed = (
             self.machine_for(engine, options),
+            self._installed.get(_engine_key(backend, options)),
+        )
+        return Facts(
+            machine,
             engine,
             model,
             conversion,
@@ -168,7 +197,34 @@ class Gatherer:
             frozenset(os.environ),
             companions,
             find_absent(backend, absorbed.passed),
+            installed,
+            self._recall(installed, model, machine),
         )
+
+    def learn(self, evidence: Evidence) -> None:
+        """Later plans use it, even where the cache cannot be written."""
+        self._evidence[evidence.setup] = evidence
+
+    def _recall(self, engine: Engine | None, model: ModelFacts, machine: Machine) -> Evidence:
+        if not (engine and engine.fingerprint and model.fingerprint):
+            return Evidence()
+        gpus = [(gpu.name, gpu.capability, gpu.total_bytes) for gpu in machine.gpus]
+        setup = ascii((engine.command, model.source.text, gpus, machine.is_local))
+        if setup not in self._evidence:
+            evidence = Evidence.of(setup, f"{__version__} {engine.fingerprint} {model.fingerprint}")
+            self._evidence[setup] = evidence if self._uses_answers else evidence.without(ASKED)
+        return self._evidence[setup]
+
+
+def _engine_key(backend: Backend, options: Options) -> object:
+    return (
+        backend.name,
+        options.command,
+        options.release,
+        options.gpus,
+        options.gpu_layers,
+        *options.env.items(),
+    )
 
 
 def as_cached_by(backend: Backend, known: ModelFacts, files: ModelFiles) -> ModelFacts:

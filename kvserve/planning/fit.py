@@ -79,7 +79,7 @@ def review_fit(
             fix=advice or _SMALLER_MODEL,
             set=remedies[0].changes if remedies else None,
         )
-    elif memory.fits is None and request.model.layers and not memory.is_partly_unsized:
+    elif memory.fits is None and request.is_sized and not memory.is_partly_unsized:
         fix = "Give model.shape.weights." if memory.weights is None and not request.model.weights else None
         yield MEMORY_UNKNOWN.found(f"The fit is not checked: {_missing_term(decision)} is unknown.", fix=fix)
     if replan and memory.fits is not False:

@@ -104,6 +104,7 @@ class Plan:
                 "capacity_tokens": memory.capacity_tokens,
                 "max_context": self.max_context,
                 "fits": memory.fits,
+                "basis": memory.basis.value,
                 "host_bytes": None if is_host_unsized else memory.host_bytes,
                 "parts": [
                     {"name": part.name, "place": part.place.value, "bytes": part.size and part.size.likely}

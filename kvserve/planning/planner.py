@@ -6,7 +6,8 @@ from dataclasses import replace
 from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Decision, Request
 from kvserve.core.findings import Changes, Finding, Severity
-from kvserve.planning import builds, devices, fit, general, placement, unsized
+from kvserve.core.memory import Basis
+from kvserve.planning import answers, builds, devices, fit, general, placement, unsized
 from kvserve.planning.architectures import review_architecture
 from kvserve.planning.cache_types import choose_types
 from kvserve.planning.companions import review_companions
@@ -28,6 +29,8 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
     absorbed.options, machine = devices.apply_variables(absorbed.options, facts.machine)
     workers = backend.workers(absorbed.options, absorbed.passed)
     gpus = select_gpus(backend, absorbed.options, workers, machine)
+    digest = facts.digest(absorbed.options) if facts.evidence.records else ""
+    answer = answers.recall_answer(backend, facts, digest)
     request = Request(
         options=absorbed.options,
         passed=absorbed.passed,
@@ -37,8 +40,9 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
         machine=machine,
         gpus=builds.usable_gpus(backend, facts.engine, gpus),
         environment=facts.environment,
-        unsized=unsized.find_unsized(backend, absorbed.others),
+        unsized=unsized.find_unsized(backend, absorbed.others, answer),
         workers=workers,
+        answer=answer,
         companions={
             key: facts.companion(files, prefers_gguf=backend.loads_gguf)
             for key, files in absorbed.options.companions.items()
@@ -92,7 +96,12 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
         *general.review_quality(decision),
         *general.review_command(backend, facts.engine, absorbed.options),
         *general.review_engine(backend, facts),
+        *answers.review_asking(backend, facts, decision, digest),
     ]
+    if answer:
+        findings = answers.without_settled(backend, answer, findings)
+        predicted = decider(backend, replace(decision.request, answer=None), k, v)(context)
+        findings += answers.review_differences(backend, decision, predicted)
     doubted = unsized.doubted_codes(backend, request)
     findings = [_softened(finding) if finding.code in doubted else finding for finding in findings]
     if thorough:
@@ -107,6 +116,7 @@ def decider(backend: Backend, request: Request, k: str, v: str) -> Callable[[int
     def decide(context: int) -> Decision:
         settings = backend.settle(resolved, context)
         memory = backend.memory(resolved, settings)
+        memory = replace(memory, basis=Basis.ENGINE) if request.answer else memory
         return Decision(resolved, settings, unsized.with_unsized(backend, request, memory))
 
     return decide

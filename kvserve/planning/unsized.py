@@ -6,7 +6,7 @@ from dataclasses import replace
 from kvserve.backends.contract.arguments import PassedFlag
 from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.effects import Effect, Kind
-from kvserve.backends.contract.records import Request
+from kvserve.backends.contract.records import Answer, Request
 from kvserve.core.findings import Finding
 from kvserve.core.memory import Memory, Place, Role
 from kvserve.planning import fit, general, workers
@@ -20,11 +20,14 @@ _REST_ON_THE_MODEL = (
 )
 
 
-def find_unsized(backend: Backend, flags: Iterable[PassedFlag]) -> dict[Effect, str]:
+def find_unsized(
+    backend: Backend, flags: Iterable[PassedFlag], answer: Answer | None = None
+) -> dict[Effect, str]:
     """Each effect, with the first flag that has it."""
     found: dict[Effect, str] = {}
     for flag in flags:
-        if (effect := backend.effect(flag) or _NOT_CLASSIFIED).does:
+        effect = backend.effect(flag) or _NOT_CLASSIFIED
+        if effect.does and not (answer and answer.accounts_for(flag.name, effect)):
             found.setdefault(effect, flag.name)
     return found
 

@@ -1,13 +1,14 @@
 """What a backend is asked, and what it has decided. All plain data: planning does no I/O."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, NamedTuple
+from typing import Any, ClassVar, Generic, NamedTuple
 
 from typing_extensions import TypeVar
 
 from kvserve.backends.contract.arguments import Grammar, Passed
-from kvserve.backends.contract.effects import Effect
+from kvserve.backends.contract.effects import Effect, Kind
+from kvserve.core.findings import Rule
 from kvserve.core.memory import Memory
 from kvserve.core.releases import Release
 from kvserve.core.settings import Settings
@@ -43,6 +44,8 @@ class Engine:
     """The profile says where it is on this machine, and it is not there."""
     has_plain_cpu_kernels: bool = False
     """It leaves the processor's vector instructions unused."""
+    fingerprint: str = ""
+    """Changes with the installed build. It is empty where a wrapper hides the build."""
 
     def list_devices(self, variables: Mapping[str, str]) -> str | None:
         """Its own list of devices, now and under these variables. None where it keeps none."""
@@ -74,6 +77,18 @@ class Placement(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Answer:
+    """What the installed engine said of a command, for any context. An engine's ask.py adds its fields."""
+
+    settles: ClassVar[Sequence[Rule]] = ()
+    """The engine's rules whose subject the probe puts to the engine's own checks."""
+
+    def accounts_for(self, flag: str, effect: Effect) -> bool:
+        """Whether its sizes include all that this unsized flag does to memory."""
+        return effect.kind is Kind.REDEFINES
+
+
+@dataclass(frozen=True)
 class Request:
     options: Options
     """With the values of passed-through args applied, as if the profile had set them."""
@@ -93,6 +108,13 @@ class Request:
     workers: Workers = field(default_factory=Workers)
     placement: Placement | None = None
     """What planning has chosen, where the profile says `auto`."""
+    answer: Answer | None = None
+    """It takes the place of the formulas."""
+
+    @property
+    def is_sized(self) -> bool:
+        """Whether the formulas or the engine know the model's cache."""
+        return bool(self.model.layers or self.answer)
 
     @property
     def placed(self) -> Placement:

@@ -95,6 +95,7 @@ def find_server(
         user_config=_config_keys(user_config()),
         system_config=_config_keys(SYSTEM_CONFIG),
         has_plain_cpu_kernels=_has_plain_cpu_kernels(prefix, own_files or []),
+        fingerprint=fingerprint([*map(Path, words), *libraries]),
         **build["traits"],
     )
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from kvserve.backends.contract.records import Engine
 from kvserve.core import pythons
 from kvserve.core.releases import Release, release
+from kvserve.core.storage import fingerprint
 from kvserve.hardware.cuda_toolkit import find_tools
 from kvserve.hardware.vendor import Accelerator
 from kvserve.profile.schema import Options
@@ -23,6 +24,8 @@ class Package:
     """Its site-packages."""
     accelerator: Accelerator | None
     cuda: tuple[int, int] | None
+    fingerprint: str
+    """Changes when it is installed again, or its torch or Transformers is."""
 
 
 def find_package(distribution: str, folders: Sequence[Path]) -> Package | None:
@@ -37,7 +40,11 @@ def find_package(distribution: str, folders: Sequence[Path]) -> Package | None:
                     (kind for kind in (Accelerator.CPU, Accelerator.ROCM) if kind in build), None
                 )
                 cuda = None if accelerator else _torch_cuda(folder)
-                return Package(release(found[2]), folder, Accelerator.CUDA if cuda else accelerator, cuda)
+                stamp = fingerprint(
+                    folder / name for name in (found[0], "torch/version.py", "transformers/__init__.py")
+                )
+                accelerator = Accelerator.CUDA if cuda else accelerator
+                return Package(release(found[2]), folder, accelerator, cuda, stamp)
     return None
 
 
@@ -67,5 +74,11 @@ def find_engine(options: Options, distribution: str, module: Sequence[str], newe
         return Engine(newest, words, is_installed=True, release_is_known=False)
     tools = find_tools(words[0], package.cuda, folders, options.env)
     return Engine(
-        package.release, words, True, accelerator=package.accelerator, cuda=package.cuda, cuda_tools=tools
+        package.release,
+        words,
+        True,
+        accelerator=package.accelerator,
+        cuda=package.cuda,
+        cuda_tools=tools,
+        fingerprint=package.fingerprint,
     )

@@ -1,0 +1,1 @@
+"""Put a plan's command to the installed engine, and remember what it says."""

@@ -1,0 +1,57 @@
+"""What this machine has learnt about one engine build, model and set of GPUs. It stays in the cache."""
+
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import Any
+
+from kvserve.core.storage import recall, remember
+
+_FORMAT = 1
+_MOST_RECORDS = 64
+
+
+class Kind(StrEnum):
+    ANSWER = "answer"
+    REFUSAL = "refusal"
+    FAILURE = "failure"
+    """Of the probe itself."""
+
+
+ASKED = (Kind.ANSWER, Kind.REFUSAL, Kind.FAILURE)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Each record has a kind, and the digest of the settings that it holds for."""
+
+    setup: str = ""
+    """Names the engine, the model and the GPUs. It is empty where nothing can be remembered."""
+    stamp: str = ""
+    """Changes with their files, and then every record is dropped."""
+    records: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, setup: str, stamp: str) -> "Evidence":
+        stamp = f"{_FORMAT} {stamp}"
+        return cls(setup, stamp, _stored(setup, stamp))
+
+    def get(self, kind: Kind, settings: str) -> Any:
+        return self.records.get(f"{kind} {settings}")
+
+    def without(self, kinds: tuple[Kind, ...]) -> "Evidence":
+        kept = {name: value for name, value in self.records.items() if not name.startswith(kinds)}
+        return replace(self, records=kept)
+
+    def keep(self, kind: Kind, settings: str, value: object) -> None:
+        """None forgets the record."""
+        stored = _stored(self.setup, self.stamp)
+        for records in (self.records, stored):
+            records.pop(f"{kind} {settings}", None)
+            if value is not None:
+                records[f"{kind} {settings}"] = value
+        remember("evidence", self.setup, dict(list(stored.items())[-_MOST_RECORDS:]), self.stamp)
+
+
+def _stored(setup: str, stamp: str) -> dict[str, Any]:
+    records = recall("evidence", setup, stamp)
+    return records if isinstance(records, dict) else {}
