@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kvserve.core.errors import ModelError
 from kvserve.fetch.download import download
+from kvserve.fetch.hollow import hollow_copy
 from kvserve.model.local import read_gguf
 from kvserve.model.source import ModelFacts
 from kvserve.planning.plan import Plan
@@ -38,6 +39,8 @@ def fetch_metadata(plan: Plan, scratch: Path, report: Report) -> Plan:
             return source.files[0] if source.is_gguf and source.files else source.text
         if snapshot := _whole_snapshot(known):
             return str(snapshot / source.files[0] if source.is_gguf else snapshot)
+        if source.is_gguf:
+            return str(hollow_copy(known, scratch))
         return str(download(source, patterns, known.loading))
 
     for key, known in request.companions.items():

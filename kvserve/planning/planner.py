@@ -31,11 +31,12 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
     gpus = select_gpus(backend, absorbed.options, workers, machine)
     digest = facts.digest(absorbed.options) if facts.evidence.records else ""
     answer = answers.recall_answer(backend, facts, digest)
+    model = facts.conversion.model if facts.conversion else facts.model.model
     request = Request(
         options=absorbed.options,
         passed=absorbed.passed,
         engine=facts.engine,
-        model=facts.conversion.model if facts.conversion else facts.model.model,
+        model=answer.describe(model) if answer else model,
         source=facts.model.source,
         machine=machine,
         gpus=builds.usable_gpus(backend, facts.engine, gpus),
@@ -100,7 +101,7 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
     ]
     if answer:
         findings = answers.without_settled(backend, answer, findings)
-        predicted = decider(backend, replace(decision.request, answer=None), k, v)(context)
+        predicted = decider(backend, replace(decision.request, model=model, answer=None), k, v)(context)
         findings += answers.review_differences(backend, decision, predicted)
     doubted = unsized.doubted_codes(backend, request)
     findings = [_softened(finding) if finding.code in doubted else finding for finding in findings]

@@ -83,6 +83,10 @@ class Answer:
     settles: ClassVar[Sequence[Rule]] = ()
     """The engine's rules whose subject the probe puts to the engine's own checks."""
 
+    def describe(self, model: Model) -> Model:
+        """The model with the engine's own layers, where the answer tells them."""
+        return model
+
     def accounts_for(self, flag: str, effect: Effect) -> bool:
         """Whether its sizes include all that this unsized flag does to memory."""
         return effect.kind is Kind.REDEFINES

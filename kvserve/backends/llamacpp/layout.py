@@ -65,7 +65,7 @@ def count_cells(runtime: Runtime, settings: Settings) -> Cells:
         runtime.slots if runtime.release in history.CACHE_FOR_EACH_SLOT and not runtime.shares_pool else 1
     )
     each = round_up(asked, padding) // streams if pads_whole else ceil_div(asked, streams)
-    full = round_up(max(each, 1), padding)
+    full = round_up(max(each, 1), padding) + runtime.corrections.cells
     chunk, window = min(runtime.chunk, asked), window_of(runtime.model)
     if window and not runtime.full_window:
         # A compressed cache gives each slot a stream of its own, even of a pool that they share.
@@ -107,12 +107,13 @@ def layer_bytes(runtime: Runtime, cells: Cells, each_cell: list[float]) -> list[
     """For each layer, its cache and its recurrent state, which is f32 whatever the cache types."""
     sizes = []
     streams = runtime.slots if runtime.model.is_compressed else cells.streams
+    rest = runtime.corrections.cell_bytes * cells.total / max(1, len(each_cell))
     for layer, cell, state in zip(runtime.model.layers, each_cell, state_bytes(runtime), strict=True):
         slides = cells.window and layer.attention and layer.attention.window
         size = cell * streams * (cells.window if slides else cells.full)
         if layer.attention and layer.attention.compression:
             size += runtime.slots * _compressed_bytes(layer.attention, cells, cell)
-        sizes.append(size + state)
+        sizes.append(size + state + rest)
     return sizes
 
 

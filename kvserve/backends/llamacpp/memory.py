@@ -16,7 +16,7 @@ def predict(runtime: Runtime, settings: Settings) -> Memory:
     fullest = max(devices, key=_fullness)
     # Other split modes have buffers that span the GPUs.
     is_exact = runtime.model.tensors and runtime.gpus and runtime.split_mode in ("layer", "none")
-    if not is_exact or fullest.kv_bytes is None or fullest.is_partly_unsized:
+    if not is_exact or any(runtime.corrections) or fullest.kv_bytes is None or fullest.is_partly_unsized:
         return fullest
     return replace(fullest, buffers=tuple(filter(any, map(_buffers, devices))))
 
@@ -36,13 +36,13 @@ def balanced_layers(runtime: Runtime, settings: Settings) -> tuple[int, ...]:
         return ()
     split, offloaded = split_layers(runtime, ()), layers_on_gpu(runtime)
     placed = weights.place(runtime, split)
-    caches = [*_caches(runtime, settings), *[0.0] * runtime.blocks]
+    cached = [*caches(runtime, settings), *[0.0] * runtime.blocks]
     devices, rooms = _on_gpus(runtime, settings, split), []
     for gpu in runtime.positions:
         device = devices[gpu]
         if not (placed and device.budget_bytes and device.required):
             return ()
-        sizes = [size + caches[at] * runtime.cache_on_gpu for at, size in enumerate(placed.by_layer)]
+        sizes = [size + cached[at] * runtime.cache_on_gpu for at, size in enumerate(placed.by_layer)]
         rooms.append(device.budget_bytes - device.required.high + split.of_layers(gpu, sizes))
     return balance(sizes[offloaded.start : offloaded.stop], rooms)
 
@@ -67,7 +67,7 @@ def _fullness(memory: Memory) -> tuple[bool, bool, bool, float]:
     return memory.cache_too_small, fits is False, fits is None, needed - (memory.budget_bytes or 0)
 
 
-def _caches(runtime: Runtime, settings: Settings) -> list[float]:
+def caches(runtime: Runtime, settings: Settings) -> list[float]:
     cells = layout.count_cells(runtime, settings)
     return layout.layer_bytes(runtime, cells, layout.cell_bytes(runtime, settings))
 
@@ -84,16 +84,16 @@ def _whole(runtime: Runtime, settings: Settings, cells: layout.Cells) -> Memory:
         place=Place.GPU if runtime.gpus else Place.HOST,
         kv_is_fixed=True,
         capacity_tokens=cells.total,
-        bytes_per_token=sum(growing) if layers else None,
+        bytes_per_token=sum(growing) + runtime.corrections.cell_bytes if layers else None,
     )
 
 
 def _on_gpus(runtime: Runtime, settings: Settings, split: Split) -> list[Memory]:
     model, cells = runtime.model, layout.count_cells(runtime, settings)
-    caches, placed = _caches(runtime, settings), weights.place(runtime, split)
+    cached, placed = caches(runtime, settings), weights.place(runtime, split)
     whole = _whole(runtime, settings, cells)
     whole = whole.with_host_part("prefixes", Role.CACHE, _given_offload(runtime, settings))
-    on_host = split.on_host(caches) if runtime.cache_on_gpu else sum(caches)
+    on_host = split.on_host(cached) if runtime.cache_on_gpu else sum(cached)
     whole = whole.with_host_part("cache", Role.CACHE, round(on_host))
     whole = _with_host_weights(runtime, whole, placed) if placed else whole
     working = overheads.on_gpu(runtime, settings, cells, placed.widest_on_host if placed else 0)
@@ -101,12 +101,13 @@ def _on_gpus(runtime: Runtime, settings: Settings, split: Split) -> list[Memory]
     loads, devices = list(companions.loads(runtime, settings, split)), []
     for at, gpu in enumerate(runtime.request.gpus):
         size = placed.gpus[at] if placed and not runtime.moves_weights else None
+        size = size and size + max(-size.low, dict(runtime.corrections.weights).get(at, 0))
         device = (
             replace(whole, budget_bytes=_budget(runtime, gpu.total_bytes, gpu.free_bytes))
             .with_weights(replace(size, low=0) if size and may_stay_off else size)
             .with_overhead(working and working + overheads.driver(runtime, gpu))
         )
-        device = _with_cache(runtime, device, split.of_layers(at, caches) if runtime.cache_on_gpu else 0)
+        device = _with_cache(runtime, device, split.of_layers(at, cached) if runtime.cache_on_gpu else 0)
         device = _with_loads(runtime, device, loads, at)
         device = _sharing_ram(device, gpu.nominal_bytes) if gpu.unified else device
         devices.append(replace(device, may_be_less=True) if runtime.moves_weights else device)
@@ -150,7 +151,7 @@ def _on_host(runtime: Runtime, settings: Settings) -> Memory:
     # Offloaded prefixes take their room only as they come.
     if offload := _given_offload(runtime, settings):
         host = host.with_part("prefixes", Role.OVERHEAD, Span(0, 0, offload))
-    host = _with_cache(runtime, host, sum(_caches(runtime, settings)))
+    host = _with_cache(runtime, host, sum(caches(runtime, settings)))
     return _with_loads(runtime, host, companions.loads(runtime, settings, split_layers(runtime, ())))
 
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from kvserve.backends.contract.arguments import Passed
 from kvserve.backends.contract.records import Request, Resolved
 from kvserve.backends.llamacpp import architectures, history, overrides
+from kvserve.backends.llamacpp.answer import NO_CORRECTIONS, Corrections, Sizes, with_layers
 from kvserve.backends.llamacpp.build import Build
 from kvserve.backends.llamacpp.drafts import draft_model, prediction_layers, prediction_model
 from kvserve.backends.llamacpp.overrides import Override
@@ -89,6 +90,7 @@ class Runtime(Resolved):
     """Flash attention can be left to the engine."""
     reserves_logits: bool = True
     """It keeps room for the logits of every token of a chunk."""
+    corrections: Corrections = NO_CORRECTIONS
 
     @property
     def model(self) -> Model:
@@ -203,6 +205,7 @@ def resolve_server(request: Request, k: str, v: str) -> Server:
         reuses_chunks=bool(passed.number("--cache-reuse")),
         names_projector="model.vision" in request.companions or bool(passed.last("--mmproj-url")),
         overrides_metadata=bool(stated),
+        corrections=request.answer.corrections if isinstance(request.answer, Sizes) else NO_CORRECTIONS,
     )
     # The first override of a key wins, and that of another architecture is ignored.
     key = re.escape(server.architecture) if server.architecture else "[^,]+"
@@ -238,6 +241,7 @@ def _draft(server: Server, uses_mtp: bool) -> Server | None:
     if not (request.draft or uses_mtp):
         return None
     k, v = (_TYPES.get(passed.value(name) or "", "f16") for name in ("-ctkd", "-ctvd"))
+    server = replace(server, corrections=NO_CORRECTIONS)
     chunk = passed.number("--spec-draft-n-ubatch") or 0
     draft = replace(server, k=k, v=v, chunk=chunk if chunk > 0 else server.chunk)
     if not request.draft:
@@ -246,9 +250,12 @@ def _draft(server: Server, uses_mtp: bool) -> Server | None:
         return replace(draft, request=replace(request, model=model))
     devices, layers = passed.value("-devd"), passed.number("-ngld")
     layers = layers if layers is not None and layers >= 0 else EVERY_LAYER * bool(server.gpus)
+    model = draft_model(request.draft.model, server.model, uses_mtp)
+    if isinstance(request.answer, Sizes):
+        model = with_layers(model, request.answer.draft_layers)
     return replace(
         draft,
-        request=replace(request, model=draft_model(request.draft.model, server.model, uses_mtp)),
+        request=replace(request, model=model),
         positions=gpus_with_layers(
             request, layers * (devices != "none"), _numbers(devices) or server.positions
         ),
