@@ -27,7 +27,7 @@ def is_python(program: str) -> bool:
 
 def folders_of(program: str) -> list[Path]:
     """Where the Python behind this interpreter or script finds its packages."""
-    python = program if is_python(program) else _interpreter(Path(program))
+    python = interpreter_of(program)
     if python is None:
         return []
     if python == sys.executable:
@@ -49,7 +49,11 @@ def folders_of(program: str) -> list[Path]:
     return [Path(folder) for folder in folders]
 
 
-def _interpreter(script: Path) -> str | None:
+def interpreter_of(program: str) -> str | None:
+    """The program itself if it is a Python, or else the Python that runs it as a script."""
+    if is_python(program):
+        return program
+    script = Path(program)
     try:
         with script.open("rb") as file:
             head = os.fsdecode(file.read(1024))

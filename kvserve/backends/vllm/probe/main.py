@@ -1,0 +1,64 @@
+"""Puts one command line through vLLM's start-up, as far as the allocation of the cache."""
+
+import importlib
+import os
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from kvserve.backends.shared.probing import described_gpu
+from kvserve.backends.shared.probing.replies import Json, refusals_by, refuse
+from kvserve.backends.vllm.probe import device, pool, stages
+
+_PARSER_HOMES = ("common", "launchers", "openai")
+_NEEDED_BY_ALL = ("vllm.v1.worker.gpu_worker", "vllm.v1.engine.core", "vllm.v1.worker.gpu.model_runner")
+
+
+def prepare() -> partial[Json]:
+    os.environ["VLLM_LOGGING_LEVEL"] = "ERROR"
+    device.install()
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    for name in _NEEDED_BY_ALL:
+        with suppress(ModuleNotFoundError):
+            importlib.import_module(name)
+    parser = _arguments_module().make_arg_parser(FlexibleArgumentParser())
+    parser.error = refuse
+    return partial(_answer, parser)
+
+
+def _arguments_module() -> Any:
+    for home in _PARSER_HOMES:
+        with suppress(ModuleNotFoundError):
+            return importlib.import_module(f"vllm.entrypoints.{home}.cli_args")
+    raise ModuleNotFoundError("vLLM's parser has moved")
+
+
+def _answer(parser: Any, question: Json) -> Json:
+    described_gpu.describe(**question["gpu"])
+    config = _configure(parser, question["arguments"])
+    with stages.started(config) as started:
+        return {
+            **pool.measure(config, started),
+            "stages": [stage.call("describe") for stage in started],
+            "max_context": config.model_config.get_and_verify_max_len(None),
+        }
+
+
+def _configure(parser: Any, words: list[str]) -> Any:
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.usage.usage_lib import UsageContext
+
+    with refusals_by("vllm", "transformers"):
+        arguments = parser.parse_args(words)
+        arguments.model = arguments.model_tag or arguments.model
+        _arguments_module().validate_parsed_serve_args(arguments)
+        config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
+    split = config.parallel_config
+    if not getattr(config.model_config, "is_moe", True):
+        # Copies of a dense model are separate engines.
+        split.data_parallel_size = split.data_parallel_size_local = 1
+    # These only decide how many blocks there are, which kvserve works out for each budget.
+    config.cache_config.enable_extensible_kv_cache = False
+    config.cache_config.num_gpu_blocks_override = None
+    return config
