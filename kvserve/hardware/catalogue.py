@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from kvserve.core.errors import UsageError
@@ -29,74 +30,75 @@ class Card(NamedTuple):
     arch: str | None = None
     """Where it does not follow from the capability."""
     unified: bool = False
+    multiprocessors: int | None = None
 
 
 CARDS = (
     Card("v100 v10032", "Tesla V100 32GB", (7, 0), 32768, 32494),
     Card("v10016", "Tesla V100 16GB", (7, 0), 16384),
     Card("p40", "Tesla P40", (6, 1), 24576),
-    Card("t4", "Tesla T4", (7, 5), 15360, 14912),
-    Card("2080ti", "GeForce RTX 2080 Ti", (7, 5), 11264),
-    Card("a100 a10080", "A100 80GB", (8, 0), 81920, 81151),
-    Card("a10040", "A100 40GB", (8, 0), 40960, 40326),
-    Card("a800", "A800 80GB", (8, 0), 81920),
-    Card("a30", "A30", (8, 0), 24576),
-    Card("a10", "A10", (8, 6), 23028),
-    Card("a10g", "A10G", (8, 6), 23028),
-    Card("a40", "A40", (8, 6), 46068),
-    Card("a2000", "RTX A2000 12GB", (8, 6), 12282),
-    Card("a4000", "RTX A4000", (8, 6), 16376),
-    Card("a5000", "RTX A5000", (8, 6), 24564),
-    Card("a6000", "RTX A6000", (8, 6), 49140, 48539),
-    Card("3060", "GeForce RTX 3060 12GB", (8, 6), 12288, 11906),
-    Card("3060laptop", "GeForce RTX 3060 Laptop", (8, 6), 6144),
-    Card("3070", "GeForce RTX 3070", (8, 6), 8192),
-    Card("3070laptop", "GeForce RTX 3070 Laptop", (8, 6), 8192),
-    Card("3080", "GeForce RTX 3080", (8, 6), 10240),
-    Card("3080laptop", "GeForce RTX 3080 Laptop 8GB", (8, 6), 8192),
-    Card("3080ti", "GeForce RTX 3080 Ti", (8, 6), 12288),
-    Card("3090", "GeForce RTX 3090", (8, 6), 24576, 24124),
-    Card("3090ti", "GeForce RTX 3090 Ti", (8, 6), 24576, 24124),
-    Card("4050laptop", "GeForce RTX 4050 Laptop", (8, 9), 6141),
-    Card("4060", "GeForce RTX 4060", (8, 9), 8188, 7805),
-    Card("4060laptop", "GeForce RTX 4060 Laptop", (8, 9), 8188, 7805),
-    Card("4060ti", "GeForce RTX 4060 Ti 16GB", (8, 9), 16380),
-    Card("4070", "GeForce RTX 4070", (8, 9), 12282),
-    Card("4070super", "GeForce RTX 4070 SUPER", (8, 9), 12282),
-    Card("4070ti", "GeForce RTX 4070 Ti", (8, 9), 12282),
-    Card("4070laptop", "GeForce RTX 4070 Laptop", (8, 9), 8188),
-    Card("4070tisuper", "GeForce RTX 4070 Ti SUPER", (8, 9), 16376),
-    Card("4080", "GeForce RTX 4080", (8, 9), 16376),
-    Card("4080super", "GeForce RTX 4080 SUPER", (8, 9), 16376),
-    Card("4080laptop", "GeForce RTX 4080 Laptop", (8, 9), 12282),
-    Card("4090", "GeForce RTX 4090", (8, 9), 24564, 24080),
-    Card("4090d", "GeForce RTX 4090 D", (8, 9), 24564, 24080),
-    Card("4090laptop", "GeForce RTX 4090 Laptop", (8, 9), 16376),
-    Card("l4", "L4", (8, 9), 23034, 22565),
-    Card("l20", "L20", (8, 9), 46068),
-    Card("l40", "L40", (8, 9), 46068, 45467),
-    Card("l40s", "L40S", (8, 9), 46068, 45467),
-    Card("6000ada", "RTX 6000 Ada", (8, 9), 49140),
-    Card("h100", "H100 80GB", (9, 0), 81559, 81079),
-    Card("h800", "H800 80GB", (9, 0), 81559, 81079),
-    Card("h100nvl", "H100 NVL", (9, 0), 95830),
-    Card("h20", "H20", (9, 0), 97871),
-    Card("h200", "H200", (9, 0), 143771, 143155),
-    Card("h200nvl", "H200 NVL", (9, 0), 143771, 143155),
-    Card("b200", "B200", (10, 0), 183359, 182630),
+    Card("t4", "Tesla T4", (7, 5), 15360, 14912, multiprocessors=40),
+    Card("2080ti", "GeForce RTX 2080 Ti", (7, 5), 11264, multiprocessors=68),
+    Card("a100 a10080", "A100 80GB", (8, 0), 81920, 81151, multiprocessors=108),
+    Card("a10040", "A100 40GB", (8, 0), 40960, 40326, multiprocessors=108),
+    Card("a800", "A800 80GB", (8, 0), 81920, multiprocessors=108),
+    Card("a30", "A30", (8, 0), 24576, multiprocessors=56),
+    Card("a10", "A10", (8, 6), 23028, multiprocessors=72),
+    Card("a10g", "A10G", (8, 6), 23028, multiprocessors=80),
+    Card("a40", "A40", (8, 6), 46068, multiprocessors=84),
+    Card("a2000", "RTX A2000 12GB", (8, 6), 12282, multiprocessors=26),
+    Card("a4000", "RTX A4000", (8, 6), 16376, multiprocessors=48),
+    Card("a5000", "RTX A5000", (8, 6), 24564, multiprocessors=64),
+    Card("a6000", "RTX A6000", (8, 6), 49140, 48539, multiprocessors=84),
+    Card("3060", "GeForce RTX 3060 12GB", (8, 6), 12288, 11906, multiprocessors=28),
+    Card("3060laptop", "GeForce RTX 3060 Laptop", (8, 6), 6144, multiprocessors=30),
+    Card("3070", "GeForce RTX 3070", (8, 6), 8192, multiprocessors=46),
+    Card("3070laptop", "GeForce RTX 3070 Laptop", (8, 6), 8192, multiprocessors=40),
+    Card("3080", "GeForce RTX 3080", (8, 6), 10240, multiprocessors=68),
+    Card("3080laptop", "GeForce RTX 3080 Laptop 8GB", (8, 6), 8192, multiprocessors=48),
+    Card("3080ti", "GeForce RTX 3080 Ti", (8, 6), 12288, multiprocessors=80),
+    Card("3090", "GeForce RTX 3090", (8, 6), 24576, 24124, multiprocessors=82),
+    Card("3090ti", "GeForce RTX 3090 Ti", (8, 6), 24576, 24124, multiprocessors=84),
+    Card("4050laptop", "GeForce RTX 4050 Laptop", (8, 9), 6141, multiprocessors=20),
+    Card("4060", "GeForce RTX 4060", (8, 9), 8188, 7805, multiprocessors=24),
+    Card("4060laptop", "GeForce RTX 4060 Laptop", (8, 9), 8188, 7805, multiprocessors=24),
+    Card("4060ti", "GeForce RTX 4060 Ti 16GB", (8, 9), 16380, multiprocessors=34),
+    Card("4070", "GeForce RTX 4070", (8, 9), 12282, multiprocessors=46),
+    Card("4070super", "GeForce RTX 4070 SUPER", (8, 9), 12282, multiprocessors=56),
+    Card("4070ti", "GeForce RTX 4070 Ti", (8, 9), 12282, multiprocessors=60),
+    Card("4070laptop", "GeForce RTX 4070 Laptop", (8, 9), 8188, multiprocessors=36),
+    Card("4070tisuper", "GeForce RTX 4070 Ti SUPER", (8, 9), 16376, multiprocessors=66),
+    Card("4080", "GeForce RTX 4080", (8, 9), 16376, multiprocessors=76),
+    Card("4080super", "GeForce RTX 4080 SUPER", (8, 9), 16376, multiprocessors=80),
+    Card("4080laptop", "GeForce RTX 4080 Laptop", (8, 9), 12282, multiprocessors=58),
+    Card("4090", "GeForce RTX 4090", (8, 9), 24564, 24080, multiprocessors=128),
+    Card("4090d", "GeForce RTX 4090 D", (8, 9), 24564, 24080, multiprocessors=114),
+    Card("4090laptop", "GeForce RTX 4090 Laptop", (8, 9), 16376, multiprocessors=76),
+    Card("l4", "L4", (8, 9), 23034, 22565, multiprocessors=58),
+    Card("l20", "L20", (8, 9), 46068, multiprocessors=92),
+    Card("l40", "L40", (8, 9), 46068, 45467, multiprocessors=142),
+    Card("l40s", "L40S", (8, 9), 46068, 45467, multiprocessors=142),
+    Card("6000ada", "RTX 6000 Ada", (8, 9), 49140, multiprocessors=142),
+    Card("h100", "H100 80GB", (9, 0), 81559, 81079, multiprocessors=132),
+    Card("h800", "H800 80GB", (9, 0), 81559, 81079, multiprocessors=132),
+    Card("h100nvl", "H100 NVL", (9, 0), 95830, multiprocessors=132),
+    Card("h20", "H20", (9, 0), 97871, multiprocessors=78),
+    Card("h200", "H200", (9, 0), 143771, 143155, multiprocessors=132),
+    Card("h200nvl", "H200 NVL", (9, 0), 143771, 143155, multiprocessors=132),
+    Card("b200", "B200", (10, 0), 183359, 182630, multiprocessors=148),
     Card("b300", "B300", (10, 3), 275040),
-    Card("5060ti", "GeForce RTX 5060 Ti 16GB", (12, 0), 16311, 15816),
-    Card("5060", "GeForce RTX 5060", (12, 0), 8151),
-    Card("5060laptop", "GeForce RTX 5060 Laptop", (12, 0), 8151),
-    Card("5070", "GeForce RTX 5070", (12, 0), 12227),
-    Card("5070laptop", "GeForce RTX 5070 Laptop", (12, 0), 8151),
-    Card("5070tilaptop", "GeForce RTX 5070 Ti Laptop", (12, 0), 12227),
-    Card("5080laptop", "GeForce RTX 5080 Laptop", (12, 0), 16303),
-    Card("5090laptop", "GeForce RTX 5090 Laptop", (12, 0), 24463),
-    Card("5070ti", "GeForce RTX 5070 Ti", (12, 0), 16303),
-    Card("5080", "GeForce RTX 5080", (12, 0), 16303),
-    Card("5090", "GeForce RTX 5090", (12, 0), 32607, 32109),
-    Card("pro6000", "RTX PRO 6000 Blackwell", (12, 0), 97887),
+    Card("5060ti", "GeForce RTX 5060 Ti 16GB", (12, 0), 16311, 15816, multiprocessors=36),
+    Card("5060", "GeForce RTX 5060", (12, 0), 8151, multiprocessors=30),
+    Card("5060laptop", "GeForce RTX 5060 Laptop", (12, 0), 8151, multiprocessors=26),
+    Card("5070", "GeForce RTX 5070", (12, 0), 12227, multiprocessors=48),
+    Card("5070laptop", "GeForce RTX 5070 Laptop", (12, 0), 8151, multiprocessors=36),
+    Card("5070tilaptop", "GeForce RTX 5070 Ti Laptop", (12, 0), 12227, multiprocessors=46),
+    Card("5080laptop", "GeForce RTX 5080 Laptop", (12, 0), 16303, multiprocessors=60),
+    Card("5090laptop", "GeForce RTX 5090 Laptop", (12, 0), 24463, multiprocessors=82),
+    Card("5070ti", "GeForce RTX 5070 Ti", (12, 0), 16303, multiprocessors=70),
+    Card("5080", "GeForce RTX 5080", (12, 0), 16303, multiprocessors=84),
+    Card("5090", "GeForce RTX 5090", (12, 0), 32607, 32109, multiprocessors=170),
+    Card("pro6000", "RTX PRO 6000 Blackwell", (12, 0), 97887, multiprocessors=188),
     Card("dgxspark spark gb10 gb10dgxspark", "GB10 (DGX Spark)", (12, 1), 124610, 124610, unified=True),
     Card("7900xtx", "Radeon RX 7900 XTX", None, 24576, 24560, AMD, "gfx1100"),
     Card("7900xt", "Radeon RX 7900 XT", None, 20480, 20464, AMD, "gfx1100"),
@@ -146,6 +148,15 @@ def named_machine(description: str) -> Machine:
         except ValueError as error:
             raise UsageError(f"--gpu {description}: {error}") from None
     return Machine(tuple(replace(gpu, handle=str(index)) for index, gpu in enumerate(gpus)))
+
+
+@cache
+def card_called(name: str) -> Card | None:
+    """By the name that a driver or `named_machine` gives it."""
+    try:
+        return _card(name.lower())[0]
+    except ValueError:
+        return None
 
 
 def _named_gpu(text: str) -> Gpu:

@@ -10,11 +10,13 @@ from kvserve.backends.llamacpp.resolve import Runtime
 from kvserve.core.memory import Span
 from kvserve.core.settings import Settings
 from kvserve.core.units import MIB
+from kvserve.hardware.cuda_context import cuda_context
 from kvserve.hardware.machine import Gpu
 from kvserve.hardware.vendor import Accelerator
 from kvserve.model.description import Model
 
-# The CUDA context and libraries, by compute capability. It grows with the number of multiprocessors.
+_CUDA_LIBRARIES = Span(30, 60, 90)
+# With the context, by compute capability, for a card that the catalogue lacks.
 _CUDA_PROCESS = {(9, 0): Span(500, 590, 610), (8, 6): Span(150, 320, 450), (7, 5): Span(110, 170, 300)}
 _OTHER_CUDA_PROCESS = Span(150, 480, 700)
 _OTHER_PROCESS = Span(0, 200, 900)
@@ -48,6 +50,8 @@ def sizes_of(model: Model) -> tuple[Sizes, Sizes, Sizes]:
 def driver(runtime: Runtime, gpu: Gpu) -> Span:
     if runtime.accelerator != Accelerator.CUDA:
         return _OTHER_PROCESS * MIB
+    if context := cuda_context(gpu):
+        return context + _CUDA_LIBRARIES * MIB
     return _CUDA_PROCESS.get(gpu.capability or (0, 0), _OTHER_CUDA_PROCESS) * MIB
 
 
