@@ -7,7 +7,7 @@ from kvserve.hardware.catalogue import named_machine
 from kvserve.hardware.machine import Machine
 from kvserve.model.description import Weights
 from tests.sglang.retelling import BACKEND, model, plan_args
-from tests.support import codes, flag_value, planned
+from tests.support import codes, flag_value, planned, recorded_model
 
 
 def sglang(changes=None, **facts):
@@ -168,3 +168,9 @@ def test_the_prefill_cap_matters_only_with_chunking_off():
     capped = "--max-prefill-tokens 32768"
     assert capacity(capped, "auto") == capacity("", "auto")
     assert 0 < capacity(capped, "off") < capacity("", "off")
+
+
+def test_the_pool_of_a_public_run_on_an_l4():
+    qwen = replace(recorded_model("Qwen3-8B"), weights=Weights(16_381_470_720))
+    plan = plan_args("--mem-fraction-static 0.85", {"context": "8k"}, gpu="l4", version="0.5.22", model=qwen)
+    assert plan.memory.capacity_tokens == pytest.approx(24_094, rel=0.05)

@@ -15,8 +15,7 @@ from kvserve.core.units import MIB, ceil_div
 from kvserve.hardware.cuda_context import cuda_context
 from kvserve.model.description import Model
 
-_BESIDE_CONTEXT = Span(0, 60, 160) * MIB
-"""What logs of the L4, L40S, A100, RTX 5090 and H100 lack at "Load weight begin", beyond the bare context."""
+# For a card that the catalogue lacks.
 _HOPPER_CONTEXT = Span(590, 622, 660) * MIB
 _OLDER_CONTEXT = Span(170, 350, 650) * MIB
 _OTHER_CONTEXT = Span(300, 520, 800) * MIB
@@ -44,8 +43,10 @@ def before_loading(request: Request) -> Span:
     """What is taken before SGLang reads the free memory."""
     if not request.gpus:
         return _CPU_PROCESSES
-    bare = cuda_context(request.gpus[0])
-    context = bare + _BESIDE_CONTEXT if bare else _CONTEXTS.get(major(request) or 0, _OTHER_CONTEXT)
+    context = _CONTEXTS.get(major(request) or 0, _OTHER_CONTEXT)
+    if bare := cuda_context(request.gpus[0]):
+        # PyTorch added 17% on the H100, and 0 to 30% in public logs of the L4, L40S, A100 and RTX 5090.
+        context = Span(bare.low, round(bare.likely * 1.17), round(bare.high * 1.3))
     context, links = (_ROCM_CONTEXT, _RCCL) if is_on_amd(request) else (context, _NCCL)
     split = request.options.parallel
     return context + (links if split.tensor * split.pipeline > 1 else 0)
