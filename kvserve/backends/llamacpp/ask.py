@@ -47,7 +47,8 @@ _ON_THE_CPU = ("--device", "none", "--n-gpu-layers", "0")
 _ENVIRONMENT = {"GGML_NO_BACKTRACE": "1"}  # Else an abort starts a debugger.
 # The tool really allocates each slot's recurrent state, and further slots only repeat the first.
 _MOST_SLOTS = 4
-_ATTEMPTS = 3
+# A thread writes its log, and the tool does not wait for that when it ends.
+_ATTEMPTS = 20
 _LOG_ROUNDING = 0.02 * MIB
 
 
@@ -140,17 +141,30 @@ def _parse(engine: Engine, flags: Passed, run: Run, *, knows_devices: bool) -> R
 
 
 def _measure(engine: Engine, words: Sequence[str], run: Run) -> Report | Refusal:
-    argv = [str(_tool(engine)), *words, "--offline", "--fit-print", "on", "--verbose"]
-    # Its log is written by a thread, which it does not wait for when it ends.
+    argv = [str(_tool(engine)), *words, "--offline"]
     for _ in range(_ATTEMPTS):
-        ended = run(argv, _ENVIRONMENT)
-        if ended.code and (refusal := fit_log.refusal_in(ended.output)):
-            return Refusal(refusal)
-        if ended.code == 0 and (report := fit_log.read_report(ended.output)):
+        ended = run([*argv, "--fit-print", "on", "--verbose"], _ENVIRONMENT)
+        if ended.code != 0:
+            return _refusal(argv, ended.output, run)
+        if report := fit_log.read_report(ended.output):
             return report
-    if "invalid argument: --fit-print" in ended.output:
-        raise ProbeError(f"this {_TOOL} is too old to print sizes")
     raise ProbeError(f"{_TOOL} gave no sizes: {fit_log.complaint_in(ended.output)}")
+
+
+def _refusal(argv: Sequence[str], log: str, run: Run) -> Refusal:
+    """With --fit-print it aborts, and so loses its last words far more often than without."""
+    if "invalid argument: --fit-print" in log:
+        raise ProbeError(f"this {_TOOL} is too old to print sizes")
+    for _ in range(_ATTEMPTS):
+        if fit_log.refusal_in(log):
+            break
+        ended = run(argv, _ENVIRONMENT)
+        log += ended.output
+        if ended.code != 1 or "failed to fit CLI arguments" in ended.output:
+            break
+    if words := fit_log.refusal_in(log):
+        return Refusal(words)
+    raise ProbeError(f"{_TOOL} failed: {fit_log.complaint_in(log)}")
 
 
 def _draft_layers(engine: Engine, server: Server, run: Run) -> tuple[Layer, ...] | Refusal:

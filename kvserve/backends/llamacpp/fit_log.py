@@ -47,7 +47,8 @@ def read_report(output: str) -> Report | None:
     """None where a part is missing: the tool may exit before it has written all of its log."""
     table = re.findall(r"(\S+) (\d+) (\d+) \d+ $", output, re.MULTILINE)
     cells = re.search(r"llama_context: n_ctx += (\d+)", output)
-    if not (table and cells and "compute buffer size" in output):
+    is_past_caches = re.search("enumerating backends|compute buffer size", output)
+    if not (table and cells and is_past_caches):
         return None
     sizes = re.findall(r"\w(?:: |: .* layers = \d+, )size = *([\d.]+) MiB", output)
     try:
