@@ -11,6 +11,7 @@ from kvserve.hardware.machine import Machine
 from kvserve.hardware.vendor import Accelerator
 from kvserve.installs.choice import INSTALLABLE, gpu_variants
 from kvserve.installs.store import Install
+from kvserve.installs.tools import started
 
 _SECONDS = 600
 _LAST_LINES = 6
@@ -43,19 +44,10 @@ def _try(install: Install) -> tuple[bool, bool, list[str]]:
     arguments = ["--list-devices"] if is_llama else ["-I", "-c", _COUNT_GPUS.format(install.engine)]
     env = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     try:
-        tried = subprocess.run(
-            [install.program, *arguments],
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            timeout=_SECONDS,
-        )
+        with started([install.program, *arguments], env) as tried:
+            said, _ = tried.communicate(timeout=_SECONDS)
     except (OSError, subprocess.SubprocessError) as error:
         return False, False, [str(error)]
-    said = tried.stdout
     sees_gpu = accelerator_in(said) == install.variant if is_llama else re.search(r"(?m)^GPUs: [1-9]", said)
     last = said.strip().splitlines()[-_LAST_LINES:] or [f"status {tried.returncode}"]
     return tried.returncode == 0, bool(sees_gpu), last
