@@ -24,6 +24,7 @@ from kvserve.hardware.vendors import CHOOSERS, vendor_of
 from kvserve.hardware.visibility import gpu_named, listed_gpus
 from kvserve.planning.nodes import node_words
 from kvserve.planning.plan import Plan
+from kvserve.planning.workers import gpus_spanned
 
 EVERY_ADDRESS = "0.0.0.0"
 
@@ -87,7 +88,7 @@ def container_for(target: Target, host: str = EVERY_ADDRESS, node: Node | None =
     pinned = {*CHOOSERS, ORDER} - set(options.env)
     weights = request.model.weights.total_bytes if request.model.weights else _UNKNOWN_WEIGHTS
     download = 0 if request.source.is_local else weights
-    count = _gpu_count(plan)
+    count = _gpu_count(request)
     return Container(
         name=label(plan.profile.name),
         image=target.image,
@@ -158,16 +159,10 @@ def _host_bytes(plan: Plan) -> int:
     return sum(size.high for size in parts) + (plan.settings.offload_bytes or 0) * is_automatic
 
 
-def _gpu_count(plan: Plan) -> int:
-    request, split, workers = (
-        plan.decision.request,
-        plan.decision.options.parallel,
-        plan.decision.request.workers,
-    )
-    if not request.gpus or not request.passed.last(*workers.flags):
+def _gpu_count(request: Request) -> int:
+    if not request.gpus or not request.passed.last(*request.workers.flags):
         return len(request.gpus)
-    count = max(len(request.gpus), split.tensor * split.pipeline * workers.copies // split.nodes)
-    return workers.first + (count - 1) * workers.step + 1
+    return gpus_spanned(request.options, replace(request.workers, may_be_elsewhere=False))
 
 
 def _gpu_ids(request: Request, count: int) -> tuple[str, ...]:

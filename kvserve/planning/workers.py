@@ -79,6 +79,11 @@ def _count(options: Options, workers: Workers) -> int:
     return max(1, split.tensor * split.pipeline * copies // split.nodes)
 
 
+def gpus_spanned(options: Options, workers: Workers) -> int:
+    """How many must be visible on this machine, with those that the workers pass over."""
+    return workers.first + (_count(options, workers) - 1) * workers.step + 1
+
+
 def review_workers(backend: Backend, request: Request) -> Iterator[Finding]:
     options, machine = request.options, request.machine
     listed = listed_gpus(options, machine)
@@ -99,7 +104,7 @@ def _without(backend: Backend, passed: Passed, *names: str) -> Changes:
 def _review_count(backend: Backend, request: Request, listed: tuple[Gpu, ...]) -> Iterator[Finding]:
     options, workers = request.options, request.workers
     split, one_copy = options.parallel, _count(options, Workers())
-    needed = workers.first + (_count(options, workers) - 1) * workers.step + 1
+    needed = gpus_spanned(options, workers)
     has_more = len({gpu.vendor for gpu in request.machine.gpus}) == 1 and len(request.machine.gpus) >= needed
     if split.tensor * split.pipeline * workers.copies % split.nodes:
         yield UNEVEN_NODES.found(
