@@ -12,7 +12,7 @@ from kvserve.model.gguf_layers import layers_of
 from kvserve.model.metadata import Metadata
 from kvserve.model.ollama import needed_repair
 
-ARCHITECTURES = tuple(BY_GGUF)
+ARCHITECTURES = tuple(name for name, family in BY_GGUF.items() if family.cache)
 _SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 

@@ -28,7 +28,11 @@ class Quirk(Enum):
     LLAMACPP_ASSUMES_SHARED_INDEXERS = auto()  # in a long-context file that does not list them
     LLAMACPP_CANNOT_SHIFT = auto()
     LLAMACPP_IGNORES_WINDOW = auto()  # which config.json names (src/models/phi3.cpp, starcoder2.cpp)
+    LLAMACPP_MTP = auto()  # it runs the layers for multi-token prediction (src/models/ in 1.0)
+    LLAMACPP_MTP_FIRST = auto()  # and has done so since it first had that method
     LLAMACPP_NO_FLASH_ATTENTION = auto()
+    LLAMACPP_NO_TENSOR_SPLIT = auto()  # src/llama-arch.cpp
+    LLAMACPP_ROLLS_BACK = auto()  # it keeps the recurrent state after each guessed token
 
     SGLANG_ALWAYS_WINDOW_POOL = auto()  # a pool for the sliding layers, in every release
     SGLANG_NO_WINDOW_POOL = auto()

@@ -45,7 +45,7 @@ def test_the_cache_is_the_one_that_the_library_allocates(name):
 
 
 def test_no_architecture_is_sized_without_the_librarys_figure():
-    assert set(BY_GGUF) <= set(ROWS)
+    assert {name for name, family in BY_GGUF.items() if family.cache} <= set(ROWS)
 
 
 @pytest.mark.parametrize("name", ["deepseek4", "lfm3", "minimax-01", "minimax-m3", "mistral-large4", "zaya1"])

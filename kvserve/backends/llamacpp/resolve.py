@@ -8,7 +8,7 @@ from functools import cached_property
 
 from kvserve.backends.contract.arguments import Passed
 from kvserve.backends.contract.records import Request, Resolved
-from kvserve.backends.llamacpp import architectures, history, overrides
+from kvserve.backends.llamacpp import history, overrides
 from kvserve.backends.llamacpp.answer import NO_CORRECTIONS, Corrections, Sizes, with_layers
 from kvserve.backends.llamacpp.build import Build
 from kvserve.backends.llamacpp.drafts import draft_model, prediction_layers, prediction_model
@@ -20,7 +20,8 @@ from kvserve.hardware.machine import Gpu
 from kvserve.hardware.vendor import Accelerator
 from kvserve.hardware.vendors import vendor_of
 from kvserve.model.description import Model
-from kvserve.model.families import gguf_architecture
+from kvserve.model.families import gguf_architecture, has_quirk
+from kvserve.model.quirks import Quirk
 
 EVERY_LAYER = 999
 LATER_FLAGS = {
@@ -111,12 +112,16 @@ class Runtime(Resolved):
         family = self.model.family
         return gguf_architecture(family) if family and not self.model.config else family
 
+    def has(self, quirk: Quirk) -> bool:
+        """Of the architecture, which several families may convert to."""
+        return has_quirk(self.architecture or "", quirk)
+
     @property
     def loads_prediction_layers(self) -> tuple[bool, ...]:
         """Where that is not certain: both answers, the likely one first."""
         if self.uses_mtp or self.release in history.SKIPS_IDLE_MTP or self.release not in history.DRAFT_TYPES:
             return (self.uses_mtp,)
-        return (True,) if self.architecture in architectures.FIRST_WITH_MTP else (False, True)
+        return (True,) if self.has(Quirk.LLAMACPP_MTP_FIRST) else (False, True)
 
     @property
     def projector_bytes(self) -> int:
@@ -224,7 +229,7 @@ def _with_speculation(server: Server) -> Server:
     rolls_back = uses_mtp or "draft-eagle3" in types
     tokens = wanted.tokens or (_SHORT_DRAFT if rolls_back and not given else None)
     usual = _SHORT_DRAFT if server.release in history.SHORT_DRAFTS else _LONG_DRAFT
-    has_copies = rolls_back and server.architecture in architectures.ROLL_BACK_STATE
+    has_copies = rolls_back and server.has(Quirk.LLAMACPP_ROLLS_BACK)
     return replace(
         server,
         speculation_types=types,

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 from kvserve.backends.contract.records import Decision, Request
 from kvserve.backends.llamacpp import (
-    architectures,
     build,
     flags,
     history,
@@ -53,7 +52,7 @@ def review_server(decision: Decision[Server]) -> Iterator[Finding]:
 
 def _review_tensor_split(runtime: Runtime, settings: Settings, field: str) -> Iterator[Finding]:
     dropped = {field: runtime.args_without_split_mode}
-    if runtime.architecture in architectures.WITHOUT_TENSOR_SPLIT:
+    if runtime.has(Quirk.LLAMACPP_NO_TENSOR_SPLIT):
         message = f"llama.cpp cannot split a {runtime.architecture} model by tensor."
         yield rules.TENSOR_SPLIT.found(message, field=field, fix="Drop the split mode.", set=dropped)
     elif settings.flash_attention is False:

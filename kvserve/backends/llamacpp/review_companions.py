@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from kvserve.backends.llamacpp import architectures, history, rules
+from kvserve.backends.llamacpp import history, rules
 from kvserve.backends.llamacpp.drafts import prediction_layers
 from kvserve.backends.llamacpp.resolve import Runtime, Server
 from kvserve.backends.llamacpp.spellings import SPECULATION_TYPES
 from kvserve.core.findings import Finding, Severity
+from kvserve.model.quirks import Quirk
 
 _SINCE = {"mtp": history.DRAFT_TYPES, "eagle3": history.EAGLE3, "ngram": history.NGRAM_DRAFTS}
 _MOST_VOCABULARY_GAP = 128
@@ -82,9 +83,9 @@ def _review_mtp(server: Server) -> Iterator[Finding]:
             fix="Name the GGUF that holds them as speculation.model, or do without speculation.",
             set={"speculation": None},
         )
-    elif architecture and architecture not in architectures.WITH_MTP:
+    elif architecture and not (server.has(Quirk.LLAMACPP_MTP) or server.has(Quirk.LLAMACPP_MTP_FIRST)):
         yield _unusable(f"llama.cpp has no multi-token prediction for {architecture}.", "speculation")
-    elif architecture not in architectures.FIRST_WITH_MTP and server.release not in history.MTP_FOR_MANY:
+    elif not server.has(Quirk.LLAMACPP_MTP_FIRST) and server.release not in history.MTP_FOR_MANY:
         yield rules.MTP_UNCONFIRMED.found(
             f"This build may lack multi-token prediction for {architecture or 'this model'}.",
             field="speculation.method",
