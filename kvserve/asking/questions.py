@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pydantic import TypeAdapter
+import msgspec
 
 from kvserve.asking.process import Runner
 from kvserve.backends.contract.asking import Asker, Outcome, ProbeError, Question, Refusal, asker_for
@@ -75,8 +75,7 @@ def _keep(plan: Plan, outcome: Outcome) -> None:
         evidence.keep(Kind.REFUSAL, settings, refusal | {"context": plan.settings.context})
     elif not isinstance(outcome, ProbeError):
         evidence.keep(Kind.REFUSAL, settings, None)
-        stored = TypeAdapter(type(outcome)).dump_python(outcome, mode="json")
-        evidence.keep(Kind.ANSWER, settings, stored)
+        evidence.keep(Kind.ANSWER, settings, msgspec.to_builtins(outcome, str_keys=True))
 
 
 def _quoted(plan: Plan, words: str) -> str:

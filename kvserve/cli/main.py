@@ -86,13 +86,6 @@ def _dispatch(arguments: list[str]) -> None:
     commands = {
         name: import_module(f"kvserve.cli.{name}{'_' * iskeyword(name)}").run for name in asked or COMMANDS
     }
-    if asked == ["health"] and len(arguments) <= 2 and not arguments[-1].startswith("-"):
-        # Containers run this every few seconds, and typer loads pydantic to read any argument.
-        try:
-            commands["health"](*arguments[1:])
-        except typer.Exit as end:
-            sys.exit(end.exit_code)
-        return
     for name, run in commands.items():
         if isinstance(run, typer.Typer):
             app.add_typer(run, name=name)

@@ -17,6 +17,7 @@ from kvserve.planning.passed_args import absorb, args_key
 from kvserve.planning.plan import Plan
 from kvserve.profile.loading import Profile, parse_assignments
 from kvserve.profile.schema import CacheOptions
+from kvserve.profile.sections import keys_of
 
 MAX_VARIANTS = 64
 
@@ -53,7 +54,7 @@ def parse_vary(argument: str) -> list[Choice]:
     if not (written and equals and texts):
         raise UsageError(f"--vary {argument}: write KEY=A,B, as in {_EXAMPLE}")
     key = written if written.startswith("backends.") else re.sub(r"[\s-]+", "_", written.lower())
-    key = f"kv_cache.{key}" if key in CacheOptions.model_fields else key
+    key = f"kv_cache.{key}" if key in keys_of(CacheOptions) else key
     try:
         return [Choice(key, text, parse_assignments([f"{key}={text}"])[key]) for text in texts]
     except ProfileError as error:

@@ -134,8 +134,8 @@ def _listening_on(plan: Plan, host: str) -> Plan:
     request = plan.decision.request
     carriers = [row.name for row in plan.backend.table if row.key == "server.host"]
     args = request.passed.words_without(*request.passed.called(*carriers))
-    server = request.options.server.model_copy(update={"host": host})
-    options = request.options.model_copy(update={"server": server, "args": tuple(args)})
+    server = replace(request.options.server, host=host)
+    options = replace(request.options, server=server, args=tuple(args))
     request = replace(request, options=options, passed=plan.backend.grammar(request.engine).split(args))
     return replace(plan, decision=plan.decision.with_request(request))
 

@@ -43,8 +43,8 @@ def with_mounts(plan: Plan) -> tuple[Plan, tuple[Mount, ...]]:
         and cache.scales not in request.options.args
     ):
         mounts.append(Mount(cache.scales, f"{_SCALES}/{Path(cache.scales).name}", is_file=True))
-        cache = cache.model_copy(update={"scales": mounts[-1].target})
-        request = replace(request, options=request.options.model_copy(update={"kv_cache": cache}))
+        cache = replace(cache, scales=mounts[-1].target)
+        request = replace(request, options=replace(request.options, kv_cache=cache))
         plan = replace(plan, decision=plan.decision.with_request(request))
     mounts += [Mount(path, path, is_file=True) for path in _passed_values(plan) if _is_whole_file(path)]
     return plan, tuple(dict.fromkeys(mounts))

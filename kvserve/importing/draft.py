@@ -9,6 +9,7 @@ from kvserve.importing.records import Note, warning
 from kvserve.importing.variables import missing_in, shown
 from kvserve.profile.loading import load_profile
 from kvserve.profile.schema import ENGINE_KEYS, Options
+from kvserve.profile.sections import keys_of
 
 
 @dataclass
@@ -65,6 +66,6 @@ def placed(key: str, backend: str) -> str:
 
 def _position(key: str) -> tuple[int, int]:
     first, _, second = key.partition(".")
-    section = Options.model_fields[first].annotation
-    inner = list(getattr(section, "model_fields", ()))
-    return list(Options.model_fields).index(first), inner.index(second) if second in inner else 0
+    section = keys_of(Options)[first].section
+    inner = list(keys_of(section)) if section else []
+    return list(keys_of(Options)).index(first), inner.index(second) if second in inner else 0

@@ -50,7 +50,7 @@ def managed_engine(
     candidates = [each for each in installed(backend.name) if wanted in (None, each.release)]
     best = [each for variant in suited for each in candidates if each.variant == variant]
     for each in best or ([] if variant_for(backend.name, machine, options) else candidates):
-        if found := backend.find(options.model_copy(update={"command": (str(each.program),)})):
+        if found := backend.find(replace(options, command=(str(each.program),))):
             # The record tells the release better than a build does.
             return replace(found, release=each.release, release_is_known=True)
     return None

@@ -6,6 +6,7 @@ from typing import Any
 from kvserve.core.units import MIB, round_up, size_literal
 from kvserve.model.description import Attention, Layer, Model, RecurrentState, Weights, latent_attention
 from kvserve.profile.schema import LayerShape, Shape
+from kvserve.profile.sections import keys_of, values_of
 
 _COPIED = (
     *("family", "max_context", "dtype", "hidden_size", "ffn_size", "vocab_size", "tied_embeddings"),
@@ -15,14 +16,14 @@ _USUAL_ROPE_DIM = 64
 
 
 def describe_shape(shape: Shape) -> Model:
-    base = {key: getattr(shape, key) for key in LayerShape.model_fields}
+    base = {key: getattr(shape, key) for key in keys_of(LayerShape)}
     layers = [Layer(_attention(base))] * shape.layers
     for group in shape.groups:
-        keys = base | {key: getattr(group, key) for key in group.model_fields_set & base.keys()}
+        keys = base | {key: getattr(group, key) for key in group.given & base.keys()}
         attends = group.state is None if group.attention is None else group.attention
         layer = Layer(
             _attention(keys) if attends else None,
-            RecurrentState(**dict(group.state)) if group.state else None,
+            RecurrentState(**values_of(group.state)) if group.state else None,
         )
         for number in group.layers:
             layers[number] = layer

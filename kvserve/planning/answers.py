@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from pydantic import TypeAdapter
-
 from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Answer, Decision, Request
 from kvserve.core.evidence import Kind
@@ -56,11 +54,13 @@ _SAME_CACHE = 0.005
 def recall_answer(backend: Backend, facts: Facts, settings: str) -> Answer | None:
     """A damaged record is a miss."""
     if stored := facts.evidence.get(Kind.ANSWER, settings):
+        import msgspec
+
         from kvserve.backends.contract.asking import asker_for
 
         asker = asker_for(backend.name)
-        with suppress(ValueError):
-            return TypeAdapter(asker.answer_type).validate_python(stored) if asker else None
+        with suppress(msgspec.ValidationError):
+            return msgspec.convert(stored, asker.answer_type, str_keys=True) if asker else None
     return None
 
 

@@ -1,6 +1,7 @@
 """What is wrong with a server's GPUs or their driver, whatever the engine."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Request
@@ -91,7 +92,7 @@ def apply_variables(options: Options, machine: Machine) -> tuple[Options, Machin
         for name, value in options.env.items()
         if name not in choosers and (name != ORDER or value == BUS_ORDER)
     }
-    return options.model_copy(update={"env": kept}), seen_under(machine, options.env)
+    return replace(options, env=kept), seen_under(machine, options.env)
 
 
 def review_devices(backend: Backend, request: Request) -> Iterator[Finding]:

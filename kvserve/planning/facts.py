@@ -7,7 +7,6 @@ from functools import cached_property
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 from kvserve import __version__
 from kvserve.backends import get_backend
@@ -32,14 +31,9 @@ from kvserve.planning.passed_args import absorb
 from kvserve.planning.passed_paths import find_absent
 from kvserve.profile.loading import Profile
 from kvserve.profile.schema import ModelFiles, Options
+from kvserve.profile.sections import values_of
 
-_IDLE_KEYS: dict[str, Any] = {
-    **dict.fromkeys(
-        ("version", "name", "backend", "release", "context", "server", "health", "restart"), True
-    ),
-    "model": {"served_name"},
-    "kv_cache": {"persist", "persist_size"},
-}
+_IDLE_KEYS = ("version", "name", "backend", "release", "context", "server", "health", "restart")
 
 
 @dataclass(frozen=True)
@@ -63,7 +57,9 @@ class Facts:
         """Of all that a remembered figure depends on, but for the context."""
         from hashlib import sha256
 
-        settings = options.model_dump(exclude=_IDLE_KEYS, warnings=False)
+        cache = replace(options.kv_cache, persist=False, persist_size=0)
+        options = replace(options, model=replace(options.model, served_name=None), kv_cache=cache)
+        settings = {name: value for name, value in values_of(options).items() if name not in _IDLE_KEYS}
         companions = [known.fingerprint for known in self.companions.values()]
         return sha256(ascii((settings, companions)).encode()).hexdigest()
 

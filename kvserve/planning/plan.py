@@ -72,8 +72,8 @@ class Plan:
     def with_weights_at(self, path: str) -> "Plan":
         """The same plan, with its model loaded from a path, under the same served name."""
         request = self.decision.request
-        model = request.options.model.model_copy(update={"served_name": request.served_name})
-        options = request.options.model_copy(update={"model": model})
+        model = replace(request.options.model, served_name=request.served_name)
+        options = replace(request.options, model=model)
         request = replace(request, options=options, source=replace(request.source, text=path))
         return replace(self, decision=self.decision.with_request(request))
 

@@ -4,14 +4,13 @@ from typing import Any
 
 from kvserve.core.engines import BACKENDS
 from kvserve.profile.schema import ENGINE_KEYS, Options
+from kvserve.profile.sections import REQUIRED, Section, keys_of
+from kvserve.profile.values import Kind
 
 
 def profile_json_schema() -> dict[str, Any]:
-    generated = Options.model_json_schema()
-    definitions, keys = generated["$defs"], generated["properties"]
-    for section in definitions.values():
-        # A key may come from `extends`, so no single file has to hold it.
-        section.pop("required", None)
+    definitions: dict[str, Any] = {}
+    keys = _properties(Options, definitions)
     draft = definitions["Speculation"]["properties"]
     for section, key in ((keys, "model"), (keys, "restart"), (keys, "speculation"), (draft, "model")):
         section[key] = {
@@ -31,6 +30,23 @@ def profile_json_schema() -> dict[str, Any]:
         **_closed(shared),
         "$defs": definitions,
     }
+
+
+def _properties(section: type[Section], definitions: dict[str, Any]) -> dict[str, Any]:
+    """No key is required, since each may come from `extends`."""
+    properties = {}
+    for name, key in keys_of(section).items():
+        if isinstance(key.kind, Kind):
+            schema = key.kind.json_schema | ({} if key.default is REQUIRED else {"default": key.default})
+        else:
+            definitions[key.kind.__name__] = _closed(_properties(key.kind, definitions))
+            schema = {"$ref": f"#/$defs/{key.kind.__name__}"}
+            if key.is_list:
+                schema = {"type": "array", "items": schema}
+            elif key.default is None:
+                schema = {"anyOf": [schema, {"type": "null"}]}
+        properties[name] = schema | {"description": key.description}
+    return properties
 
 
 def _closed(properties: dict[str, Any]) -> dict[str, Any]:

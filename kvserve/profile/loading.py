@@ -9,8 +9,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from kvserve.core.engines import parse_backend
 from kvserve.core.errors import ProfileError, UsageError
 from kvserve.core.findings import Changes
@@ -22,6 +20,7 @@ from kvserve.core.units import MIB
 from kvserve.profile import problems
 from kvserve.profile.layers import Layer, Tree, holds_gguf, looks_like_model, split_layers, stack
 from kvserve.profile.schema import ENGINE_KEYS, FORMAT_VERSION, Options, Shape
+from kvserve.profile.sections import read_section
 from kvserve.profile.yamltext import Document, parse_yaml
 
 MAX_FILE_BYTES = MIB
@@ -64,10 +63,10 @@ class Profile:
         """The settings for one engine, or those that all engines share."""
         layer = self._stacked(backend)
         _refuse_newer_format(layer)
-        try:
-            options = Options.model_validate(layer.tree)
-        except ValidationError as error:
-            raise ProfileError(problems.describe(error, layer)) from None
+        faults: list[str] = []
+        options = read_section(Options, layer.tree, lambda *at: faults.append(problems.describe(layer, *at)))
+        if faults or not options:
+            raise ProfileError("\n".join(faults))
         if not (options.model.hf or options.model.gguf):
             raise ProfileError(problems.at(layer, ("model",), "names no weights; add hf or gguf under it"))
         if options.model.shape and (fault := _fault_in(options.model.shape)):

@@ -1,13 +1,11 @@
 """Schema errors in words: the file, the line, the key, and what to write."""
 
 from collections.abc import Iterator
-from typing import get_args
-
-from pydantic import ValidationError
 
 from kvserve.core.names import closest
 from kvserve.profile.layers import Layer
-from kvserve.profile.schema import ENGINE_KEYS, Options, Section
+from kvserve.profile.schema import ENGINE_KEYS, Options
+from kvserve.profile.sections import Fault, Section, keys_of
 from kvserve.profile.yamltext import KeyPath
 
 _ENGINES_OWN_NAMES = {
@@ -40,22 +38,18 @@ _ENGINES_OWN_NAMES = {
 _MODEL_ADVICE = "write a hub id, a folder or a .gguf file, as in model: Qwen/Qwen3-8B"
 
 
-def describe(error: ValidationError, layer: Layer) -> str:
-    lines = []
-    for problem in error.errors():
-        path: KeyPath = problem["loc"]
-        if problem["type"] == "extra_forbidden":
-            advice = f"unknown key; {_advice_for_unknown(path)}"
-        elif problem["type"] == "missing":
-            advice = f"is missing; {_MODEL_ADVICE if path == ('model',) else 'add it'}"
-        elif problem["type"] == "value_error":
-            advice = str(problem["ctx"]["error"])
-        elif problem["type"] == "tuple_type":
-            advice = "expected a list; start each item with a dash"
-        else:
-            advice = f"expected keys under it: {', '.join(_keys_at(path)[:8])}"
-        lines.append(at(layer, path, advice))
-    return "\n".join(lines)
+def describe(layer: Layer, path: KeyPath, fault: Fault | ValueError) -> str:
+    if fault is Fault.UNKNOWN_KEY:
+        advice = f"unknown key; {_advice_for_unknown(path)}"
+    elif fault is Fault.MISSING_KEY:
+        advice = f"is missing; {_MODEL_ADVICE if path == ('model',) else 'add it'}"
+    elif fault is Fault.NO_LIST:
+        advice = "expected a list; start each item with a dash"
+    elif fault is Fault.NO_MAPPING:
+        advice = f"expected keys under it: {', '.join(_keys_at(path)[:8])}"
+    else:
+        advice = str(fault)
+    return at(layer, path, advice)
 
 
 def at(layer: Layer, path: KeyPath, advice: str) -> str:
@@ -66,25 +60,20 @@ def at(layer: Layer, path: KeyPath, advice: str) -> str:
     return f"{place}: {advice}" if place in (f"--{key}", f"--set {key}") else f"{place}: {key}: {advice}"
 
 
-def section_of(annotation: object) -> type[Section] | None:
-    candidates = (annotation, *get_args(annotation))
-    return next((kind for kind in candidates if isinstance(kind, type) and issubclass(kind, Section)), None)
-
-
 def _keys_at(path: KeyPath) -> list[str]:
     section: type[Section] | None = Options
     for part in path:
         if section and isinstance(part, str):
-            section = section_of(section.model_fields[part].annotation)
-    keys = list(section.model_fields) if section else []
+            section = keys_of(section)[part].section
+    keys = list(keys_of(section)) if section else []
     return keys if path else [*(key for key in keys if key not in ENGINE_KEYS), "extends", "backends"]
 
 
 def _dotted_keys() -> Iterator[str]:
-    for key, field in Options.model_fields.items():
+    for key, known in keys_of(Options).items():
         yield f"backends.ENGINE.{key}" if key in ENGINE_KEYS else key
-        if section := section_of(field.annotation):
-            yield from (f"{key}.{inner}" for inner in section.model_fields)
+        if known.section:
+            yield from (f"{key}.{inner}" for inner in keys_of(known.section))
 
 
 def _advice_for_unknown(path: KeyPath) -> str:

@@ -1,119 +1,115 @@
 """Every key of a profile, with its default and its meaning."""
 
-from typing import Annotated, Any, Literal
-
-from pydantic import BaseModel, ConfigDict, Field
+from dataclasses import dataclass
+from typing import Literal
 
 from kvserve.core import units
 from kvserve.core.releases import Release
 from kvserve.profile import values
+from kvserve.profile.sections import REQUIRED, Section, key, keys_of
 
 FORMAT_VERSION = 1
 ENGINE_KEYS = ("command", "release", "attention_backend", "args", "env")
 """Keys that stand only under `backends.NAME`."""
 
 
-def _key(default: Any, description: str) -> Any:
-    return Field(default, description=description)
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, protected_namespaces=())
-
-
+@dataclass(frozen=True, kw_only=True)
 class State(Section):
-    kind: Annotated[str, *values.choice("mamba", "gated-delta", "conv", "linear")] = _key(
-        ..., "The kind of recurrent layer."
+    kind: str = key(
+        REQUIRED, values.choice("mamba", "gated-delta", "conv", "linear"), "The kind of recurrent layer."
     )
-    conv_values: Annotated[int, *values.whole(0)] = _key(..., "Values of convolution state, per request.")
-    ssm_values: Annotated[int, *values.whole(0)] = _key(..., "Values of recurrent state, per request.")
-    ssm_dtype: Annotated[str | None, *values.DTYPE] = _key(None, "Its type, if the model asks for one.")
+    conv_values: int = key(REQUIRED, values.whole(0), "Values of convolution state, per request.")
+    ssm_values: int = key(REQUIRED, values.whole(0), "Values of recurrent state, per request.")
+    ssm_dtype: str | None = key(None, values.DTYPE, "Its type, if the model asks for one.")
 
 
+@dataclass(frozen=True, kw_only=True)
 class LayerShape(Section):
-    attention_heads: Annotated[int | None, *values.COUNT] = _key(None, "Query heads.")
-    kv_heads: Annotated[int | None, *values.COUNT] = _key(None, "Key/value heads. Default: attention_heads.")
-    head_dim: Annotated[int | None, *values.COUNT] = _key(None, "Size of one head.")
-    v_head_dim: Annotated[int | None, *values.COUNT] = _key(None, "Size of a value head, if it differs.")
-    sliding_window: Annotated[int | None, *values.COUNT] = _key(None, "Tokens that a sliding layer sees.")
-    attention_chunk: Annotated[int | None, *values.COUNT] = _key(
-        None, "Tokens in a chunk of local attention."
+    attention_heads: int | None = key(None, values.COUNT, "Query heads.")
+    kv_heads: int | None = key(None, values.COUNT, "Key/value heads. Default: attention_heads.")
+    head_dim: int | None = key(None, values.COUNT, "Size of one head.")
+    v_head_dim: int | None = key(None, values.COUNT, "Size of a value head, if it differs.")
+    sliding_window: int | None = key(None, values.COUNT, "Tokens that a sliding layer sees.")
+    attention_chunk: int | None = key(None, values.COUNT, "Tokens in a chunk of local attention.")
+    kv_lora_rank: int | None = key(None, values.COUNT, "Size of the MLA latent.")
+    qk_rope_head_dim: int | None = key(None, values.whole(0), "Size of MLA's RoPE part. Default: 64.")
+    sparse: bool = key(False, values.SWITCH, "Sparse MLA.")
+    index_head_dim: int | None = key(None, values.COUNT, "Head size of sparse MLA's indexer.")
+    compression: int | None = key(
+        None,
+        values.COUNT,
+        "Tokens in one entry of the compressed cache behind the window, as in DeepSeek-V4.",
     )
-    kv_lora_rank: Annotated[int | None, *values.COUNT] = _key(None, "Size of the MLA latent.")
-    qk_rope_head_dim: Annotated[int | None, *values.whole(0)] = _key(
-        None, "Size of MLA's RoPE part. Default: 64."
-    )
-    sparse: Annotated[bool, *values.SWITCH] = _key(False, "Sparse MLA.")
-    index_head_dim: Annotated[int | None, *values.COUNT] = _key(None, "Head size of sparse MLA's indexer.")
-    compression: Annotated[int | None, *values.COUNT] = _key(
-        None, "Tokens in one entry of the compressed cache behind the window, as in DeepSeek-V4."
-    )
-    sinks: Annotated[bool, *values.SWITCH] = _key(False, "Attention sinks, as in gpt-oss.")
-    shares_kv: Annotated[bool, *values.SWITCH] = _key(
-        False, "Reads an earlier layer's cache, and keeps none."
-    )
+    sinks: bool = key(False, values.SWITCH, "Attention sinks, as in gpt-oss.")
+    shares_kv: bool = key(False, values.SWITCH, "Reads an earlier layer's cache, and keeps none.")
 
 
+@dataclass(frozen=True, kw_only=True)
 class LayerGroup(LayerShape):
-    layers: Annotated[tuple[int, ...], *values.LAYER_NUMBERS] = _key(..., "Layer numbers: 3, 0-11 or 0-22/2.")
-    attention: Annotated[bool | None, *values.SWITCH] = _key(None, "Default: true, or false with a state.")
-    state: State | None = _key(None, "The recurrent state that these layers keep.")
+    layers: tuple[int, ...] = key(REQUIRED, values.LAYER_NUMBERS, "Layer numbers: 3, 0-11 or 0-22/2.")
+    attention: bool | None = key(None, values.SWITCH, "Default: true, or false with a state.")
+    state: State | None = key(None, State, "The recurrent state that these layers keep.")
 
 
+@dataclass(frozen=True, kw_only=True)
 class Shape(LayerShape):
-    layers: Annotated[int, *values.LAYER_COUNT] = _key(..., "Number of layers.")
-    max_context: Annotated[int | None, *values.COUNT] = _key(None, "The longest context of the model.")
-    weights: Annotated[int | None, *values.SIZE] = _key(None, "Size of the weight files.")
-    dtype: Annotated[str, *values.DTYPE] = _key("bf16", "The type that the model computes in.")
-    family: Annotated[str | None, *values.TEXT] = _key(None, "`model_type` of config.json, such as llama.")
-    hidden_size: Annotated[int | None, *values.COUNT] = _key(None, "Narrows the overhead estimate.")
-    ffn_size: Annotated[int | None, *values.COUNT] = _key(None, "Feed-forward width that one token uses.")
-    vocab_size: Annotated[int | None, *values.COUNT] = _key(None, "Narrows the overhead estimate.")
-    tied_embeddings: Annotated[bool, *values.SWITCH] = _key(False, "One matrix is input and output.")
-    experts: Annotated[int, *values.whole(0)] = _key(0, "Routed experts in a layer.")
-    multimodal: Annotated[bool, *values.SWITCH] = _key(False, "Has an image or audio encoder.")
-    quantization: Annotated[str | None, *values.TEXT] = _key(None, "`quant_method` of config.json.")
-    weight_type: Annotated[str | None, *values.TEXT] = _key(None, "fp8, nvfp4, mxfp4, int8 or int4.")
-    checkpoint_kv: Annotated[str | None, *values.PRECISION] = _key(
-        None, "The cache type that it has scales for."
+    layers: int = key(REQUIRED, values.LAYER_COUNT, "Number of layers.")
+    max_context: int | None = key(None, values.COUNT, "The longest context of the model.")
+    weights: int | None = key(None, values.SIZE, "Size of the weight files.")
+    dtype: str = key("bf16", values.DTYPE, "The type that the model computes in.")
+    family: str | None = key(None, values.TEXT, "`model_type` of config.json, such as llama.")
+    hidden_size: int | None = key(None, values.COUNT, "Narrows the overhead estimate.")
+    ffn_size: int | None = key(None, values.COUNT, "Feed-forward width that one token uses.")
+    vocab_size: int | None = key(None, values.COUNT, "Narrows the overhead estimate.")
+    tied_embeddings: bool = key(False, values.SWITCH, "One matrix is input and output.")
+    experts: int = key(0, values.whole(0), "Routed experts in a layer.")
+    multimodal: bool = key(False, values.SWITCH, "Has an image or audio encoder.")
+    quantization: str | None = key(None, values.TEXT, "`quant_method` of config.json.")
+    weight_type: str | None = key(None, values.TEXT, "fp8, nvfp4, mxfp4, int8 or int4.")
+    checkpoint_kv: str | None = key(None, values.PRECISION, "The cache type that it has scales for.")
+    groups: tuple[LayerGroup, ...] = key(
+        (), LayerGroup, "Layers that differ from the keys above.", is_list=True
     )
-    groups: tuple[LayerGroup, ...] = _key((), "Layers that differ from the keys above.")
 
 
+@dataclass(frozen=True, kw_only=True)
 class RopeScaling(Section):
-    type: Annotated[str, *values.choice("yarn", "linear")] = _key("yarn", "The scaling method.")
-    factor: Annotated[float, *values.FACTOR] = _key(..., "Multiplies the model's limit.")
-    original_context: Annotated[int | None, *values.COUNT] = _key(
-        None, "What it multiplies, if not that limit."
-    )
+    type: str = key("yarn", values.choice("yarn", "linear"), "The scaling method.")
+    factor: float = key(REQUIRED, values.FACTOR, "Multiplies the model's limit.")
+    original_context: int | None = key(None, values.COUNT, "What it multiplies, if not that limit.")
 
 
+@dataclass(frozen=True, kw_only=True)
 class ModelFiles(Section):
-    hf: Annotated[str | None, *values.TEXT] = _key(None, "A hub id or a folder.")
-    gguf: Annotated[str | None, *values.TEXT] = _key(None, "`repo:quant` or a file. llama.cpp prefers it.")
-    revision: Annotated[str, *values.TEXT] = _key("main", "A branch, tag or commit on the hub.")
-    shape: Shape | None = _key(None, "Used only when the model's own metadata cannot be read.")
+    hf: str | None = key(None, values.TEXT, "A hub id or a folder.")
+    gguf: str | None = key(None, values.TEXT, "`repo:quant` or a file. llama.cpp prefers it.")
+    revision: str = key("main", values.TEXT, "A branch, tag or commit on the hub.")
+    shape: Shape | None = key(None, Shape, "Used only when the model's own metadata cannot be read.")
 
 
+@dataclass(frozen=True, kw_only=True)
 class ModelOptions(ModelFiles):
-    served_name: Annotated[str | None, *values.TEXT] = _key(
-        None, "What clients send. Default: the model's id."
+    served_name: str | None = key(None, values.TEXT, "What clients send. Default: the model's id.")
+    rope_scaling: RopeScaling | None = key(None, RopeScaling, "Raises the model's context limit.")
+    vision: str | None = key(
+        None,
+        values.choice("on", "off", off="off", otherwise=values.parse_text),
+        "Image input: on, off, or a projector's GGUF. Default: on, if the model has it.",
     )
-    rope_scaling: RopeScaling | None = _key(None, "Raises the model's context limit.")
-    vision: Annotated[str | None, *values.choice("on", "off", off="off", otherwise=values.parse_text)] = _key(
-        None, "Image input: on, off, or a projector's GGUF. Default: on, if the model has it."
-    )
-    adapters: Annotated[dict[str, str], *values.ADAPTERS] = _key(
-        {}, "LoRA adapters by name: each a folder, a hub id or a GGUF."
+    adapters: dict[str, str] = key(
+        {}, values.ADAPTERS, "LoRA adapters by name: each a folder, a hub id or a GGUF."
     )
 
 
+@dataclass(frozen=True, kw_only=True)
 class Speculation(Section):
-    method: Annotated[str | None, *values.choice("mtp", "draft", "eagle3", "ngram")] = _key(
-        None, "mtp, draft, eagle3 or ngram. Default: draft, if a model is named."
+    method: str | None = key(
+        None,
+        values.choice("mtp", "draft", "eagle3", "ngram"),
+        "mtp, draft, eagle3 or ngram. Default: draft, if a model is named.",
     )
-    model: ModelFiles | None = _key(None, "For draft and eagle3, in the forms that `model` takes.")
-    tokens: Annotated[int | None, *values.whole(1, 1024)] = _key(None, "Tokens guessed in one step.")
+    model: ModelFiles | None = key(None, ModelFiles, "For draft and eagle3, in the forms that `model` takes.")
+    tokens: int | None = key(None, values.whole(1, 1024), "Tokens guessed in one step.")
 
     @property
     def chosen(self) -> str | None:
@@ -121,39 +117,44 @@ class Speculation(Section):
         return self.method or ("draft" if self.model else None)
 
 
+@dataclass(frozen=True, kw_only=True)
 class CacheOptions(Section):
-    precision: Annotated[str, *values.PRECISION] = _key("16bit", "Sets k and v: a class or an exact type.")
-    k: Annotated[str | None, *values.PRECISION] = _key(None, "The type of keys.")
-    v: Annotated[str | None, *values.PRECISION] = _key(None, "The type of values.")
-    prefix_caching: Annotated[bool, *values.SWITCH] = _key(True, "Reuse the cache of a shared prompt prefix.")
-    size: Annotated[
-        int | Literal["needed"] | None,
-        *values.choice("needed", otherwise=values.above(0, units.parse_size, "8GiB")),
-    ] = _key(None, "Cache per GPU; `needed` is just context x concurrency.")
-    block_size: Annotated[int | Literal["auto"], *values.choice("auto", otherwise=units.parse_tokens)] = _key(
-        "auto", "Tokens in a block or page."
+    precision: str = key("16bit", values.PRECISION, "Sets k and v: a class or an exact type.")
+    k: str | None = key(None, values.PRECISION, "The type of keys.")
+    v: str | None = key(None, values.PRECISION, "The type of values.")
+    prefix_caching: bool = key(True, values.SWITCH, "Reuse the cache of a shared prompt prefix.")
+    size: int | Literal["needed"] | None = key(
+        None,
+        values.choice("needed", otherwise=values.above(0, units.parse_size, "8GiB")),
+        "Cache per GPU; `needed` is just context x concurrency.",
     )
-    skip_layers: Annotated[tuple[int | str, ...], *values.SKIPPED_LAYERS] = _key(
-        (), "Layers that stay at 16 bits: numbers or sliding_window."
+    block_size: int | Literal["auto"] = key(
+        "auto", values.choice("auto", otherwise=units.parse_tokens), "Tokens in a block or page."
     )
-    scales: Annotated[str, *values.choice("checkpoint", "calculate", otherwise=values.parse_text)] = _key(
-        "checkpoint", "FP8 scales: checkpoint, calculate or a file."
+    skip_layers: tuple[int | str, ...] = key(
+        (), values.SKIPPED_LAYERS, "Layers that stay at 16 bits: numbers or sliding_window."
     )
-    offload: Annotated[int | Literal["auto"], *values.choice("auto", otherwise=units.parse_size)] = _key(
+    scales: str = key(
+        "checkpoint",
+        values.choice("checkpoint", "calculate", otherwise=values.parse_text),
+        "FP8 scales: checkpoint, calculate or a file.",
+    )
+    offload: int | Literal["auto"] = key(
         "auto",
+        values.choice("auto", otherwise=units.parse_size),
         "Host RAM for reusable prefixes. auto is the engine's default, within the free RAM; 0 is none.",
     )
-    persist: Annotated[bool, *values.SWITCH] = _key(False, "Keep reusable prefixes on disk across restarts.")
-    persist_size: Annotated[int, *values.ROOM] = _key(
-        16 * units.GIB, "The most that `persist` keeps on disk."
+    persist: bool = key(False, values.SWITCH, "Keep reusable prefixes on disk across restarts.")
+    persist_size: int = key(16 * units.GIB, values.ROOM, "The most that `persist` keeps on disk.")
+    full_window: bool = key(
+        False, values.SWITCH, "Keep sliding-window layers at full length, for prefix reuse."
     )
-    full_window: Annotated[bool, *values.SWITCH] = _key(
-        False, "Keep sliding-window layers at full length, for prefix reuse."
+    overflow: str = key(
+        "error",
+        values.choice("error", "shift"),
+        "At the context's end: error, or shift out the oldest tokens.",
     )
-    overflow: Annotated[str, *values.choice("error", "shift")] = _key(
-        "error", "At the context's end: error, or shift out the oldest tokens."
-    )
-    keep_tokens: Annotated[int, *values.whole(0)] = _key(4, "Tokens at the start that a shift keeps.")
+    keep_tokens: int = key(4, values.whole(0), "Tokens at the start that a shift keeps.")
 
     @property
     def given_offload(self) -> int:
@@ -161,96 +162,94 @@ class CacheOptions(Section):
         return 0 if self.offload == "auto" else self.offload
 
 
+@dataclass(frozen=True, kw_only=True)
 class Parallel(Section):
-    tensor: Annotated[int, *values.whole(1, 1024)] = _key(1, "GPUs that share each layer.")
-    pipeline: Annotated[int, *values.whole(1, 1024)] = _key(1, "Stages that the layers are split into.")
-    nodes: Annotated[int, *values.whole(1, 1024)] = _key(1, "Machines that the GPUs are spread over.")
-    data: Annotated[int, *values.whole(1, 1024)] = _key(1, "Copies of the whole split, each on its own GPUs.")
-    expert: Annotated[bool, *values.SWITCH] = _key(False, "Give each GPU whole experts, not a slice of each.")
-    context: Annotated[int, *values.whole(1, 1024)] = _key(
-        1, "Tensor-parallel GPUs that share out a request's cache."
-    )
+    tensor: int = key(1, values.whole(1, 1024), "GPUs that share each layer.")
+    pipeline: int = key(1, values.whole(1, 1024), "Stages that the layers are split into.")
+    nodes: int = key(1, values.whole(1, 1024), "Machines that the GPUs are spread over.")
+    data: int = key(1, values.whole(1, 1024), "Copies of the whole split, each on its own GPUs.")
+    expert: bool = key(False, values.SWITCH, "Give each GPU whole experts, not a slice of each.")
+    context: int = key(1, values.whole(1, 1024), "Tensor-parallel GPUs that share out a request's cache.")
 
 
+@dataclass(frozen=True, kw_only=True)
 class Server(Section):
-    host: Annotated[str, *values.HOST] = _key("127.0.0.1", "The address to listen on.")
-    port: Annotated[int, *values.whole(1, 65535)] = _key(8000, "The port to listen on.")
-    api_key_env: Annotated[str | None, *values.VARIABLE] = _key(None, "The variable that holds the API key.")
+    host: str = key("127.0.0.1", values.HOST, "The address to listen on.")
+    port: int = key(8000, values.whole(1, 65535), "The port to listen on.")
+    api_key_env: str | None = key(None, values.VARIABLE, "The variable that holds the API key.")
 
 
+@dataclass(frozen=True, kw_only=True)
 class Health(Section):
-    startup_timeout: Annotated[float, *values.DURATION] = _key(
-        1200.0, "Time to get ready, without downloads."
-    )
-    interval: Annotated[float, *values.DURATION] = _key(5.0, "Time between probes.")
-    timeout: Annotated[float, *values.DURATION] = _key(5.0, "Time that one probe may take.")
-    failures: Annotated[int, *values.COUNT] = _key(3, "Failed probes in a row before a restart.")
-    stall_timeout: Annotated[float, *values.DURATION] = _key(120.0, "Time with work but no progress.")
-    stop_timeout: Annotated[float, *values.DURATION] = _key(20.0, "Time to stop before SIGKILL.")
+    startup_timeout: float = key(1200.0, values.DURATION, "Time to get ready, without downloads.")
+    interval: float = key(5.0, values.DURATION, "Time between probes.")
+    timeout: float = key(5.0, values.DURATION, "Time that one probe may take.")
+    failures: int = key(3, values.COUNT, "Failed probes in a row before a restart.")
+    stall_timeout: float = key(120.0, values.DURATION, "Time with work but no progress.")
+    stop_timeout: float = key(20.0, values.DURATION, "Time to stop before SIGKILL.")
 
 
+@dataclass(frozen=True, kw_only=True)
 class Restart(Section):
-    policy: Annotated[str, *values.choice("on-failure", "never", off="never")] = _key(
-        "on-failure", "on-failure or never."
-    )
-    max_restarts: Annotated[int, *values.whole(0)] = _key(5, "Restarts within the window before giving up.")
-    window: Annotated[float, *values.DURATION] = _key(600.0, "The time over which restarts are counted.")
+    policy: str = key("on-failure", values.choice("on-failure", "never", off="never"), "on-failure or never.")
+    max_restarts: int = key(5, values.whole(0), "Restarts within the window before giving up.")
+    window: float = key(600.0, values.DURATION, "The time over which restarts are counted.")
 
 
+@dataclass(frozen=True, kw_only=True)
 class Options(Section):
     """A profile as one engine sees it: `extends`, its `backends` section and `--set` are applied."""
 
-    version: Annotated[int, *values.COUNT] = _key(FORMAT_VERSION, "The profile format.")
-    name: Annotated[str | None, *values.NAME] = _key(None, "The server's name. Default: the file's stem.")
-    backend: Annotated[str, *values.BACKEND] = _key(
-        "auto", "vllm, sglang, llamacpp, llamacpp-python or auto."
+    version: int = key(FORMAT_VERSION, values.COUNT, "The profile format.")
+    name: str | None = key(None, values.NAME, "The server's name. Default: the file's stem.")
+    backend: str = key("auto", values.BACKEND, "vllm, sglang, llamacpp, llamacpp-python or auto.")
+    model: ModelOptions = key(REQUIRED, ModelOptions, "Or one string: a hub id, a folder or a .gguf file.")
+    context: int | Literal["auto", "max", "model"] = key(
+        "auto",
+        values.choice("auto", "max", "model", otherwise=units.parse_tokens),
+        "Tokens that one request gets; or auto, max or model.",
     )
-    model: ModelOptions = _key(..., "Or one string: a hub id, a folder or a .gguf file.")
-    context: Annotated[
-        int | Literal["auto", "max", "model"],
-        *values.choice("auto", "max", "model", otherwise=units.parse_tokens),
-    ] = _key("auto", "Tokens that one request gets; or auto, max or model.")
-    concurrency: Annotated[int, *values.COUNT] = _key(1, "Full-context requests that must fit at once.")
-    max_requests: Annotated[int | None, *values.COUNT] = _key(None, "Cap on running requests of any length.")
-    memory_fraction: Annotated[float | None, *values.FRACTION] = _key(
-        None, "Share of each GPU's memory for the whole server."
+    concurrency: int = key(1, values.COUNT, "Full-context requests that must fit at once.")
+    max_requests: int | None = key(None, values.COUNT, "Cap on running requests of any length.")
+    memory_fraction: float | None = key(
+        None, values.FRACTION, "Share of each GPU's memory for the whole server."
     )
-    flash_attention: Annotated[str, *values.choice("auto", "on", "off", off="off")] = _key(
-        "auto", "A fused attention kernel: auto, on or off."
+    flash_attention: str = key(
+        "auto", values.choice("auto", "on", "off", off="off"), "A fused attention kernel: auto, on or off."
     )
-    chunked_prefill: Annotated[
-        int | Literal["auto", "off"], *values.choice("auto", "off", off="off", otherwise=units.parse_tokens)
-    ] = _key("auto", "auto, off, or tokens per chunk.")
-    kv_cache: CacheOptions = Field(default_factory=CacheOptions.model_construct, description="The cache.")
-    gpus: Annotated[tuple[int | str, ...] | None, *values.GPUS] = _key(
-        None, "Indices or UUIDs among the visible GPUs; none is the CPU."
+    chunked_prefill: int | Literal["auto", "off"] = key(
+        "auto",
+        values.choice("auto", "off", off="off", otherwise=units.parse_tokens),
+        "auto, off, or tokens per chunk.",
     )
-    gpu_layers: Annotated[
-        int | Literal["all", "auto"],
-        *values.choice("all", "auto", otherwise=lambda value: units.parse_tokens(value, 0)),
-    ] = _key("all", "Layers that llama.cpp puts on the GPU; all, or auto for the most that fit.")
-    cpu_experts: Annotated[
-        int | Literal["all", "auto"],
-        *values.choice("all", "auto", otherwise=lambda value: units.parse_tokens(value, 0)),
-    ] = _key(0, "Layers whose experts stay in host RAM; all, or auto for the fewest that fit.")
-    speculation: Speculation = Field(
-        default_factory=Speculation.model_construct, description="Speculative decoding."
+    kv_cache: CacheOptions = key(CacheOptions(), CacheOptions, "The cache.")
+    gpus: tuple[int | str, ...] | None = key(
+        None, values.GPUS, "Indices or UUIDs among the visible GPUs; none is the CPU."
     )
-    parallel: Parallel = Field(default_factory=Parallel.model_construct, description="Several GPUs.")
-    server: Server = Field(default_factory=Server.model_construct, description="Where it listens.")
-    health: Health = Field(default_factory=Health.model_construct, description="Probes and deadlines.")
-    restart: Restart = Field(default_factory=Restart.model_construct, description="After a failure.")
-    command: Annotated[tuple[str, ...], *values.WORDS] = _key(
-        (), "The engine. Default: PATH, this Python, then those that kvserve installed."
+    gpu_layers: int | Literal["all", "auto"] = key(
+        "all",
+        values.choice("all", "auto", otherwise=lambda value: units.parse_tokens(value, 0)),
+        "Layers that llama.cpp puts on the GPU; all, or auto for the most that fit.",
     )
-    release: Annotated[Release | None, *values.RELEASE] = _key(
-        None, "Pins the engine, as 0.35.0 or b9222. `up` offers to install it."
+    cpu_experts: int | Literal["all", "auto"] = key(
+        0,
+        values.choice("all", "auto", otherwise=lambda value: units.parse_tokens(value, 0)),
+        "Layers whose experts stay in host RAM; all, or auto for the fewest that fit.",
     )
-    attention_backend: Annotated[str | None, *values.TEXT] = _key(
-        None, "Forces the engine's attention backend."
+    speculation: Speculation = key(Speculation(), Speculation, "Speculative decoding.")
+    parallel: Parallel = key(Parallel(), Parallel, "Several GPUs.")
+    server: Server = key(Server(), Server, "Where it listens.")
+    health: Health = key(Health(), Health, "Probes and deadlines.")
+    restart: Restart = key(Restart(), Restart, "After a failure.")
+    command: tuple[str, ...] = key(
+        (), values.WORDS, "The engine. Default: PATH, this Python, then those that kvserve installed."
     )
-    args: Annotated[tuple[str, ...], *values.WORDS] = _key((), "Passed to the engine unchanged.")
-    env: Annotated[dict[str, str], *values.ENVIRONMENT] = _key({}, "Variables for the engine.")
+    release: Release | None = key(
+        None, values.RELEASE, "Pins the engine, as 0.35.0 or b9222. `up` offers to install it."
+    )
+    attention_backend: str | None = key(None, values.TEXT, "Forces the engine's attention backend.")
+    args: tuple[str, ...] = key((), values.WORDS, "Passed to the engine unchanged.")
+    env: dict[str, str] = key({}, values.ENVIRONMENT, "Variables for the engine.")
 
     @property
     def wanted_types(self) -> tuple[str, str]:
@@ -265,23 +264,23 @@ class Options(Section):
         if self.model.vision not in (None, "on", "off"):
             named["model.vision"] = self.model.vision or ""
         files = {
-            key: ModelFiles(gguf=text) if values.looks_like_gguf(text) else ModelFiles(hf=text)
-            for key, text in named.items()
+            name: ModelFiles(gguf=text) if values.looks_like_gguf(text) else ModelFiles(hf=text)
+            for name, text in named.items()
         }
         return files | ({"speculation.model": self.speculation.model} if self.speculation.model else {})
 
-    def sets(self, key: str) -> bool:
+    def sets(self, dotted: str) -> bool:
         """Whether the profile gives this dotted key a value, even one equal to the default."""
         section: object = self
-        for part in key.split("."):
-            if not isinstance(section, Section) or part not in section.model_fields_set:
+        for part in dotted.split("."):
+            if not isinstance(section, Section) or part not in section.given:
                 return False
             section = getattr(section, part)
         return True
 
-    def departs_from_default(self, key: str) -> bool:
-        *parents, last = key.split(".")
+    def departs_from_default(self, dotted: str) -> bool:
+        *parents, last = dotted.split(".")
         section: Section = self
         for part in parents:
             section = getattr(section, part)
-        return bool(getattr(section, last) != type(section).model_fields[last].default)
+        return bool(getattr(section, last) != keys_of(type(section))[last].default)

@@ -3,14 +3,11 @@
 import re
 import shlex
 from collections.abc import Callable
-from typing import Any
-
-from pydantic import PlainValidator, WithJsonSchema
+from typing import Any, NamedTuple
 
 from kvserve.core import engines, names, releases, units
 
 Parser = Callable[[object], object]
-Kind = tuple[PlainValidator, WithJsonSchema]
 
 HUB_GGUF = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w./-]+)?", re.ASCII)
 OLLAMA = "ollama:"
@@ -22,6 +19,12 @@ _MOST_LAYERS = 4096
 _NUMBER_OR_TEXT = {"type": ["number", "string"]}
 
 
+class Kind(NamedTuple):
+    parse: Parser
+    """Raises ValueError with what to write."""
+    json_schema: dict[str, Any]
+
+
 def _kind(parse: Parser, json_schema: dict[str, Any], *, scalar: bool = True) -> Kind:
     def validate(value: object) -> object:
         if scalar and isinstance(value, list | dict):
@@ -29,7 +32,7 @@ def _kind(parse: Parser, json_schema: dict[str, Any], *, scalar: bool = True) ->
             raise ValueError(f"expected a single value, not a {found}")
         return parse(value)
 
-    return PlainValidator(validate), WithJsonSchema(json_schema)
+    return Kind(validate, json_schema)
 
 
 def _word(value: object) -> str:

@@ -7,6 +7,7 @@ from kvserve.core.errors import EngineFailed, UsageError
 from kvserve.hardware.vendors import meters_of
 from kvserve.installs.choice import variant_for
 from kvserve.planning.plan import Plan
+from kvserve.profile.sections import values_of
 from kvserve.supervise.job import Job, Policy, Wanted
 
 
@@ -52,7 +53,7 @@ def make_job(plan: Plan, *, name: str | None = None, rank: int | None = None, he
         host=options.server.host,
         port=options.server.port,
         key_variable=options.server.api_key_env,
-        policy=Policy(**options.health.model_dump(), **options.restart.model_dump()),
+        policy=Policy(**values_of(options.health), **values_of(options.restart)),
         wanted=_wanted(plan),
         gpu_meters=meters_of(request.gpus),
         persist_bytes=_persist_bytes(plan),

@@ -20,6 +20,6 @@ def test_a_git_url_installs_a_command_that_runs_anywhere(tmp_path):
     run(sys.executable, "-m", "venv", "fresh")
     run("fresh/bin/pip", "install", "--no-compile", f"git+{ROOT.as_uri()}")
     installed = {line.split("==")[0].lower() for line in run("fresh/bin/pip", "freeze").splitlines()}
-    assert "pydantic" in installed
+    assert "typer" in installed
     assert not installed & {"torch", "vllm", "sglang", "llama_cpp_python", "numpy"}
     assert run("fresh/bin/kvserve", "check", "profiles/llama8b-fp8.yaml", "--gpu", "h100").startswith("YES")

@@ -10,6 +10,7 @@ from kvserve.model.families import BY_GGUF
 from kvserve.model.gguf import describe_gguf
 from kvserve.model.shape import describe_shape, shape_of
 from kvserve.profile.schema import Shape
+from kvserve.profile.sections import read_section
 from tests import corpus
 from tests.support import codes, planned
 
@@ -51,7 +52,12 @@ def test_no_architecture_is_sized_without_the_librarys_figure():
 @pytest.mark.parametrize("name", ["deepseek4", "lfm3", "minimax-01", "minimax-m3", "mistral-large4", "zaya1"])
 def test_a_shape_describes_the_same_layers(name):
     model = described(name)
-    assert describe_shape(Shape(**shape_of(replace(model, weights=None)))).layers == model.layers
+    assert (
+        describe_shape(
+            read_section(Shape, shape_of(replace(model, weights=None)), complain=pytest.fail)
+        ).layers
+        == model.layers
+    )
 
 
 def test_an_encoder_is_not_sized():

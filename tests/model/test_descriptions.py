@@ -7,6 +7,7 @@ from kvserve.model.config import describe_config
 from kvserve.model.description import Weights
 from kvserve.model.shape import describe_shape, shape_of
 from kvserve.profile.schema import Shape
+from kvserve.profile.sections import read_section
 from tests.support import reference
 
 DENSE = {"num_hidden_layers": 12, "num_attention_heads": 8, "num_key_value_heads": 2, "hidden_size": 1024}
@@ -48,7 +49,7 @@ def test_layers_and_their_shape(family):
         {"text_config": DENSE | keys | {"model_type": family}, "vision_config": {"depth": 1}}
     )
     assert "".join(map(letter, model.layers)) == pattern
-    shaped = describe_shape(Shape(**shape_of(model)))
+    shaped = describe_shape(read_section(Shape, shape_of(model), complain=pytest.fail))
     assert (shaped.layers, shaped.multimodal, shaped.max_context) == (model.layers, True, 32768)
 
 
@@ -97,4 +98,6 @@ def test_public_configs_round_trip_through_a_shape():
     sized = [model for model in models if model.layers]
     assert len(sized) >= 70
     for model in sized:
-        assert describe_shape(Shape(**shape_of(model))).layers == model.layers
+        assert (
+            describe_shape(read_section(Shape, shape_of(model), complain=pytest.fail)).layers == model.layers
+        )

@@ -18,7 +18,7 @@ from kvserve.model.gguf import describe_gguf
 from kvserve.model.gguf_header import read_header
 from kvserve.model.source import read_model
 from kvserve.planning.facts import Gatherer
-from kvserve.profile.schema import ModelOptions
+from kvserve.profile.schema import ModelOptions, Shape
 from tests.hub import serving
 from tests.support import LLAMA_8B, few_then_all, free_port, kvserve
 
@@ -57,7 +57,8 @@ def safetensors(size):
 
 def read(**keys):
     return read_model(
-        ModelOptions(**{key: str(v) if key != "shape" else v for key, v in keys.items()}), prefers_gguf=True
+        ModelOptions(**{key: str(v) if key != "shape" else Shape(**v) for key, v in keys.items()}),
+        prefers_gguf=True,
     )
 
 

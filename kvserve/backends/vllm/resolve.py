@@ -427,10 +427,10 @@ def without(request: Request, *, backend: bool = False, block: bool = False) -> 
     """The same request, with the forced backend or the given block size taken out."""
     options = request.options
     if block:
-        cache = options.kv_cache.model_copy(update={"block_size": "auto"})
-        options = options.model_copy(update={"kv_cache": cache})
+        cache = replace(options.kv_cache, block_size="auto")
+        options = replace(options, kv_cache=cache)
     if backend:
-        options = options.model_copy(update={"attention_backend": "auto"})
+        options = replace(options, attention_backend="auto")
     return replace(request, options=options)
 
 
