@@ -102,6 +102,13 @@ def test_a_draft_that_was_not_read_leaves_no_capacity():
     assert (plan.memory.fits, plan.memory.capacity_tokens) == (None, None)
 
 
+def test_adapters_on_a_cpu_are_not_promised():
+    doubts = [
+        each.field for each in plan_for("qwen3-8b", SQL, gpu="none").findings if "pinned" in each.message
+    ]
+    assert doubts == ["model.adapters"]
+
+
 def test_adapters_give_the_rank_and_the_modules():
     assert parts(plan_for("qwen3-8b", SQL))["adapters"] == 8 * 36 * 16 * (3 * 4096 + 6144) * 2
 

@@ -217,3 +217,15 @@ def test_an_unknown_error_is_quoted_from_its_first_line():
     ):
         monitor.read(line)
     assert monitor.diagnosis().line == "KeyError: 'x'"
+
+
+def test_an_import_error_that_sglang_ignores_is_not_the_cause():
+    monitor = new_monitor("sglang")
+    for line in (
+        "OSError: libavutil.so.56: cannot open shared object file: No such file or directory",
+        "[end of libtorchcodec loading traceback].",
+        "[2026-12-25 20:25:43 PID596] Ignore import error when loading sglang.srt.models.mamba: no name",
+        "RuntimeError: Found no NVIDIA driver on your system.",
+    ):
+        monitor.read(line)
+    assert monitor.diagnosis().line.startswith("RuntimeError")

@@ -23,6 +23,8 @@ _PREFIX = re.compile(
 )
 _WARNING = re.compile(r"(?:\(\w+ pid=\d+\) ?)?(?:WARNING|INFO) |\d+(?:\.\d+){3} W ")
 _SOME_ERROR = re.compile(r"[\w.]*(?:Error|Exception)(?::|$)|(?:\S+ ){0,4}?(?i:error|fatal)\b ?[:\w]")
+_PASSED_OVER = ("Ignore import error", "[end of libtorchcodec loading traceback]")
+"""SGLang goes on after these, so no error up to them was fatal."""
 _SAMPLE = re.compile(r'([\w:]+)(?:\{((?:[^"}]|"(?:[^"\\]|\\.)*+")*+)\})? (\S+)')
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
 
@@ -187,7 +189,9 @@ class Monitor(ABC):
         # A traceback also quotes source lines, which hold messages that were never raised.
         if text.startswith("    ") and not quote.startswith("assert "):
             return
-        if fix := next((fix for pattern, fix in self._causes if pattern.search(text)), None):
+        if text.startswith(_PASSED_OVER):
+            self._first_error = None
+        elif fix := next((fix for pattern, fix in self._causes if pattern.search(text)), None):
             self._known = Diagnosis(quote, fix)
         elif self._first_error is None and _SOME_ERROR.match(text):
             self._first_error = quote

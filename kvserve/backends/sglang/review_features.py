@@ -121,6 +121,9 @@ def _adapters(run: Run) -> Iterator[Finding]:
         message = f"An adapter has a rank of {highest}, above --max-lora-rank {lora.rank}."
         changes = dropping(request, "--max-lora-rank")
         yield rules.ADAPTERS_REFUSED.found(message, field=ARGS_KEY, fix="Drop the flag.", set=changes)
+    elif request.adapters and not request.gpus:
+        message = "SGLang's adapters may need pinned memory, which fails without a GPU's driver."
+        yield setting(rules.FEATURE_UNKNOWN, message, "model.adapters", None, "Try it, or do without them.")
     elif request.adapters and loaded_of(run).adapters is None:
         fix = "Name local copies, or pass --max-lora-rank and --lora-target-modules."
         yield rules.FEATURE_UNKNOWN.found(
