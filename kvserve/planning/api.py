@@ -68,12 +68,14 @@ def _preferred_names(profile: Profile, gatherer: Gatherer) -> tuple[str, ...]:
 
 def candidate_backends(profile: Profile, gatherer: Gatherer) -> Iterator[Backend]:
     """The installed or pinned engines that could serve it, best first; with none, all that could."""
-    names, absent = _preferred_names(profile, gatherer), []
-    for backend in gatherer.backends(names):
+    names = _preferred_names(profile, gatherer)
+    # On another machine none is installed, which spares loading each engine's package to look.
+    may_be_there = gatherer.machine.is_local or any(profile.options(name).release for name in names)
+    is_any_there = False
+    for backend in gatherer.backends(names) if may_be_there else ():
         options = profile.options(backend.name)
         if options.release or gatherer.engine(backend, options).is_installed:
+            is_any_there = True
             yield backend
-        else:
-            absent.append(backend)
-    if len(absent) == len(list(gatherer.backends(names))):
-        yield from absent
+    if not is_any_there:
+        yield from gatherer.backends(names)

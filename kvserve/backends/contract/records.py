@@ -2,9 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Generic, NamedTuple
-
-from typing_extensions import TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from kvserve.backends.contract.arguments import Grammar, Passed
 from kvserve.backends.contract.effects import Effect, Kind
@@ -168,7 +166,12 @@ class Resolved:
     v: str
 
 
-R = TypeVar("R", bound=Resolved, default=Any)
+if TYPE_CHECKING:
+    import typing_extensions
+
+    R = typing_extensions.TypeVar("R", bound=Resolved, default=Any)
+else:
+    R = TypeVar("R", bound=Resolved)
 
 
 @dataclass(frozen=True)
