@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 
-import gguf
 import pytest
 
 from kvserve.asking.questions import asked
@@ -17,11 +16,11 @@ from kvserve.model import families
 from kvserve.planning.api import plan_with
 from kvserve.planning.facts import Gatherer
 from kvserve.profile.loading import load_profile
-from tests import corpus, hub, support
+from tests import hub, support
+from tests.llamacpp.cache_kinds import KINDS, written
 from tests.tiny_models import tiny_model, write_gguf
 
 CPU = Machine(is_local=True)
-KINDS = {row["name"]: row for row in corpus.recorded_rows("llamacpp/cache-kinds.jsonl")}
 IN_CI = ("gemma4", "llama4", "minicpm3", "mamba", "falcon-h1", "lfm2")
 SETTINGS = (
     {"context": 5000, "concurrency": 3},
@@ -41,16 +40,6 @@ def installed(monkeypatch, tmp_path):
 def forget(monkeypatch):
     """Takes an architecture's row out of kvserve."""
     return lambda name: monkeypatch.delitem(families.BY_GGUF, name, raising=False)
-
-
-def written(spec, folder):
-    architecture = spec["metadata"]["general.architecture"][1]
-    keys = {key.removeprefix(f"{architecture}."): value for key, (_, value) in spec["metadata"].items()}
-    del keys["general.architecture"]
-    tensors = {name: (shape[::-1], gguf.GGMLQuantizationType[kind]) for name, shape, kind in spec["tensors"]}
-    return write_gguf(
-        folder / f"{architecture}.gguf", architecture, keys, tensors, spec.get("vocab_size", 512)
-    )
 
 
 def plans(model, changes=None, gpu=CPU, args=()):
