@@ -69,7 +69,7 @@ def rows_for(backend: Backend, engine: Engine, flag: PassedFlag) -> list[Flag]:
     return [
         row
         for row in backend.table
-        if row.key and engine.release in row.releases and flag.is_called(row.name)
+        if row.key and engine.release in row.releases and (flag.is_called(row.name) or row.is_part(flag))
     ]
 
 

@@ -22,6 +22,8 @@ class Flag:
     """The key's value, or None where the profile cannot say it. Raises ValueError on a bad value."""
     note: str = ""
     releases: Releases = ALL_RELEASES
+    is_part: Callable[[PassedFlag], bool] = lambda _: False
+    """Whether another flag gives a part of this one's value, and so stands for its key too."""
 
 
 def write_flags(table: Iterable[Flag], decision: Decision) -> list[str]:

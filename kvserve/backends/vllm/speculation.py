@@ -34,8 +34,12 @@ class Drafting(NamedTuple):
     """Those that the draft keeps in the model's pool."""
 
 
+def is_part(flag: PassedFlag) -> bool:
+    return flag.is_called(*_SHORTHANDS) or bool(_field(flag))
+
+
 def carriers(flags: Passed) -> list[PassedFlag]:
-    return [flag for flag in flags if flag.is_called(FLAG, *_SHORTHANDS) or _field(flag)]
+    return [flag for flag in flags if flag.is_called(FLAG) or is_part(flag)]
 
 
 def _field(flag: PassedFlag) -> str | None:
@@ -91,10 +95,10 @@ def as_keys(config: Metadata) -> dict[str, object] | None:
 
 
 def read(flag: PassedFlag) -> dict[str, object] | None:
-    """None where the flag says more than the keys can."""
+    """None where the flag says more than the keys can, or only a part."""
     config = fields_of(flag)
     is_plain = config.keys() <= _KEY_FIELDS and config.text("method") not in LIKE_NGRAM
-    return as_keys(config) if is_plain else None
+    return as_keys(config) if is_plain and not is_part(flag) else None
 
 
 def write(request: Request, drafting: Drafting) -> str:
