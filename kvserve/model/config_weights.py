@@ -192,4 +192,7 @@ def encoder_values(outer: Metadata) -> int:
     depth = vision.optional("depth", "num_hidden_layers", "vt_num_hidden_layers") or 0
     hidden = vision.optional("vt_hidden_size", "embed_dim", "hidden_size") or 0
     width = vision.optional("vt_intermediate_size", "intermediate_size") or 4 * hidden
-    return depth * hidden * (4 * hidden + 2 * width)
+    # Qwen's towers end in a feed-forward over each square of patches.
+    merged = hidden * (vision.optional("spatial_merge_size") or 0) ** 2
+    output = vision.optional("out_hidden_size")
+    return depth * hidden * (4 * hidden + 2 * width) + (merged * (merged + output) if output else 0)

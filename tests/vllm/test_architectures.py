@@ -49,9 +49,21 @@ def test_a_model_with_its_own_kernels_takes_only_their_types(name, precision):
     assert "vllm-no-attention-backend" in codes(plan)
 
 
-@pytest.mark.parametrize("facts", [{"version": "0.20.0"}, {"gpu": "8xa100"}])
-def test_a_compressed_cache_is_not_sized_where_its_pages_were_not_examined(facts):
-    assert plan_of(V4, **facts).memory.capacity_tokens is None
+@pytest.mark.parametrize(
+    ("version", "stages", "tokens"),
+    [
+        *(("0.25.0", 1, 174_833), ("0.27.0", 1, 82_478), ("0.29.0", 1, 82_478)),
+        *(("0.25.0", 2, 341_387), ("0.27.0", 2, 157_709), ("0.29.0", 2, 105_938)),
+    ],
+)
+def test_a_compressed_cache_is_packed_as_the_release_does(version, stages, tokens):
+    """The figures are from each release's own planner."""
+    changes = {"kv_cache.size": "16GiB", "parallel": {"tensor": 4 // stages, "pipeline": stages}}
+    assert plan_of(V4, changes, version=version).memory.capacity_tokens == tokens
+
+
+def test_a_compressed_cache_is_not_sized_where_its_pages_were_not_examined():
+    assert plan_of(V4, gpu="8xa100").memory.capacity_tokens is None
 
 
 def test_a_family_that_sglang_lays_out_otherwise_is_unknown_there():

@@ -7,9 +7,9 @@ import pytest
 
 import kvserve
 from kvserve.backends.contract.monitor import Reply, new_monitor
-from kvserve.core.units import GIB
+from kvserve.core.units import GIB, MIB, format_size
 from kvserve.model.description import Weights
-from tests import corpus
+from tests import corpus, support
 from tests.importing.support import imported
 from tests.vllm import cases
 from tests.vllm.cases import ARGS, command, errors, recorded_model, repaired
@@ -72,6 +72,13 @@ def test_every_way_to_pass_speculation_is_sized_like_the_key(words):
     assert " ".join(passed.launch.argv).count("mtp") == 1
 
 
+@pytest.mark.parametrize("words", ["--speculative-config.enforce_eager true", "--spec-tokens 1"])
+def test_a_part_of_speculation_in_args_clashes_with_the_key(words):
+    planned = plan("Qwen3.5-27B", MTP | {ARGS: words})
+    assert errors(planned) == ["args-clash"]
+    assert json.loads(written(repaired(planned), "--speculative-config"))["num_speculative_tokens"] == 3
+
+
 def test_a_method_that_is_not_sized_is_no_yes():
     config = {"method": "dflash", "model": "own/head", "num_speculative_tokens": 7}
     planned = command(["--speculative-config", json.dumps(config)])
@@ -104,7 +111,9 @@ def test_the_batch_is_raised_to_what_it_must_hold_unless_it_is_given(name, facts
     keys = {"kv_cache.precision": "fp8"} if "Qwen" in name else {}
     chosen, given = plan(name, keys, **facts), plan(name, keys | {"chunked_prefill": 2048}, **facts)
     assert (errors(chosen), written(chosen, "--max-num-batched-tokens")) == ([], tokens)
+    assert "vllm-batch-limits" in support.codes(chosen, "info")
     assert errors(given) == ["vllm-batch-limits"]
+    assert written(repaired(given), "--max-num-batched-tokens") == tokens
 
 
 def test_without_video_gemma_needs_no_larger_batch():
@@ -117,6 +126,58 @@ def test_a_forecast_pool_keeps_a_margin_above_the_requests():
     model = replace(recorded_model("Qwen3.5-27B"), weights=Weights(30_866_866_928))
     planned = cases.plan({"context": "model"}, model=model, gpu="pro6000", version="0.27.0")
     assert written(planned, "--max-num-seqs") == "512"
+    given = cases.plan({"max_requests": 1024}, model=model, gpu="pro6000", version="0.27.0")
+    assert given.verdict == "unknown"
+    assert next(found.set["max_requests"] for found in given.findings if found.unknown) <= 939
+
+
+def on_one_5090(changes, version="0.26.0"):
+    """The NVFP4 build of Qwen3.8-27B, as vllm-project/recipes PR 810 ran it."""
+    model = replace(recorded_model("Qwen3.5-27B"), weights=Weights(26_381_249_312), weight_type="nvfp4")
+    tower = {
+        "patch_size": 16,
+        "spatial_merge_size": 2,
+        "out_hidden_size": 5120,
+        "deepstack_visual_indexes": [],
+    }
+    model = replace(model, vision_config={**model.vision_config, **tower})
+    keys = {"context": 32768, "kv_cache.precision": "fp8"} | changes
+    return cases.plan(keys, model=model, gpu="rtx5090", version=version)
+
+
+def test_the_tower_and_the_sampler_cost_what_the_recipe_saw():
+    """It had 75, 112 and 126 blocks. It names no fraction, on which their differences do not depend."""
+    steps = ("", "--language-model-only", "--language-model-only --max-num-seqs 8")
+    plans = [on_one_5090({ARGS: f"--enforce-eager {words}"}) for words in steps]
+    whole, text, few = map(cases.pool_blocks, plans)
+    assert (text - whole, few - text) == pytest.approx((37, 14), abs=2)
+    assert {planned.verdict for planned in plans} == {"yes"}
+
+
+@pytest.mark.parametrize("fraction", [0.8, 0.93])
+@pytest.mark.parametrize(("version", "blocks"), [("0.19.0", 512), ("0.26.0", 256)])
+def test_no_fraction_makes_room_for_the_trial_cache(version, blocks, fraction):
+    """On 0.26 the recipe failed to allocate 784 MiB, which is one of 16 layers of 256 blocks."""
+    keys = {"max_requests": 256, "memory_fraction": fraction, "context": 2048, "model.vision": "off"}
+    planned = on_one_5090(keys, version)
+    found = next(error for error in planned.errors if error.code == "vllm-requests-above-state-blocks")
+    assert format_size(blocks // 256 * 16 * 784 * MIB) in found.message
+    assert repaired(planned).ok
+
+
+@pytest.mark.parametrize(("version", "requests"), [("0.17.1", None), ("0.19.0", "32")])
+def test_the_requests_are_lowered_until_the_trial_cache_fits(version, requests):
+    assert written(on_one_5090({}, version), "--max-num-seqs") == requests
+
+
+@pytest.mark.parametrize("kind", ["turboquant_k8v4", "turboquant_4bit_nc"])
+def test_turboquant_beside_skipped_windows_has_pages_of_a_byte_for_each_value(kind):
+    """The figure is from the planner of vLLM 0.35, for Transformers' default Gemma 3."""
+    shape = {"layers": 26, "attention_heads": 8, "kv_heads": 4, "head_dim": 256, "weights": "5GiB"}
+    groups = [{"layers": "0-4 6-10 12-16 18-22 24-25", "sliding_window": 4096}]
+    words = f"--kv-cache-dtype {kind} --kv-cache-dtype-skip-layers sliding_window --max-model-len 32768"
+    planned = command(words, {"kv_cache.size": "8GiB"}, shape=shape | {"groups": groups}, gpu="h200")
+    assert planned.memory.capacity_tokens == 123_192
 
 
 @pytest.mark.parametrize(
@@ -132,6 +193,18 @@ def test_a_forecast_pool_keeps_a_margin_above_the_requests():
 def test_turboquant_on_hybrids(name, version, is_refused):
     planned = plan(name, {ARGS: "--kv-cache-dtype turboquant_k8v4"}, version=version)
     assert errors(planned) == ["vllm-turboquant"] * is_refused
+
+
+def test_turboquant_gets_skipped_layers_by_number_where_a_name_stops_vllm():
+    keys = {"kv_cache.precision": "turboquant_k8v4"}
+    shape, flag = cases.GPT_OSS | {"sinks": False, "family": None}, "--kv-cache-dtype-skip-layers"
+    for version, first in (("0.31.0", "0"), ("0.32.0", "sliding_window")):
+        planned = cases.plan(
+            keys | {"kv_cache.skip_layers": ["sliding_window"]}, shape=shape, version=version
+        )
+        assert (errors(planned), written(planned, flag)) == ([], first)
+    passed = command(f"{flag} sliding_window", keys, shape=shape, version="0.31.0")
+    assert errors(passed) == ["vllm-turboquant"]
 
 
 @pytest.mark.parametrize(("version", "found"), [("0.26.0", ["vllm-split"]), ("0.35.0", [])])

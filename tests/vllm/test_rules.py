@@ -189,13 +189,13 @@ def test_sixteen_bits_are_named_where_auto_would_mean_fp8():
 
 def test_the_request_cap_is_lowered_to_the_state_blocks_and_raised_to_the_concurrency():
     hybrid = plan(shape=HYBRID, version="0.26.0")
-    assert (flag_value(hybrid, "--max-num-seqs"), errors(hybrid)) == ("256", [])
+    assert (flag_value(hybrid, "--max-num-seqs"), errors(hybrid)) == ("128", [])
     assert "vllm-requests-above-state-blocks" in codes(hybrid, "info")
     assert flag_value(command("--enforce-eager", shape=HYBRID), "--max-num-seqs") is None
     assert flag_value(plan({"concurrency": 300, "context": 256}, gpu="l40s"), "--max-num-seqs") == "300"
 
 
-@pytest.mark.parametrize(("words", "cap"), [("-O3", "256"), ("-O=3", "256"), ("-O 0", None), ("-O0", None)])
+@pytest.mark.parametrize(("words", "cap"), [("-O3", "128"), ("-O=3", "128"), ("-O 0", None), ("-O0", None)])
 def test_the_optimization_shorthands_are_understood(words, cap):
     planned = command(words, shape=HYBRID, version="0.26.0")
     assert (planned.errors, flag_value(planned, "--max-num-seqs")) == ((), cap)

@@ -43,6 +43,12 @@ def _write_size(decision: Decision[Run]) -> int | None:
     return None if resolve.sizes_cpu_cache_by_variable(decision.request) else decision.cache_size
 
 
+def _write_skipped(decision: Decision[Run]) -> list[str]:
+    run = decision.resolved
+    layers = sorted(run.skipped) if resolve.needs_layer_numbers(run.request, run.k) else None
+    return [str(layer) for layer in layers or decision.options.kv_cache.skip_layers]
+
+
 def _write_requests(decision: Decision[Run]) -> int | None:
     requests = memory.forecast(decision.resolved, decision.settings).batch.requests
     default = decision.resolved.default_batch.requests
@@ -109,7 +115,7 @@ TABLE = (
     Flag(
         "--kv-cache-dtype-skip-layers",
         "kv_cache.skip_layers",
-        lambda d: [str(layer) for layer in d.options.kv_cache.skip_layers],
+        _write_skipped,
         _read_skipped,
         releases=history.SKIP_LAYERS,
     ),
@@ -198,6 +204,7 @@ TABLE = (
         _write_speculation,
         speculation.read,
         "Unset, the tokens are one for each MTP layer, and else 3. With further fields it stays in `args`.",
+        is_part=speculation.is_part,
     ),
     Flag(
         "--spec-method",

@@ -5,8 +5,9 @@ Layers of one kind form groups. All groups draw blocks of one size in bytes from
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import lru_cache
-from math import lcm
+from math import ceil, lcm
 
 from kvserve.backends.vllm import compressed, history, resolve
 from kvserve.backends.vllm.resolve import Run
@@ -65,6 +66,8 @@ class Group:
     chunked: bool = False
     state_blocks: int | None = None
     """Recurrent state takes a fixed number of blocks, unless every block's state is kept."""
+    weight: Fraction | int = 1
+    """What one of its blocks counts for in the capacity that vLLM reports."""
 
     def blocks(self, context: int, in_flight: int) -> int:
         if self.state_blocks:
@@ -82,6 +85,8 @@ class Layout:
     stage_bytes: tuple[int, ...]
     """Of one block of the pool, on a GPU of each pipeline stage."""
     groups: tuple[Group, ...]
+    checked_bytes: int = 0
+    """What the start-up check takes a block for, where that is more than it has."""
 
     @property
     def block_bytes(self) -> int:
@@ -97,7 +102,8 @@ class Layout:
 
     def reported_tokens(self, blocks: int, context: int, in_flight: int, release: Release) -> int:
         if release in history.CAPACITY_BY_CONTEXT:
-            return blocks * context // self.request_blocks(context, in_flight)
+            held = sum(each.count * each.weight * each.blocks(context, in_flight) for each in self.groups)
+            return blocks * context // ceil(held)
         groups = sum(group.count for group in self.groups)
         return blocks // groups * min(group.block for group in self.groups)
 
@@ -184,9 +190,11 @@ def _state_keeping(run: Run, state: RecurrentState) -> tuple[int | None, int]:
 @lru_cache(maxsize=32)
 def _lay_out(cache: _Cache) -> Layout:
     if any(layer.cache and layer.cache.compression for layer in cache.layers):
-        size, counts = compressed.packed(cache.layers, cache.stages)
-        groups = tuple(Group(count, *table) for table, count in counts.items())
-        return Layout(compressed.BLOCK, (size,) * len(cache.stages), groups)
+        packed = compressed.packed(cache.layers, cache.stages, cache.release)
+        groups = tuple(Group(count, *table, weight=weight) for table, count, weight in packed.groups)
+        return Layout(
+            compressed.BLOCK, (packed.block_bytes,) * len(cache.stages), groups, packed.checked_bytes
+        )
     windows_kept = cache.keeps_windows or len({each.cache.window for each in cache.layers if each.cache}) < 2
     pages: dict[int, tuple[int | None, bool, int]] = {}
     for at, layer in enumerate(cache.layers):
@@ -223,6 +231,10 @@ def _grouped(
         block = round_up(ceil_div(state_page, primary), lcm(max(block, 128 * is_mla), cache.state_alignment))
     # From 0.25 a skipped sliding layer gets shorter blocks. Before, the quantized layers got longer ones.
     shrinks = bool(cache.skipped) and cache.release in history.SKIPPED_WINDOWS_SHRINK
+    if shrinks and cache.kind in _TURBOQUANT_BITS and not states:
+        # vLLM asks the backend of the first layer, which is skipped, and so counts a byte for each value.
+        attentions = filter(None, (layer.cache for layer in cache.layers))
+        primary = max(token_bytes(each, "fp8_e4m3", cache.tensor) for each in attentions)
     if shrinks and primary:
         block = round_up(max(block, ceil_div(max(sizes) * _SMALLEST_KERNEL_BLOCK, primary)), cache.block)
     counted = [

@@ -26,6 +26,8 @@ class Forecast:
     overheads: Overheads | None = None
     fewest_blocks: int | None = None
     """The size of the pool if every span turns out at its high end, and the requests still fit."""
+    trial_room: Span | None = None
+    """The blocks that the whole GPU has room for while vLLM measures its graphs."""
     is_overrun: bool = False
     """The cache fills the share, and a workspace that vLLM did not count may not fit beside it."""
 
@@ -59,7 +61,9 @@ def forecast(run: Run, settings: Settings) -> Forecast:
     loaded, layout = _tightest_stage(run)
     result = _forecast(run, settings, loaded, layout, run.batch(settings.context))
     # Fewer requests also free memory, so the pool is worked out anew.
-    while not run.request.options.max_requests and lacks_state_blocks(run, result, _margin(result)):
+    while not run.request.options.max_requests and (
+        lacks_state_blocks(run, result, _margin(result)) or lacks_trial_room(run, result, result.batch)
+    ):
         memory, most = result.memory, result.batch.requests - 1
         if memory.kv_is_fixed or (memory.weights and memory.weights.high > (memory.budget_bytes or 0)):
             most = result.fewest_blocks or most  # here no memory that is freed can grow the pool
@@ -87,11 +91,17 @@ def lacks_state_blocks(run: Run, result: Forecast, margin: float = 1) -> bool:
     return bool(applies) and is_short and not run.is_eager
 
 
+def lacks_trial_room(run: Run, result: Forecast, batch: Batch) -> bool:
+    return bool(result.trial_room and overheads.trial_blocks(run, batch) > result.trial_room.low)
+
+
 def _in_flight(run: Run, batch: Batch) -> int:
     """Tokens that are scheduled and not yet done. Local layers hold them on top of their window."""
     if run.request.release not in history.WINDOWS_HOLD_EVERY_BATCH:
         return batch.tokens
-    return batch.tokens * (run.request.options.parallel.pipeline + run.is_async)
+    stages = run.request.options.parallel.pipeline
+    runs_ahead = run.is_async and (stages == 1 or overheads.uses_second_runner(run.request))
+    return batch.tokens * (stages + runs_ahead)
 
 
 def _fixed_size(run: Run, layout: Layout | None, needed: int | None) -> int | None:
@@ -112,7 +122,8 @@ def _forecast(run: Run, settings: Settings, loaded: Loaded, layout: Layout | Non
         # One block is never handed out. Releases before 0.29 start without it, if the size leaves it out.
         reserved = request.release in history.NULL_BLOCK_COUNTED or options.kv_cache.size == "needed"
         blocks = layout.request_blocks(settings.context, in_flight) * settings.concurrency + reserved
-        needed = blocks * layout.block_bytes
+        checked = layout.request_blocks(settings.context, in_flight) * layout.checked_bytes
+        needed = max(blocks * layout.block_bytes, round_up(checked, layout.block_bytes))
     size = _fixed_size(run, layout, needed)
     memory = Memory(
         place=Place.GPU if request.gpus else Place.HOST,
@@ -170,6 +181,11 @@ def _on_gpu(run: Run, settings: Settings, start: Forecast) -> Forecast:
         for gpu, total in zip(run.request.gpus, totals, strict=True)
     )
     share = min(free, ceil(min(totals) * run.fraction))
+    if memory.weights and start.layout:
+        # Where the requests fit at all, there is room for their blocks.
+        held, least = memory.weights + taken.context + taken.resident, memory.kv_needed_bytes or 0
+        sizes = (max(least, free - each) for each in (held.high, held.likely, held.low))
+        result = replace(result, trial_room=Span(*(size // start.layout.block_bytes for size in sizes)))
     if memory.kv_is_fixed:
         return replace(result, memory=_filled(memory, taken.total, free))
     if run.is_extensible:

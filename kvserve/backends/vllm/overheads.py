@@ -11,6 +11,7 @@ from kvserve.backends.vllm.resolve import Run
 from kvserve.backends.vllm.scheduler import Batch
 from kvserve.core.memory import Span
 from kvserve.core.units import MIB
+from kvserve.model.metadata import Metadata
 from kvserve.model.quirks import Quirk
 
 NOTHING = Span.exactly(0)
@@ -21,6 +22,8 @@ _SORTING_SAMPLER_BYTES = Span(30, 37, 40)
 _WARMED_SAMPLER_BYTES = Span(15, 27, 35)
 _VERIFYING_BYTES = Span(0, 2, 6)
 """For each request, or each of its guesses, and vocabulary entry."""
+_LARGEST_IMAGE_TOKENS = 16384
+"""What the processor files of Qwen3.5 allow, and vLLM profiles."""
 _MULTIPROCESSORS = {70: (80, 80), 75: (40, 72), 80: (56, 108), 86: (28, 84), 89: (24, 142), 90: (114, 132)}
 
 
@@ -92,6 +95,39 @@ def _expert_copies(request: Request) -> int:
     return request.workers.copies if request.model.experts else 1
 
 
+def _tower_peak(run: Run) -> Span:
+    """Qwen3.5's tower reads the largest image at once, and peaks in a feed-forward. Others are a guess."""
+    vision = Metadata(run.request.model.vision_config)
+    keys = ("hidden_size", "intermediate_size", "patch_size", "spatial_merge_size")
+    hidden, ffn, patch, merge = (vision.optional(key) or 0 for key in keys)
+    if vision.get("deepstack_visual_indexes") != [] or not (hidden and ffn and patch and merge):
+        return _mib(200, 1500, 3500)
+    # A patch has its pixels in two frames, four copies of its state, and two of the feed-forward's width.
+    value_bytes, kept = 2 * _LARGEST_IMAGE_TOKENS * merge**2, 2 * 3 * patch**2 + 4 * hidden
+    likely, unsplit = (value_bytes * (kept + 2 * ffn // ranks) for ranks in (run.tensor, 1))
+    return Span(min(200 * MIB, likely), likely, round(unsplit * 1.1))
+
+
+def largest_graph(run: Run, batch: Batch) -> int:
+    """The most tokens for which a CUDA graph is captured, after config/vllm.py."""
+    is_larger = run.request.release in history.LARGER_BLACKWELL_GRAPHS and any(
+        gpu in kernels.BLACKWELL for gpu in resolve.capabilities(run.request)
+    )
+    step = 1 + (run.drafting.tokens if run.drafting else 0)
+    return min(2 * step * batch.requests, 1024 if is_larger else 512, batch.tokens)
+
+
+def trial_blocks(run: Run, batch: Batch) -> int:
+    """The cache on which vLLM measures its graphs, whatever the fraction. Only state makes it large."""
+    request, release = run.request, run.request.release
+    first = history.ROCM_TRIAL_CACHE if rocm.is_used(request) else history.TRIAL_CACHE
+    is_tried = release in (history.V2_PROFILES_GRAPHS if uses_second_runner(request) else first)
+    if not (is_tried and request.model.is_recurrent) or run.is_eager or request.options.kv_cache.size:
+        return 0
+    blocks = largest_graph(run, batch)
+    return min(blocks, batch.requests) if release in history.TRIAL_CACHE_BY_REQUESTS else blocks
+
+
 def forward_pass(run: Run, batch: Batch, context: int) -> Span:
     model, tensor = run.request.model, run.request.options.parallel.tensor
     hidden, ffn, _ = _widths(run.request)
@@ -105,7 +141,7 @@ def forward_pass(run: Run, batch: Batch, context: int) -> Span:
     if model.is_sparse:
         peak += _mib(200, 1500, 5000)
     if run.media.has_tower:
-        peak = largest(peak, _mib(200, 1500, 3500))
+        peak = largest(peak, _tower_peak(run))
     return peak + 32 * MIB
 
 
@@ -172,8 +208,12 @@ def on_gpu(run: Run, batch: Batch, context: int) -> Overheads:
     if split.tensor * split.pipeline * _expert_copies(request) > 1:
         context_bytes += _mib(100, 500, 1800)
     flashinfer = _mib(0, 394, 394) if run.backend == kernels.FLASHINFER else NOTHING
+    counted = graphs + workspace if counts_graphs else NOTHING
+    if release in history.OVERCOUNTS_STATE_GRAPHS:
+        # vLLM's estimate takes a warm-up's buffers for graphs. The worst log of one GPU lost 11 GiB at 512.
+        counted += _mib(0, 0, 22) * trial_blocks(run, batch)
     return Overheads(
-        profiled=peak + libraries + (graphs + workspace if counts_graphs else NOTHING),
+        profiled=peak + libraries + counted,
         context=context_bytes,
         resident=libraries + graphs + workspace + flashinfer,
         transient=transient,

@@ -160,6 +160,11 @@ def _against_turboquant(request: Request, kind: str) -> str | None:
     release = request.release
     if release in history.TURBOQUANT_REFUSES_WINDOWS and _quantizes_windows(request, kind):
         return "on sliding-window layers"
+    is_written = resolve.skipped_layers(request, kind) and not request.passed.last(
+        "--kv-cache-dtype-skip-layers"
+    )
+    if resolve.needs_layer_numbers(request, kind) and not is_written:
+        return "with skipped layers that are named, not numbered"
     if request.model.is_recurrent and release not in history.TURBOQUANT_ON_HYBRIDS:
         return "beside recurrent layers"
     is_broken = release in history.TURBOQUANT_CRASHES and not overheads.uses_second_runner(request)

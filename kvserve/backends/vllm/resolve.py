@@ -247,6 +247,12 @@ def skipped_layers(request: Request, kind: str) -> frozenset[int]:
     return frozenset(numbers)
 
 
+def needs_layer_numbers(request: Request, kind: str) -> bool:
+    """Beside TurboQuant, earlier releases stop at a name among the skipped layers."""
+    is_early = kind in kernels.TURBOQUANT and request.release not in history.TURBOQUANT_SKIPS_BY_NAME
+    return is_early and "sliding_window" in request.options.kv_cache.skip_layers
+
+
 def has_image_prefix(request: Request) -> bool:
     is_dropped = (
         request.options.model.vision == "off" and request.release in history.TEXT_ONLY_DROPS_IMAGE_PREFIX
@@ -383,7 +389,7 @@ def is_packed(request: Request) -> bool:
     gpus = capabilities(request)
     is_usual = forced_backend(request) in (None, kernels.FLASHMLA_SPARSE, "FLASHMLA_SPARSE_DSV4")
     has_kernel = bool(gpus) and all(gpu in HOPPER or gpu in BLACKWELL for gpu in gpus)
-    return is_usual and has_kernel and _keeps_windows(request) and request.release in history.PACKED_PAGES
+    return is_usual and has_kernel and _keeps_windows(request)
 
 
 def _is_async(request: Request, drafting: Drafting | None) -> bool:

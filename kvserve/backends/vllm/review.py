@@ -1,12 +1,13 @@
 """Findings on a resolved plan: what vLLM ignores or refuses, its build, and its ways to run out of memory."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import floor
 
 from kvserve.backends.contract.backend import device_environment
 from kvserve.backends.contract.records import Decision, Request
 from kvserve.backends.shared.cuda_tools import review_missing, tools_of
-from kvserve.backends.vllm import history, kernels, memory, refusals, resolve, rocm, rules
+from kvserve.backends.vllm import history, kernels, memory, overheads, refusals, resolve, rocm, rules
 from kvserve.backends.vllm.build import SAMPLER_SWITCH, build_of
 from kvserve.backends.vllm.memory import Forecast
 from kvserve.backends.vllm.resolve import Run
@@ -214,14 +215,21 @@ def _review_batch(decision: Decision[Run]) -> Iterator[Finding]:
         and decision.settings.prefix_caching
         and not decision.resolved.keeps_every_state
     )
+    least, default = decision.resolved.least_chunk, decision.resolved.default_batch.tokens
+    is_media = least == decision.resolved.media.whole_item
+    what = "one media item" if is_media else "a block of recurrent state"
+    is_raised_anyway = is_media and request.release in history.RAISES_BATCH_FOR_MEDIA
+    if not chunk and least > max(default, context * is_whole) and not is_raised_anyway:
+        yield rules.BATCH_LIMITS.found(
+            f"The chunk is raised to {least:,} tokens, to hold {what}. With its own {default:,}, vLLM stops.",
+            field="chunked_prefill",
+            severity=Severity.INFO,
+        )
     if chunk and chunk < requests:
         message = f"A chunk of {chunk} tokens is too small for {requests} requests."
     elif is_whole and chunk and chunk < context:
         message = f"With chunking off, a batch of {chunk:,} tokens cannot hold a context of {context:,}."
-    elif chunk and chunk < (least := decision.resolved.least_chunk):
-        what = (
-            "one media item" if least == decision.resolved.media.whole_item else "a block of recurrent state"
-        )
+    elif chunk and chunk < least:
         message = f"A chunk of {chunk:,} tokens cannot hold {what}, which has {least:,}."
     elif is_whole and aligns_state and request.release not in history.UNCHUNKED_STATE_PREFIXES:
         message = "Prefix caching for recurrent layers needs chunked prefill."
@@ -384,24 +392,37 @@ def _review_share(decision: Decision[Run], forecast: Forecast) -> Iterator[Findi
 
 
 def _review_requests(decision: Decision[Run], forecast: Forecast) -> Iterator[Finding]:
-    planned, requests = decision.memory, forecast.batch.requests
-    default = decision.resolved.batch(decision.settings.context).requests
+    run, planned, batch = decision.resolved, decision.memory, forecast.batch
+    requests, default = batch.requests, run.batch(decision.settings.context).requests
     if requests < default:
         yield rules.STATE_BLOCKS.found(
-            f"At most {requests} requests run at once: the cache has no state blocks for vLLM's {default}.",
+            f"At most {requests} requests run at once. With its own {default}, vLLM may not start: "
+            "there is too little room for their blocks of state.",
             field="max_requests",
             severity=Severity.INFO,
         )
-    elif memory.lacks_state_blocks(decision.resolved, forecast) and forecast.layout:
-        if planned.fits is False and not planned.cache_too_small:
-            return
-        blocks = max(planned.kv_bytes or 0, planned.kv_needed_bytes or 0) // forecast.layout.block_bytes
-        sure = max(forecast.fewest_blocks or 1, decision.settings.concurrency)
-        if sure < requests:
-            yield rules.STATE_BLOCKS.found(
-                f"The cache has about {blocks} blocks, and each of {requests} requests needs one.",
-                field="max_requests",
-                fix="Lower max_requests.",
-                set={"max_requests": sure},
-                severity=None if blocks < requests else Severity.WARNING,
-            )
+    if requests < default or not forecast.layout or (planned.fits is False and not planned.cache_too_small):
+        return
+    size, room = forecast.layout.block_bytes, forecast.trial_room
+    lacks_blocks = memory.lacks_state_blocks(run, forecast)
+    sure = min(requests, forecast.fewest_blocks or 1) if lacks_blocks else requests
+    sure = min(sure, room.low) if room and memory.lacks_trial_room(run, forecast, batch) else sure
+    while sure > 1 and memory.lacks_trial_room(run, forecast, replace(batch, requests=sure)):
+        sure -= 1
+    sure, trial = max(sure, decision.settings.concurrency), overheads.trial_blocks(run, batch)
+    if sure >= requests:
+        return
+    if room and (trial > room.high or not lacks_blocks):
+        is_sure = trial > room.high
+        message = (
+            f"To measure its CUDA graphs for {requests} requests, vLLM allocates {format_size(trial * size)} "
+            f"whatever the fraction, and about {format_size(room.likely * size)} is free."
+        )
+    else:
+        blocks = max(planned.kv_bytes or 0, planned.kv_needed_bytes or 0) // size
+        is_sure = blocks < requests
+        message = f"The cache has about {blocks} blocks, and each of {requests} requests needs one."
+    found = rules.STATE_BLOCKS.found(
+        message, field="max_requests", fix="Lower max_requests.", set={"max_requests": sure}
+    )
+    yield found if is_sure else replace(found, severity=Severity.WARNING, unknown=True)

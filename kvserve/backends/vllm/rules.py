@@ -257,9 +257,11 @@ STATE_BLOCKS = Rule(
     Severity.ERROR,
     "More requests than blocks of recurrent state",
     "To capture CUDA graphs, a model with recurrent layers needs one block for each request that may run, "
-    "and vLLM stops otherwise. Where `max_requests` is not set, kvserve lowers vLLM's default and says so.",
-    "config/compilation.py, 0.20 to 0.35",
-    history.STATE_BLOCK_PER_REQUEST,
+    "and from 0.20 vLLM stops otherwise. Before that step it measures the graphs on a trial cache, which no "
+    "fraction limits: a block for each request, or before 0.26 for each token of the largest graph. Where "
+    "`max_requests` is not set, kvserve lowers vLLM's default and says so.",
+    "config/compilation.py and v1/worker/, 0.18 to 0.35",
+    history.TRIAL_CACHE,
 )
 HYBRID_PREFIX = Rule(
     "vllm-recurrent-prefix-caching",
@@ -276,7 +278,7 @@ BATCH_LIMITS = Rule(
     "A chunk must have a token for each running request, and with chunking off it must hold the whole "
     "context. From 0.15 to 0.32, prefix caching for recurrent layers needs chunking, and from 0.17 to 0.26 "
     "a chunk that holds a block. Where images attend in both directions, it must hold the largest media "
-    "item. Left unset, kvserve raises it to those.",
+    "item. Left unset, kvserve raises it to those and says so.",
     "config/scheduler.py and model_executor/models/config.py, 0.13 to 0.35",
 )
 RECURRENT_OFFLOAD = Rule(

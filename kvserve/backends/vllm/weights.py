@@ -41,6 +41,8 @@ def _whole(run: Run, model: Model) -> Span | None:
     if model.weights is None or not model.weights.total_bytes:
         return None
     size = Span.around(model.weights.total_bytes, model.weights.error)
+    if model.weight_type == "nvfp4" and not model.experts:
+        return scaled(size, 1, 1.005, 1.01)  # every kernel keeps its scales of one byte
     if model.quantization or model.weight_type:
         # Kernels repack quantized weights, with wider scales and padding.
         return scaled(size, 1, 1.02, 1.08) if model.weight_type == "mxfp4" else scaled(size, 1, 1.005, 1.03)
