@@ -177,7 +177,7 @@ class Gatherer:
         conversion = plan_conversion(model, cache_dir()) if converts else None
         can_convert = not conversion or conversion.target.exists() or find_spec("gguf") is not None
         absorbed = absorb(backend, engine, profile)
-        named = absorbed.options.companions.values()
+        named = [*absorbed.options.companions.values(), *backend.passed_adapters(absorbed.passed)]
         loading = replace(model.loading, takes_projector=False)
         companions = {files: self._read(backend, files, loading) for files in named}
         machine, installed = (

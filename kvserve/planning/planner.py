@@ -48,6 +48,10 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
             key: facts.companion(files, prefers_gguf=backend.loads_gguf)
             for key, files in absorbed.options.companions.items()
         },
+        passed_adapters=tuple(
+            facts.companion(files, prefers_gguf=backend.loads_gguf)
+            for files in backend.passed_adapters(absorbed.passed)
+        ),
     )
     (k, v), type_findings = choose_types(backend, request)
 

@@ -54,6 +54,26 @@ def test_a_key_and_its_flag_are_sized_alike(plan, model, changes, args):
     assert len(by_flag.launch.argv) == len(by_key.launch.argv)
 
 
+@pytest.mark.parametrize(
+    ("version", "args"), [("1.0.0", "{0}:0.5,{0}:2"), ("b6402", "{0} 0.5 --lora-scaled {0} 2")]
+)
+def test_scaled_adapters_are_sized_beside_named_ones_and_keep_their_flag(plan, files, version, args):
+    named, args = {"model.adapters.sql": "lora"}, f"--lora-scaled {args.format(files['lora'])}"
+    chosen = plan("moe", named, args, version)
+    assert chosen.verdict == "yes"
+    assert parts(chosen)["adapters"] == 3 * parts(plan("moe", named, version=version))["adapters"]
+    assert args in " ".join(chosen.launch.argv)
+    assert chosen.launch.argv.count("--lora") == 1
+
+
+def test_a_scaled_adapter_that_is_absent_or_for_another_model_does_not_pass(plan, files):
+    assert plan("moe", args="--lora-scaled /elsewhere/a.gguf:1").verdict == "unknown"
+    wrong = plan("dense", args=f"--lora-scaled {files['lora']}:1")
+    assert [(error.code, error.set) for error in wrong.errors] == [
+        ("llamacpp-companion-unusable", {"backends.llamacpp.args": []})
+    ]
+
+
 def test_mtp_keeps_a_cache_of_its_own_and_a_state_for_each_guess(plan):
     chosen = plan("mtp", {"speculation.method": "mtp", "kv_cache.precision": "q8_0"})
     state = 3 * 4 * (3 * 256 + 128 * 64)

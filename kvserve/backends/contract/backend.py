@@ -19,7 +19,7 @@ from kvserve.hardware.visibility import listed_gpus, pin
 from kvserve.model.description import Model
 from kvserve.model.families import BY_CONFIG, UNKNOWN
 from kvserve.model.loading import Loading
-from kvserve.profile.schema import Options
+from kvserve.profile.schema import ModelFiles, Options
 
 
 class Backend(ABC, Generic[R]):
@@ -85,6 +85,10 @@ class Backend(ABC, Generic[R]):
     def combine(self, read: dict[str, object], passed: Passed, concurrency: int) -> dict[str, object]:
         """Correct the values that the table read flag by flag, where flags depend on each other."""
         return read
+
+    def passed_adapters(self, passed: Passed) -> list[ModelFiles]:
+        """Those that no profile key can stand for. Their flags stay as they are, and they are only sized."""
+        return []
 
     def view(self, model: Model) -> Model:
         """The model as this engine caches it. It has no layers where that is not known."""

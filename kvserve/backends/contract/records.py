@@ -107,6 +107,7 @@ class Request:
     """What passed flags do to memory beyond what is sized, each with its flag."""
     companions: Mapping[str, ModelFacts] = field(default_factory=dict)
     """The draft, projector and adapters, by the key that names each. Flags take `source.text` from here."""
+    passed_adapters: tuple[ModelFacts, ...] = ()
     workers: Workers = field(default_factory=Workers)
     placement: Placement | None = None
     """What planning has chosen, where the profile says `auto`."""

@@ -11,6 +11,7 @@ from kvserve.backends.contract.effects import Effect, Kind
 from kvserve.backends.contract.records import Decision, Engine, Request
 from kvserve.backends.contract.table import Flag, write_flags
 from kvserve.backends.llamacpp import build, flags, history, kernels, layout, memory, refusals, review, rules
+from kvserve.backends.llamacpp.companion_flags import scaled_adapters
 from kvserve.backends.llamacpp.resolve import LATER_FLAGS, Runtime, Server, has_flag, resolve_server
 from kvserve.backends.llamacpp.review_companions import review_speculation
 from kvserve.backends.llamacpp.review_persistence import review_persistence
@@ -21,7 +22,7 @@ from kvserve.core.memory import Memory
 from kvserve.core.releases import ALL_RELEASES
 from kvserve.core.settings import Settings
 from kvserve.model.loading import Loading
-from kvserve.profile.schema import Options
+from kvserve.profile.schema import ModelFiles, Options
 
 R = TypeVar("R", bound=Runtime)
 
@@ -103,6 +104,9 @@ class LlamaCpp(LlamaEngine[Server]):
 
     def combine(self, read: dict[str, object], passed: Passed, concurrency: int) -> dict[str, object]:
         return flags.combine(read, passed, concurrency)
+
+    def passed_adapters(self, passed: Passed) -> list[ModelFiles]:
+        return [ModelFiles(gguf=path) for path in scaled_adapters(passed)]
 
     def effect(self, flag: PassedFlag) -> Effect | None:
         return Effect(Kind.MODELLED) if flags.leaves_sizes_alone(flag) else super().effect(flag)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePath
 
-from kvserve.backends.contract.arguments import PassedFlag
+from kvserve.backends.contract.arguments import Passed, PassedFlag
 from kvserve.backends.contract.records import Decision
 from kvserve.backends.contract.table import Flag, as_int, as_text
 from kvserve.backends.llamacpp import history
@@ -25,6 +25,15 @@ def read_adapters(paths: Iterable[str]) -> dict[str, str]:
         name = re.sub(r"[^\w-]+", "-", PurePath(path).stem) or "adapter"
         named[f"{name}-{len(named)}" if name in named else name] = as_path(path)
     return named
+
+
+def scaled_adapters(passed: Passed) -> list[str]:
+    """Older builds take FILE SCALE, and newer ones FILE:SCALE,..."""
+    paths = []
+    for flag in passed.called("--lora-scaled"):
+        is_list = len(flag.values) == 1
+        paths += [item.partition(":")[0] for item in flag.value.split(",")] if is_list else [flag.value]
+    return [as_path(path) for path in paths if path]
 
 
 def _draft(decision: Decision[Server]) -> Source | None:

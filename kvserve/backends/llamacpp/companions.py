@@ -31,8 +31,8 @@ def loads(runtime: Runtime, settings: Settings, split: Split) -> Iterator[Load]:
         # A draft is divided over the GPUs as the main model is.
         shares = [split.parts[at] for at in draft.positions]
         yield from _draft(draft, settings, split_layers(draft, shares))
-    adapters = [tensor for each in runtime.request.adapters.values() for tensor in each.model.tensors]
-    if adapters:
+    named = (*runtime.request.adapters.values(), *runtime.request.passed_adapters)
+    if adapters := [tensor for each in named for tensor in each.model.tensors]:
         yield _weights("adapters", weights.place_beside(runtime, split, tuple(adapters)))
     if size := runtime.projector_bytes:
         parts = ("projector", Role.WEIGHTS, Span.exactly(size))

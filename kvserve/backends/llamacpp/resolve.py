@@ -65,6 +65,7 @@ class Runtime(Resolved):
     """Before the planner has held `auto` to the free RAM. None is no limit."""
     split_mode: str
     args_without_split_mode: Sequence[str]
+    args_without_scaled_adapters: Sequence[str] = ()
     shares: tuple[float, ...]
     """How the layers are divided over the GPUs. Default: by free memory."""
     maps_weights: bool
@@ -132,7 +133,8 @@ class Runtime(Resolved):
 
     @property
     def has_unsized_companion(self) -> bool:
-        is_unread = not all(known.model.weights for known in self.request.companions.values())
+        named = (*self.request.companions.values(), *self.request.passed_adapters)
+        is_unread = not all(known.model.weights for known in named)
         return is_unread or bool(self.draft and not self.draft.model.layers)
 
     @property
@@ -192,6 +194,7 @@ def resolve_server(request: Request, k: str, v: str) -> Server:
         offload_bytes=_offload_bytes(request),
         split_mode=split_mode,
         args_without_split_mode=passed.words_without(*passed.called("--split-mode")),
+        args_without_scaled_adapters=passed.words_without(*passed.called("--lora-scaled")),
         shares=read_shares(re.split("[,/]", passed.value("--tensor-split") or "")),
         maps_weights=_maps_weights(passed),
         moves_weights=bool(passed.last("--rpc") or unsized_move(request)),

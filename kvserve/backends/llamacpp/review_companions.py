@@ -9,6 +9,7 @@ from kvserve.backends.llamacpp.spellings import SPECULATION_TYPES
 from kvserve.core.findings import Finding, Severity
 from kvserve.model.quirks import Quirk
 
+_ARGS = "backends.llamacpp.args"
 _SINCE = {"mtp": history.DRAFT_TYPES, "eagle3": history.EAGLE3, "ngram": history.NGRAM_DRAFTS}
 _MOST_VOCABULARY_GAP = 128
 
@@ -24,6 +25,16 @@ def review_files(runtime: Runtime) -> Iterator[Finding]:
             yield _unusable(message, key)
         elif key.startswith("model.adapters") and not any(".lora_" in name for name, _ in model.tensors):
             yield _unusable(f"{known.source.text} is no LoRA adapter.", key)
+    for known in request.passed_adapters:
+        if not known.model.weights:
+            yield _unsized(f"The size of {known.source.text} is not known.", _ARGS)
+        elif runtime.architecture not in (None, known.model.family):
+            yield rules.COMPANION_UNUSABLE.found(
+                f"{known.source.text} has the architecture {known.model.family}, not {runtime.architecture}.",
+                field=_ARGS,
+                fix="Name a file that suits the model, or drop --lora-scaled.",
+                set={_ARGS: runtime.args_without_scaled_adapters},
+            )
     if request.options.model.vision == "on" and not runtime.projector_bytes and request.source.files:
         yield rules.NO_PROJECTOR.found(
             "No projector goes with this GGUF, so the server takes text only.",
