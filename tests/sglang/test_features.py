@@ -109,6 +109,11 @@ def test_adapters_on_a_cpu_are_not_promised():
     assert doubts == ["model.adapters"]
 
 
+def test_the_name_that_gets_an_adapter_is_told():
+    (note,) = (each for each in plan_for("qwen3-8b", SQL).findings if each.code == "sglang-adapter-names")
+    assert "org/model:sql" in note.message
+
+
 def test_adapters_give_the_rank_and_the_modules():
     assert parts(plan_for("qwen3-8b", SQL))["adapters"] == 8 * 36 * 16 * (3 * 4096 + 6144) * 2
 

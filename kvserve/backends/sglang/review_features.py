@@ -112,6 +112,9 @@ def _adapters(run: Run) -> Iterator[Finding]:
     request, lora = run.request, run.lora
     if not lora:
         return
+    if name := next(iter(request.adapters), None):
+        message = f"Clients must ask for {request.served_name}:{name}; {name} alone gets the base model."
+        yield rules.ADAPTER_NAMES.found(message, field="model.adapters")
     highest = max(filter(None, stated_ranks(request)), default=0)
     if not lora.has_paths and not (lora.rank and lora.modules):
         message = "Without adapters, --enable-lora needs --max-lora-rank and --lora-target-modules."

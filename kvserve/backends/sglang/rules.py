@@ -321,6 +321,14 @@ ADAPTERS_REFUSED = Rule(
     "It allocates its slots at the start, so it must know their rank, and no adapter may exceed that.",
     "SGLang 1.0.1 arg_groups/lora_hook.py and lora/lora_manager.py",
 )
+ADAPTER_NAMES = Rule(
+    "sglang-adapter-names",
+    Severity.INFO,
+    "Clients name an adapter after the model",
+    "A request gets an adapter only as MODEL:ADAPTER. With the adapter's name alone, which /v1/models lists, "
+    "the base model answers, and there is no error.",
+    "SGLang 0.5.9 to 1.0.1 entrypoints/openai/serving_base.py; a run of 1.0.1",
+)
 TOWER_REFUSED = Rule(
     "sglang-tower",
     Severity.ERROR,
