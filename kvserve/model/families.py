@@ -317,6 +317,10 @@ _PREFIXES = {
     Q.TIED_EMBEDDINGS: ("bloom", "cohere", "gemma", "gpt2", "gpt_bigcode", "lfm2", "opt", "starcoder2"),
     Q.NEEDS_FP8_SCALES: ("qwen2",),
     Q.SGLANG_NARROWS_TO_BF16: ("gemma",),
+    Q.VLLM_EMBEDS_ON_EVERY_STAGE: (
+        *("gemma", "gpt_oss", "granitemoehybrid", "mixtral", "nemotron_h"),
+        *("qwen2_moe", "qwen3_5", "qwen3_moe", "qwen3_next"),
+    ),
     Q.LLAMACPP_CANNOT_SHIFT: (
         *("deepseek4", "paddleocr", "qwen2vl", "qwen25vl", "qwen3vl", "qwen35", "qwen4exp"),
         *("hunyuanvl", "sensenova", "step35"),

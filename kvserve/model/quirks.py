@@ -50,6 +50,7 @@ class Quirk(Enum):
     SGLANG_PREFERS_TRTLLM_MLA = auto()
     SGLANG_TRITON_CAME_LATE = auto()  # until then refused, with FlashInfer as the default on Blackwell
 
+    VLLM_EMBEDS_ON_EVERY_STAGE = auto()
     VLLM_EXPANDS_LATENTS = auto()  # and caches them as ordinary keys and values
     VLLM_FLOAT32_STATE = auto()
     VLLM_FP8_CACHE_ON_BLACKWELL = auto()

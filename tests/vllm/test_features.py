@@ -116,6 +116,13 @@ def test_the_batch_is_raised_to_what_it_must_hold_unless_it_is_given(name, facts
     assert written(repaired(given), "--max-num-batched-tokens") == tokens
 
 
+@pytest.mark.parametrize(("version", "held"), [("0.26.0", 21_050_863_584), ("0.35.0", 18_530_092_544)])
+def test_earlier_releases_build_the_embedding_on_every_stage(version, held):
+    """The figures are those of vLLM's fullest stage."""
+    keys = {"parallel.pipeline": 3, "model.vision": "off", "kv_cache.size": "8GiB"}
+    assert plan("Qwen3.5-27B", keys, version=version).memory.weights.likely == pytest.approx(held, rel=0.01)
+
+
 def test_without_video_gemma_needs_no_larger_batch():
     keys = {ARGS: "--limit-mm-per-prompt.video 0", "chunked_prefill": 2048}
     assert plan("gemma-4-26B-A4B", keys, gpu="a100").ok

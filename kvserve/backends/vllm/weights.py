@@ -76,7 +76,10 @@ def _share(run: Run, makeup: Makeup, whole: Span, stage: range) -> tuple[Span, i
         sizes = [makeup.body / tensor / (ranks if request.gpus else 1)]
     # A tied output on another stage is a copy of the embedding.
     ends = makeup.embedding * is_first + (makeup.output if is_first else makeup.embedding) * is_last
-    tower = makeup.tower * (is_first and run.media.has_tower)
+    has_spare = not is_first and not (is_last and model.tied_embeddings)
+    has_spare = has_spare and request.release not in history.EMBEDDING_ON_ONE_STAGE
+    ends += makeup.embedding * (has_spare and model.has(Quirk.VLLM_EMBEDS_ON_EVERY_STAGE))
+    tower = makeup.tower * run.media.has_tower  # every stage builds it
     # Gemma 4 keeps its whole tower on each GPU, and its embeddings for each layer on every stage.
     tower *= tensor if model.has(Quirk.TWO_HEAD_SIZES) else 1
     layers = sum(sizes) + _layer_embeddings(run) * (len(model.layers) - len(stage)) / tensor
@@ -97,8 +100,8 @@ def _share(run: Run, makeup: Makeup, whole: Span, stage: range) -> tuple[Span, i
         is_rough = model.experts and request.workers.copies > 1
         is_uneven = is_rough or len(run.stages) > 1
         part = scaled(part, 0.97 if is_uneven else 1, 1, 1.08 if is_rough else 1.03)
-    if not is_first and request.release not in history.EMBEDDING_ON_ONE_STAGE:
-        part += Span(0, 0, makeup.embedding // tensor)  # many families built it on every stage
+    if has_spare and not model.has(Quirk.VLLM_EMBEDS_ON_EVERY_STAGE):
+        part += Span(0, 0, makeup.embedding // tensor)  # not every family was examined
     offloaded, staged = _offloaded(run, makeup, sizes)
     return largest(part + (staged - offloaded), NOTHING) + _BUFFERS, offloaded
 
