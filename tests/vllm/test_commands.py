@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kvserve.backends.vllm.resolve import type_names
+from kvserve.backends.vllm.cache_types import type_names
 from kvserve.model.config import describe_config
 from kvserve.planning.planner import make_plan
 from kvserve.profile.loading import load_profile

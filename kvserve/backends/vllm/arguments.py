@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kvserve.backends.contract.arguments import PassedFlag
 from kvserve.backends.contract.records import Request
-from kvserve.backends.vllm import history, kernels, resolve, rules
+from kvserve.backends.vllm import cache_types, history, kernels, rules, selection
 from kvserve.backends.vllm.resolve import ARGS, Run, dropping, unforcing
 from kvserve.core.findings import Finding
 from kvserve.core.names import did_you_mean
@@ -79,7 +79,7 @@ def review_arguments(run: Run) -> Iterator[Finding]:
             fix="Drop the flag.",
             set=dropping(request, flag),
         )
-    if (flag := passed.last("--kv-cache-dtype")) and flag.value not in resolve.type_names(request):
+    if (flag := passed.last("--kv-cache-dtype")) and flag.value not in cache_types.type_names(request):
         yield rules.TYPE_NAME.found(
             f"vLLM {request.release} has no cache type named {flag.value}.",
             field=ARGS,
@@ -127,7 +127,7 @@ def _review_flag_releases(run: Run) -> Iterator[Finding]:
 
 
 def _review_backend_name(request: Request) -> Iterator[Finding]:
-    name, field = resolve.forced_backend(request), "attention_backend"
+    name, field = selection.forced_backend(request), "attention_backend"
     fix = "Let vLLM choose the attention backend."
     if name is None:
         return
@@ -140,5 +140,5 @@ def _review_backend_name(request: Request) -> Iterator[Finding]:
     elif not request.gpus and not name.startswith(("CPU_", "AMX_")):
         message = f"{name} has no effect: the CPU build has its own backend."
         yield rules.IGNORED.found(message, field=field, fix=fix, set=unforcing(request))
-    elif resolve.devices(request, None) and not resolve.devices(request, name):
+    elif selection.devices(request, None) and not selection.devices(request, name):
         yield rules.BACKEND_UNKNOWN.found(f"kvserve has no rules for {name}.", field=field)

@@ -13,13 +13,25 @@ from kvserve.backends.contract.backend import Backend, device_environment
 from kvserve.backends.contract.effects import Effect, Kind
 from kvserve.backends.contract.records import Decision, Engine, Request, Workers
 from kvserve.backends.shared.checkpoints import checkpoint_loading
-from kvserve.backends.vllm import build, history, kernels, memory, refusals, resolve, rules, speculation
+from kvserve.backends.vllm import (
+    build,
+    cache_types,
+    history,
+    kernels,
+    memory,
+    refusals,
+    resolve,
+    rules,
+    selection,
+    speculation,
+)
 from kvserve.backends.vllm.arguments import review_arguments
 from kvserve.backends.vllm.flags import TABLE
 from kvserve.backends.vllm.layout import layout_of
 from kvserve.backends.vllm.resolve import Run
-from kvserve.backends.vllm.review import computes_in_fp8, review_memory, review_settings
+from kvserve.backends.vllm.review import computes_in_fp8, review_settings
 from kvserve.backends.vllm.review_features import review_features
+from kvserve.backends.vllm.review_memory import review_memory
 from kvserve.backends.vllm.review_split import review_split
 from kvserve.backends.vllm.variables import CPU_CACHE_VARIABLE, KEY_VARIABLE, neutralised, review_variables
 from kvserve.core.findings import Finding, rules_in
@@ -135,20 +147,20 @@ class Vllm(Backend[Run]):
         return Workers(copies, is_placed, flags=(name,))
 
     def cache_types(self, request: Request) -> Sequence[str]:
-        return (resolve.model_dtype(request), *resolve.quantized_types(request))
+        return (cache_types.model_dtype(request), *cache_types.quantized_types(request))
 
     def automatic_type(self, request: Request) -> str:
-        return resolve.automatic_type(request)
+        return cache_types.automatic_type(request)
 
     def refusal(self, request: Request, k: str, v: str) -> Finding | None:
         return refusals.refusal(request, k)
 
     def remark(self, request: Request, kind: str) -> str:
-        backend = resolve.attention_backend(request, kind)
+        backend = selection.attention_backend(request, kind)
         if backend is None or NOMINAL_BITS[kind] >= 16:
             return backend or ""
         is_native = kind in kernels.FP8 or (
-            kind.startswith("nvfp4") and resolve.capabilities(request)[:1] >= [100]
+            kind.startswith("nvfp4") and cache_types.capabilities(request)[:1] >= [100]
         )
         return f"{'native' if is_native and computes_in_fp8(request, backend) else 'storage only'}, {backend}"
 
@@ -166,7 +178,7 @@ class Vllm(Backend[Run]):
             flash_attention=True,
             prefix_caching=resolved.caches_prefixes,
             attention_backend=resolved.backend,
-            block_size=layout.block_size if layout else resolve.given_block(request),
+            block_size=layout.block_size if layout else selection.given_block(request),
             offload_bytes=resolved.offload_bytes,
             speculation=resolved.drafting.method if resolved.drafting else None,
             adapters=tuple(request.adapters) if resolved.lora else (),

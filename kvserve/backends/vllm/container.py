@@ -2,7 +2,7 @@
 
 from kvserve.backends.contract.container import Images, Variant
 from kvserve.backends.vllm import history
-from kvserve.backends.vllm.resolve import offload_bytes
+from kvserve.backends.vllm.prefixes import offload_bytes
 from kvserve.core.units import GIB
 
 IMAGES = Images(

@@ -13,7 +13,7 @@ from kvserve.backends.contract.table import (
     explicit,
 )
 from kvserve.backends.shared import checkpoints, rope_override
-from kvserve.backends.vllm import adapters, history, media, memory, resolve, speculation
+from kvserve.backends.vllm import adapters, cache_types, history, media, memory, resolve, speculation
 from kvserve.backends.vllm.resolve import Run
 from kvserve.backends.vllm.review import calculates_scales
 from kvserve.core.names import parse_precision
@@ -45,7 +45,7 @@ def _write_size(decision: Decision[Run]) -> int | None:
 
 def _write_skipped(decision: Decision[Run]) -> list[str]:
     run = decision.resolved
-    layers = sorted(run.skipped) if resolve.needs_layer_numbers(run.request, run.k) else None
+    layers = sorted(run.skipped) if cache_types.needs_layer_numbers(run.request, run.k) else None
     return [str(layer) for layer in layers or decision.options.kv_cache.skip_layers]
 
 
@@ -108,7 +108,7 @@ TABLE = (
     Flag(
         "--kv-cache-dtype",
         "kv_cache.precision",
-        lambda d: resolve.own_spelling(d.request, d.settings.k),
+        lambda d: cache_types.own_spelling(d.request, d.settings.k),
         lambda flag: parse_precision(flag.value),
         "One type for K and V. `16bit` overrules a checkpoint that asks for FP8, which halves the tokens.",
     ),

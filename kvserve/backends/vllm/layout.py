@@ -9,7 +9,7 @@ from fractions import Fraction
 from functools import lru_cache
 from math import ceil, lcm
 
-from kvserve.backends.vllm import compressed, history, resolve
+from kvserve.backends.vllm import compressed, history, resolve, selection
 from kvserve.backends.vllm.resolve import Run
 from kvserve.core.releases import Release
 from kvserve.core.units import ceil_div, round_up
@@ -141,7 +141,7 @@ def layout_of(run: Run) -> Layout | None:
         _Cache(
             run.request.release,
             layers,
-            resolve.stored_type(run.k, run.backend),
+            selection.stored_type(run.k, run.backend),
             run.dtype,
             run.skipped,
             run.base_block,

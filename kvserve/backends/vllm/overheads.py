@@ -6,7 +6,7 @@ The figures are fitted to runs of 0.26 on an H100 and an H200, and widened by pu
 from dataclasses import dataclass, replace
 
 from kvserve.backends.contract.records import Request
-from kvserve.backends.vllm import history, kernels, resolve, rocm
+from kvserve.backends.vllm import cache_types, history, kernels, rocm
 from kvserve.backends.vllm.resolve import Run
 from kvserve.backends.vllm.scheduler import Batch
 from kvserve.core.memory import Span
@@ -111,7 +111,7 @@ def _tower_peak(run: Run) -> Span:
 def largest_graph(run: Run, batch: Batch) -> int:
     """The most tokens for which a CUDA graph is captured, after config/vllm.py."""
     is_larger = run.request.release in history.LARGER_BLACKWELL_GRAPHS and any(
-        gpu in kernels.BLACKWELL for gpu in resolve.capabilities(run.request)
+        gpu in kernels.BLACKWELL for gpu in cache_types.capabilities(run.request)
     )
     step = 1 + (run.drafting.tokens if run.drafting else 0)
     return min(2 * step * batch.requests, 1024 if is_larger else 512, batch.tokens)
@@ -149,7 +149,9 @@ def _triton_workspace(request: Request, batch: Batch, context: int) -> Span:
     """Partial results for each request, head and split of the longest context, in float32."""
     gpu, attention = request.gpus[0], request.model.attentions[0]
     is_h20 = "H20" in gpu.name.split()
-    fewest, most = (78, 78) if is_h20 else _MULTIPROCESSORS.get(resolve.capabilities(request)[0], (36, 188))
+    fewest, most = (
+        (78, 78) if is_h20 else _MULTIPROCESSORS.get(cache_types.capabilities(request)[0], (36, 188))
+    )
     splits = 1 << (max(1, context // 512) - 1).bit_length()
     each = (
         batch.requests
@@ -162,7 +164,7 @@ def _triton_workspace(request: Request, batch: Batch, context: int) -> Span:
 
 def on_gpu(run: Run, batch: Batch, context: int) -> Overheads:
     request = run.request
-    release, split, gpus = request.release, request.options.parallel, resolve.capabilities(request)
+    release, split, gpus = request.release, request.options.parallel, cache_types.capabilities(request)
     hidden, _, vocabulary = _widths(request)
     is_eager, is_second = run.is_eager, uses_second_runner(request)
     logits = vocabulary * batch.requests

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kvserve.backends.contract.records import Request
-from kvserve.backends.vllm import history, kernels, overheads, resolve, rocm, rules
+from kvserve.backends.vllm import cache_types, history, kernels, overheads, prefixes, rocm, rules, selection
 from kvserve.backends.vllm.build import build_of
 from kvserve.backends.vllm.kernels import BLACKWELL, E4M3, FLASH, FLASHINFER, HOPPER, TRITON, TRITON_MLA, Case
-from kvserve.backends.vllm.resolve import ARGS, Pick, dropping, unforcing
+from kvserve.backends.vllm.resolve import ARGS, dropping, unforcing
+from kvserve.backends.vllm.selection import Pick
 from kvserve.core.findings import Finding, Severity
 from kvserve.core.names import NOMINAL_BITS
 
@@ -20,7 +21,7 @@ def refusal(request: Request, kind: str) -> Finding | None:
     error = _error(request, kind)
     if error is None:
         # A type that the profile names gets the benefit of the doubt. One that stands in for it does not.
-        is_wanted = kind in request.options.wanted_types or kind == resolve.automatic_type(request)
+        is_wanted = kind in request.options.wanted_types or kind == cache_types.automatic_type(request)
         doubt = None if is_wanted or NOMINAL_BITS[kind] >= 16 else next(doubts(request, kind), None)
         return doubt and replace(doubt, severity=Severity.ERROR)
     return error if error.set else _with_cure(request, kind, error)
@@ -28,7 +29,7 @@ def refusal(request: Request, kind: str) -> Finding | None:
 
 def _with_cure(request: Request, kind: str, error: Finding) -> Finding:
     """Giving up a block size or a forced backend is milder than giving up the cache type."""
-    has_block, is_forced = bool(resolve.given_block(request)), bool(resolve.forced_backend(request))
+    has_block, is_forced = bool(selection.given_block(request)), bool(selection.forced_backend(request))
     cures = (
         [(False, True)] * has_block + [(True, False)] * is_forced + [(True, True)] * (has_block and is_forced)
     )
@@ -36,11 +37,11 @@ def _with_cure(request: Request, kind: str, error: Finding) -> Finding:
         (
             pair
             for pair in cures
-            if not _error(resolve.without(request, backend=pair[0], block=pair[1]), kind)
+            if not _error(selection.without(request, backend=pair[0], block=pair[1]), kind)
         ),
         None,
     )
-    if cure is None and cures and _error(request, resolve.model_dtype(request)):
+    if cure is None and cures and _error(request, cache_types.model_dtype(request)):
         cure = cures[-1]
     if cure is None:
         return error
@@ -62,17 +63,21 @@ def _error(request: Request, kind: str) -> Finding | None:
 
 
 def _name_errors(request: Request, kind: str) -> Iterator[Finding]:
-    name, engine = resolve.spelling(request, kind), f"vLLM {request.release}"
-    is_old_gpu = any(gpu < 80 for gpu in resolve.capabilities(request))
-    if is_old_gpu and resolve.passed_dtype(request) == "bf16" and (flag := resolve.dtype_flag(request)):
+    name, engine = cache_types.spelling(request, kind), f"vLLM {request.release}"
+    is_old_gpu = any(gpu < 80 for gpu in cache_types.capabilities(request))
+    if (
+        is_old_gpu
+        and cache_types.passed_dtype(request) == "bf16"
+        and (flag := cache_types.dtype_flag(request))
+    ):
         message = f"{request.gpus[0].name} cannot compute in bfloat16."
         yield rules.BFLOAT16_OLD_GPU.found(
             message, field=ARGS, fix="Drop --dtype.", set=dropping(request, flag)
         )
     if name not in ("bfloat16", "float16"):
         return
-    is_passed = name != resolve.own_spelling(request, kind)
-    is_other = name != {"bf16": "bfloat16", "f16": "float16"}.get(resolve.model_dtype(request))
+    is_passed = name != cache_types.own_spelling(request, kind)
+    is_other = name != {"bf16": "bfloat16", "f16": "float16"}.get(cache_types.model_dtype(request))
     if not kernels.takes_name(request.release, name):
         error = rules.TYPE_NAME.found(f"{engine} does not start with a cache named {name}.")
     elif is_old_gpu and name == "bfloat16" and request.release in history.BFLOAT16_CACHE_NEEDS_AMPERE:
@@ -86,7 +91,7 @@ def _name_errors(request: Request, kind: str) -> Iterator[Finding]:
 
 
 def _block_errors(request: Request, _kind: str) -> Iterator[Finding]:
-    block, release = resolve.given_block(request), request.release
+    block, release = selection.given_block(request), request.release
     if not block:
         return
     if release not in history.ANY_BLOCK_SIZE:
@@ -98,8 +103,8 @@ def _block_errors(request: Request, _kind: str) -> Iterator[Finding]:
             else None
         )
     else:
-        is_sparse = request.model.is_sparse and resolve.capabilities(request)
-        takes = "a multiple of 64 for sparse MLA" if is_sparse and block % resolve.SPARSE_BLOCK else None
+        is_sparse = request.model.is_sparse and cache_types.capabilities(request)
+        takes = "a multiple of 64 for sparse MLA" if is_sparse and block % selection.SPARSE_BLOCK else None
     if takes:
         yield rules.BLOCK_REFUSED.found(
             f"vLLM {release} refuses a block size of {block}: it takes {takes}.",
@@ -149,7 +154,7 @@ def _cpu_errors(request: Request, kind: str) -> Iterator[Finding]:
 
 
 def _quantizes_windows(request: Request, kind: str) -> bool:
-    skipped, layers = resolve.skipped_layers(request, kind), enumerate(request.model.layers)
+    skipped, layers = cache_types.skipped_layers(request, kind), enumerate(request.model.layers)
     return any(
         (own := layer.attention) and own.window and not own.chunked and at not in skipped
         for at, layer in layers
@@ -160,10 +165,10 @@ def _against_turboquant(request: Request, kind: str) -> str | None:
     release = request.release
     if release in history.TURBOQUANT_REFUSES_WINDOWS and _quantizes_windows(request, kind):
         return "on sliding-window layers"
-    is_written = resolve.skipped_layers(request, kind) and not request.passed.last(
+    is_written = cache_types.skipped_layers(request, kind) and not request.passed.last(
         "--kv-cache-dtype-skip-layers"
     )
-    if resolve.needs_layer_numbers(request, kind) and not is_written:
+    if cache_types.needs_layer_numbers(request, kind) and not is_written:
         return "with skipped layers that are named, not numbered"
     if request.model.is_recurrent and release not in history.TURBOQUANT_ON_HYBRIDS:
         return "beside recurrent layers"
@@ -173,24 +178,28 @@ def _against_turboquant(request: Request, kind: str) -> str | None:
 
 def _gpu_errors(request: Request, kind: str) -> Iterator[Finding]:
     model = request.model
-    if model.is_compressed and not resolve.forced_backend(request) and kind not in ("fp8_e4m3", "fp8_ds_mla"):
+    if (
+        model.is_compressed
+        and not selection.forced_backend(request)
+        and kind not in ("fp8_e4m3", "fp8_ds_mla")
+    ):
         yield rules.NO_BACKEND.found(f"The kernels of a compressed cache take FP8, and no {kind}.")
     if model.has_indexer and not model.is_mla and NOMINAL_BITS[kind] < 16 and kind not in kernels.FP8:
         yield rules.NO_BACKEND.found(f"The sparse attention of this model takes no cache of {kind}.")
     if kind in kernels.TURBOQUANT and (reason := _against_turboquant(request, kind)):
         yield rules.TURBOQUANT_REFUSED.found(f"vLLM {request.release} cannot run {kind} {reason}.")
     if model.layers:
-        yield from filter(None, (_pick_error(request, pick) for pick in resolve.picks(request, kind)))
+        yield from filter(None, (_pick_error(request, pick) for pick in selection.picks(request, kind)))
         return
     # Of an unknown model, only what holds for every usual kind of layer is known.
     forced, cache, dtype = (
-        resolve.forced_backend(request),
-        resolve.spelling(request, kind),
-        resolve.model_dtype(request),
+        selection.forced_backend(request),
+        cache_types.spelling(request, kind),
+        cache_types.model_dtype(request),
     )
-    for gpu, target in resolve.devices(request, forced):
+    for gpu, target in selection.devices(request, forced):
         cases = (
-            Case(request.release, gpu, *layer, cache, dtype, block=resolve.given_block(request))
+            Case(request.release, gpu, *layer, cache, dtype, block=selection.given_block(request))
             for layer in _USUAL_LAYERS
         )
         errors = [_pick_error(request, Pick(case, forced, target)) for case in cases]
@@ -214,7 +223,7 @@ def _pick_error(request: Request, pick: Pick) -> Finding | None:
         why = f", as FLASHINFER does not take {others[0]}" if others else ""
         origin = (
             "The checkpoint asks for an FP8 cache. "
-            if resolve.checkpoint_type(request) and case.cache in E4M3
+            if cache_types.checkpoint_type(request) and case.cache in E4M3
             else ""
         )
         return rules.TRITON_FP8.found(
@@ -245,7 +254,7 @@ def _pick_error(request: Request, pick: Pick) -> Finding | None:
 def _quantizes_queries(request: Request, case: Case, backend: str) -> bool:
     if backend != FLASHINFER:
         return True
-    switch = resolve.attention_config(request, "disable_flashinfer_q_quantization")
+    switch = selection.attention_config(request, "disable_flashinfer_q_quantization")
     if switch and str(switch[1]).lower() not in ("false", "0"):
         return False
     return case.gpu in BLACKWELL or (case.gpu in HOPPER and case.release in history.FLASHINFER_FP8_ON_HOPPER)
@@ -255,7 +264,7 @@ def _unselected(request: Request, pick: Pick) -> Finding:
     case, where = pick.case, f"vLLM {request.release} on {_gpu_name(request, pick.case)}"
     if pick.forced:
         reasons = " or ".join(kernels.objections(pick.forced, case))
-        if resolve.forced_backend(request):
+        if selection.forced_backend(request):
             return rules.FORCED_BACKEND.found(f"In {where}, {pick.forced} does not take {reasons}.")
         return rules.NO_BACKEND.found(
             f"{where} runs this model on {pick.forced}, which does not take {reasons}."
@@ -271,7 +280,7 @@ def _unselected(request: Request, pick: Pick) -> Finding:
 
 def doubts(request: Request, kind: str) -> Iterator[Finding]:
     """What passes vLLM's own checks, and may fail all the same."""
-    messages = [_pick_doubt(pick) for pick in resolve.picks(request, kind) if not pick.target]
+    messages = [_pick_doubt(pick) for pick in selection.picks(request, kind) if not pick.target]
     if not request.gpus and kind in kernels.FP8 and build_of(request.engine).has_avx512 is None:
         messages.append("On the CPU an FP8 cache needs AVX-512, and that machine's CPU is not known.")
     if kind in kernels.TURBOQUANT and _quantizes_windows(request, kind):
@@ -279,9 +288,9 @@ def doubts(request: Request, kind: str) -> Iterator[Finding]:
     # Triton's types run on any make of GPU.
     is_portable = NOMINAL_BITS[kind] >= 16 or kind in (*kernels.FP8, *kernels.PER_TOKEN)
     if rocm.archs(request):
-        cache, forced = resolve.spelling(request, kind), resolve.forced_backend(request)
-        messages += rocm.doubts(request, cache, forced, has_connector=resolve.has_connector(request))
-    elif request.gpus and not resolve.capabilities(request) and not is_portable:
+        cache, forced = cache_types.spelling(request, kind), selection.forced_backend(request)
+        messages += rocm.doubts(request, cache, forced, has_connector=prefixes.has_connector(request))
+    elif request.gpus and not cache_types.capabilities(request) and not is_portable:
         messages.append(f"It is not known whether {request.gpus[0].name} runs a cache of {kind}.")
     for message in dict.fromkeys(filter(None, messages)):
         yield rules.DOUBTFUL_KERNEL.found(

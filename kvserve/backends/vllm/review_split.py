@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from math import gcd
 
-from kvserve.backends.vllm import history, kernels, resolve, rules
+from kvserve.backends.vllm import cache_types, history, kernels, rules
 from kvserve.backends.vllm.placement import PARTITION_VARIABLE, given_partition
 from kvserve.backends.vllm.resolve import Run
 from kvserve.core.findings import Changes, Finding
@@ -88,7 +88,7 @@ def _mends_blocks(run: Run, finer: int) -> bool:
     """Later releases make the blocks finer, which only Triton's FP8 kernels read, or else pad the experts."""
     if finer < _FINEST_BLOCK:
         return run.request.release in history.PADS_FP8_EXPERTS and not run.lora
-    has_kernel = all(gpu >= 89 for gpu in resolve.capabilities(run.request))
+    has_kernel = all(gpu >= 89 for gpu in cache_types.capabilities(run.request))
     return run.request.release in history.REFINES_FP8_BLOCKS and has_kernel
 
 

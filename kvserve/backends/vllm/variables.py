@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from kvserve.backends.contract.records import Request
-from kvserve.backends.vllm import history, resolve, rules
+from kvserve.backends.vllm import history, rules, selection
 from kvserve.core.findings import Finding
 from kvserve.core.releases import ALL_RELEASES
 
 KEY_VARIABLE, CPU_CACHE_VARIABLE = "VLLM_API_KEY", "VLLM_CPU_KVCACHE_SPACE"
 
 _RETIRED = {
-    resolve.BACKEND_VARIABLE: (history.ATTENTION_VARIABLES_IGNORED, "backends.vllm.attention_backend"),
+    selection.BACKEND_VARIABLE: (history.ATTENTION_VARIABLES_IGNORED, "backends.vllm.attention_backend"),
     "VLLM_FLASH_ATTN_VERSION": (history.ATTENTION_VARIABLES_IGNORED, "--attention-config.flash_attn_version"),
     "VLLM_USE_TRTLLM_ATTENTION": (
         history.ATTENTION_VARIABLES_IGNORED,
@@ -23,7 +23,7 @@ _RETIRED = {
 
 def neutralised(request: Request) -> dict[str, str]:
     """The inherited variables that would overrule the profile, each with the key to use in its place."""
-    rivals = {resolve.BACKEND_VARIABLE: "backends.vllm.attention_backend"}
+    rivals = {selection.BACKEND_VARIABLE: "backends.vllm.attention_backend"}
     if not request.options.server.api_key_env:
         rivals[KEY_VARIABLE] = "server.api_key_env"
     if not request.gpus:
@@ -42,7 +42,7 @@ def review_variables(request: Request) -> Iterator[Finding]:
     for name, (ignored, successor) in _RETIRED.items():
         if name in env and request.release in ignored:
             field = f"backends.vllm.env.{name}"
-            moved = {successor: env[name]} if successor and name == resolve.BACKEND_VARIABLE else {}
+            moved = {successor: env[name]} if successor and name == selection.BACKEND_VARIABLE else {}
             yield rules.VARIABLE.found(
                 f"vLLM {request.release} does not read {name}.",
                 field=field,
