@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 from collections import defaultdict
 from pathlib import Path
@@ -42,7 +43,8 @@ def cache_folder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def private_folders(monkeypatch, tmp_path, cache_folder):
-    """No test touches the user's state, or the hub unless it asks for that."""
+    """No test touches the user's state, another test's starts, or the hub unless it asks for that."""
+    shutil.rmtree(cache_folder / "evidence", ignore_errors=True)
     monkeypatch.setenv("KVSERVE_STATE_DIR", str(tmp_path / "state"))
     monkeypatch.setenv("KVSERVE_CACHE_DIR", str(cache_folder))
     monkeypatch.setenv("KVSERVE_ENGINES_DIR", str(tmp_path / "engines"))

@@ -15,6 +15,7 @@ class Kind(StrEnum):
     REFUSAL = "refusal"
     FAILURE = "failure"
     """Of the probe itself."""
+    STARTS = "starts"
 
 
 ASKED = (Kind.ANSWER, Kind.REFUSAL, Kind.FAILURE)
@@ -37,6 +38,11 @@ class Evidence:
 
     def get(self, kind: Kind, settings: str) -> Any:
         return self.records.get(f"{kind} {settings}")
+
+    def under(self, kind: Kind, settings: str) -> dict[str, Any]:
+        """The records whose key goes on after these settings, by the rest of it."""
+        head = f"{kind} {settings} "
+        return {name.removeprefix(head): each for name, each in self.records.items() if name.startswith(head)}
 
     def without(self, kinds: tuple[Kind, ...]) -> "Evidence":
         kept = {name: value for name, value in self.records.items() if not name.startswith(kinds)}

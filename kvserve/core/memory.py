@@ -53,6 +53,15 @@ class Basis(StrEnum):
     MEASURED = "measured"
 
 
+class Outcome(StrEnum):
+    """What earlier starts say of the fit. It outranks the ranges."""
+
+    STARTED = "started"
+    DOUBTFUL = "doubtful"
+    """A somewhat longer context ran out of memory, by an unknown amount."""
+    RAN_OUT = "ran out"
+
+
 class Part(NamedTuple):
     name: str
     role: Role
@@ -82,6 +91,7 @@ class Memory:
     buffers: tuple[Buffers, ...] = ()
     """What the engine will report for each GPU in use, where that is known exactly."""
     basis: Basis = Basis.FORMULA
+    outcome: Outcome | None = None
 
     def with_part(
         self, name: str, role: Role, size: Span | int | None, place: Place | None = None
@@ -152,6 +162,11 @@ class Memory:
 
     @cached_property
     def fits(self) -> bool | None:
+        if self.outcome is Outcome.DOUBTFUL:
+            return False if self._parts_fit() is False else None
+        return self.outcome is Outcome.STARTED if self.outcome else self._parts_fit()
+
+    def _parts_fit(self) -> bool | None:
         if self.cache_too_small:
             return False
         if self.budget_bytes is None or self.may_be_less:
@@ -170,6 +185,8 @@ class Memory:
     def is_tight(self) -> bool:
         """The span of the sized parts straddles the budget."""
         required, budget = self.required, self.budget_bytes
+        if self.outcome is Outcome.DOUBTFUL:
+            return self.fits is None
         if self.fits is not None or self.may_be_less or required is None or budget is None:
             return False
         return required.high > budget

@@ -45,6 +45,8 @@ class Observed:
     weights_bytes: int | None = None
     kv_bytes: int | None = None
     """Like `weights_bytes`: on the fullest GPU, or in host RAM where none is used."""
+    working_bytes: int | None = None
+    """The buffers for computing, in the same place."""
     replicas: int | None = None
     """Caches that each serve their own requests. The figures above are those of one."""
     buffers: tuple[Buffers, ...] | None = None

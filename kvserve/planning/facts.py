@@ -7,6 +7,7 @@ from functools import cached_property
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
+from zlib import crc32
 
 from kvserve import __version__
 from kvserve.backends import get_backend
@@ -17,7 +18,7 @@ from kvserve.core.errors import UsageError
 from kvserve.core.evidence import ASKED, Evidence
 from kvserve.core.pythons import is_python
 from kvserve.core.releases import Release, release
-from kvserve.core.storage import cache_dir
+from kvserve.core.storage import cache_dir, fingerprint
 from kvserve.hardware.listed import as_listed
 from kvserve.hardware.machine import Machine
 from kvserve.hardware.vendor import Accelerator
@@ -34,6 +35,10 @@ from kvserve.profile.schema import ModelFiles, Options
 from kvserve.profile.sections import values_of
 
 _IDLE_KEYS = ("version", "name", "backend", "release", "context", "server", "health", "restart")
+_READ_BY_ENGINES = (
+    *("VLLM_", "SGLANG_", "SGL_", "LLAMA_", "GGML_", "PYTORCH_", "TORCH", "TRITON_", "FLASHINFER_"),
+    *("CUDA_", "CUBLAS", "NCCL_", "HIP_", "HSA_", "ROCR_", "VK_", "RADV_", "ZE_", "LD_", "PYTHONPATH"),
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,8 @@ class Facts:
     installed: Engine | None = None
     """The build on this machine that has the planned release, even where the GPUs are another's."""
     evidence: Evidence = field(default_factory=Evidence)
+    conditions: str = ""
+    """A digest of what else a start's memory depends on. It is empty unless this is what `up` would start."""
 
     def digest(self, options: Options) -> str:
         """Of all that a remembered figure depends on, but for the context."""
@@ -184,6 +191,8 @@ class Gatherer:
             self.machine_for(engine, options),
             self._installed.get(_engine_key(backend, options)),
         )
+        evidence = self._recall(installed, model, machine)
+        starts_here = evidence.setup and machine.is_local and engine is installed
         return Facts(
             machine,
             engine,
@@ -194,7 +203,8 @@ class Gatherer:
             companions,
             find_absent(backend, absorbed.passed),
             installed,
-            self._recall(installed, model, machine),
+            evidence,
+            _conditions(backend, absorbed.passed, machine) if starts_here else "",
         )
 
     def learn(self, evidence: Evidence) -> None:
@@ -210,6 +220,17 @@ class Gatherer:
             evidence = Evidence.of(setup, f"{__version__} {engine.fingerprint} {model.fingerprint}")
             self._evidence[setup] = evidence if self._uses_answers else evidence.without(ASKED)
         return self._evidence[setup]
+
+
+def _conditions(backend: Backend, passed: Passed, machine: Machine) -> str:
+    variables = sorted(
+        (name, value)
+        for name, value in os.environ.items()
+        if name.startswith(_READ_BY_ENGINES) and not name.endswith("API_KEY")
+    )
+    files = fingerprint(Path(flag.value) for flag in passed.called(*backend.path_flags))
+    gpus = [gpu.handle for gpu in machine.gpus]
+    return f"{crc32(ascii((machine.driver, gpus, variables, files)).encode()):08x}"
 
 
 def _engine_key(backend: Backend, options: Options) -> object:

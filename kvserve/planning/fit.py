@@ -6,11 +6,12 @@ from itertools import groupby
 from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Decision
 from kvserve.core.findings import Changes, Finding, Rule, Severity
-from kvserve.core.memory import Part, Place, Role, Span
+from kvserve.core.memory import Outcome, Part, Place, Role, Span
 from kvserve.core.units import MIB, format_size, round_up, size_literal
 from kvserve.planning.devices import describe_holders
+from kvserve.planning.measurements import history_of, safe_context
 from kvserve.planning.plan import Plan
-from kvserve.planning.remedies import Remedy, Replan, find_remedies
+from kvserve.planning.remedies import FRACTIONS, Remedy, Replan, find_remedies
 from kvserve.planning.smaller_weights import describe_smaller_weights
 from kvserve.planning.spreading import usable_context
 
@@ -28,6 +29,13 @@ CACHE_TOO_SMALL = Rule(
     Severity.ERROR,
     "kv_cache.size cannot hold the requests",
     "The cache must hold `concurrency` requests of `context` tokens. `size: needed` is just that much.",
+)
+RAN_OUT = Rule(
+    "ran-out-of-memory",
+    Severity.ERROR,
+    "An earlier start ran out of memory",
+    "It had the same settings, a context no longer than this one, and at least as much memory free. "
+    "`up --force` tries again, and a good start erases the record.",
 )
 TIGHT = Rule(
     "memory-tight",
@@ -59,7 +67,7 @@ HOST_RAM = Rule(
     "More than the total is an error, and more than is free now is a warning.",
 )
 
-_FIT_CODES = {DOES_NOT_FIT.code, CACHE_TOO_SMALL.code}
+_FIT_CODES = {DOES_NOT_FIT.code, CACHE_TOO_SMALL.code, RAN_OUT.code}
 _SMALLER_MODEL = "Use a smaller model, or more memory."
 
 
@@ -67,7 +75,9 @@ def review_fit(
     backend: Backend, decision: Decision, longest: int | None, replan: Replan | None
 ) -> Iterator[Finding]:
     memory, request = decision.memory, decision.request
-    if memory.fits is False or memory.is_tight:
+    if memory.outcome is Outcome.RAN_OUT:
+        yield _ran_out(backend, decision, longest, replan)
+    elif memory.fits is False or memory.is_tight:
         remedies = find_remedies(backend, decision, longest, replan, _FIT_CODES) if replan else []
         rule = CACHE_TOO_SMALL if memory.cache_too_small else TIGHT if memory.is_tight else DOES_NOT_FIT
         advice = _advice(remedies) or ("Try it, or use more memory." if memory.is_tight else "")
@@ -85,6 +95,36 @@ def review_fit(
     if replan and memory.fits is not False:
         yield from _review_length(backend, decision, replan)
     yield from _review_host(decision)
+
+
+def _ran_out(backend: Backend, decision: Decision, longest: int | None, replan: Replan | None) -> Finding:
+    shortage, gpus = history_of(decision.request).shortage, decision.request.gpus
+    assert shortage
+    remedies = find_remedies(backend, decision, longest, replan, _FIT_CODES) if replan else []
+    if replan:
+        shorter = safe_context(shortage)
+        own = [Remedy(f"a context of {shorter:,}", {"context": shorter}, False)] * (
+            not remedies and shorter > 0
+        )
+        if (
+            shortage.is_beside_cache
+            and gpus
+            and gpus[0].total_bytes
+            and decision.options.kv_cache.size is None
+        ):
+            # The cache fills its share whatever its type and context, so only a smaller share makes room.
+            share = (
+                decision.options.memory_fraction or (decision.memory.budget_bytes or 0) / gpus[0].total_bytes
+            )
+            if (share := round(min(share, FRACTIONS[-2]) - 0.05, 2)) > 0:
+                own.insert(0, Remedy(f"a memory fraction of {share}", {"memory_fraction": share}, False))
+        remedies = [remedy for remedy in own if replan(remedy.changes).ok] or remedies
+    return RAN_OUT.found(
+        f"A start with {shortage.context:,} tokens ran out of memory here. It said: {shortage.words}",
+        field="context",
+        fix=f"{_advice(remedies) or _SMALLER_MODEL} `up --force` tries it again.",
+        set=remedies[0].changes if remedies else None,
+    )
 
 
 def _review_length(backend: Backend, decision: Decision, replan: Replan) -> Iterator[Finding]:
@@ -131,6 +171,8 @@ def _shortfall(decision: Decision) -> str:
     cache = format_size((memory.kv_bytes if memory.kv_is_fixed else memory.kv_needed_bytes) or 0)
     if memory.cache_too_small:
         return f"{load} need {format_size(memory.kv_needed_bytes or 0)} of cache, and its size is {cache}."
+    if memory.outcome is Outcome.DOUBTFUL and memory.is_tight:
+        return f"A start with a longer context ran out of memory here, and {load} may do so too."
     terms = [
         f"{name} {_span(span)}"
         for name, span in (("weights", memory.weights), ("overhead", memory.overhead))

@@ -9,6 +9,7 @@ from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Decision, Placement, Request
 from kvserve.core.findings import Finding, Rule, Severity
 from kvserve.planning.context import AUTO_CONTEXT, Decide, is_possible, largest
+from kvserve.planning.measurements import history_of
 
 CHOSEN = Rule(
     "placement-chosen",
@@ -50,7 +51,8 @@ def fastest(backend: Backend, request: Request, decider: Decider, context: int) 
         # The first step can need less than the second, which makes room for copies from the host.
         at = 0 if not steps or holds(steps[0]) else bisect_left(steps, True, lo=1, key=holds)
         if at < len(steps):
-            return steps[at]
+            # A step that has been measured may be sure to fit although the next ones are not.
+            return next((step for step in steps[:at] if history_of(step).starts and holds(step)), steps[at])
     return steps[-1] if steps else request
 
 

@@ -7,7 +7,7 @@ from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Decision, Request
 from kvserve.core.findings import Changes, Finding, Severity
 from kvserve.core.memory import Basis
-from kvserve.planning import answers, builds, devices, fit, general, placement, unsized
+from kvserve.planning import answers, builds, devices, fit, general, measurements, placement, unsized
 from kvserve.planning.architectures import review_architecture
 from kvserve.planning.cache_types import choose_types
 from kvserve.planning.companions import review_companions
@@ -44,6 +44,7 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
         unsized=unsized.find_unsized(backend, absorbed.others, answer),
         workers=workers,
         answer=answer,
+        histories=measurements.recall_histories(facts, absorbed.options),
         companions={
             key: facts.companion(files, prefers_gguf=backend.loads_gguf)
             for key, files in absorbed.options.companions.items()
@@ -56,14 +57,14 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
     (k, v), type_findings = choose_types(backend, request)
 
     def sized(placed: Request) -> Callable[[int], Decision]:
-        return decider(backend, replace(placed, unsized={}), k, v)
+        return decider(backend, measurements.for_choosing(replace(placed, unsized={})), k, v)
 
     request = placement.for_context_search(backend, request, sized)
-    decide = decider(backend, request, k, v)
+    decide = decider(backend, measurements.for_choosing(request), k, v)
     context, context_findings = choose_context(request, decide, sized(request) if request.unsized else decide)
     request = placement.fastest(backend, request, sized, context)
-    placed = decider(backend, request, k, v) if request.placement else decide
-    decision, offload_findings = choose_offload(placed(context))
+    placed = decider(backend, request, k, v) if request.placement or request.histories else decide
+    decision, offload_findings = choose_offload(measurements.completed(backend, placed(context)))
     decide = placed if request.options.gpu_layers == "auto" else decide
     longest = longest_context(request, decide) if thorough else None
 
@@ -105,8 +106,11 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
     ]
     if answer:
         findings = answers.without_settled(backend, answer, findings)
-        predicted = decider(backend, replace(decision.request, model=model, answer=None), k, v)(context)
+        predicted = decider(backend, replace(decision.request, model=model, answer=None, histories={}), k, v)(
+            context
+        )
         findings += answers.review_differences(backend, decision, predicted)
+    findings = measurements.without_settled(backend, decision, findings)
     doubted = unsized.doubted_codes(backend, request)
     findings = [_softened(finding) if finding.code in doubted else finding for finding in findings]
     if thorough:
@@ -116,6 +120,10 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
 
 
 def decider(backend: Backend, request: Request, k: str, v: str) -> Callable[[int], Decision]:
+    return measurements.informed(backend, request, lambda each: _predictor(backend, each, k, v))
+
+
+def _predictor(backend: Backend, request: Request, k: str, v: str) -> Callable[[int], Decision]:
     resolved = backend.resolve(request, k, v)
 
     def decide(context: int) -> Decision:

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from kvserve.hardware.vendor import Meter
 
 _SLACK_BYTES = 64 * MIB
+_OTHERS_BYTES = 128 * MIB
 
 
 class GpuMemory:
@@ -28,7 +29,20 @@ class GpuMemory:
 
     def taken_by(self, pids: Collection[int]) -> int | None:
         """On the fullest GPU. In a container the driver names other pids, and the growth stands in."""
-        return max((meter.held_by(pids) for meter in self._meters), default=0) or self._growth()
+        return self.held_by(pids) or self._growth()
+
+    def held_by(self, pids: Collection[int]) -> int | None:
+        """On the fullest GPU, where the driver counts by process."""
+        return max((meter.held_by(pids) for meter in self._meters), default=0) or None
+
+    def others_changed(self, planned: Sequence[int] | None, pids: Collection[int]) -> bool:
+        """Whether other programs have taken or freed memory since the plan. `pids` are the engine's."""
+        if (now := self.in_use()) is None or (before := self._before) is None:
+            return False
+        held = [meter.held_by(pids) for meter in self._meters]
+        after = [used - own for used, own in zip(now, held, strict=True)] if all(held) or not pids else before
+        pairs = (*zip(planned or before, before, strict=False), *zip(before, after, strict=True))
+        return any(abs(one - other) > _OTHERS_BYTES for one, other in pairs)
 
     def is_held_by(self, pids: Collection[int]) -> bool:
         return any(meter.held_by(pids) for meter in self._meters)

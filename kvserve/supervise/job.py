@@ -9,6 +9,7 @@ from kvserve.core.settings import Settings
 
 if TYPE_CHECKING:
     from kvserve.hardware.vendor import Meter
+    from kvserve.supervise.notebook import Notebook
 
 
 @dataclass(frozen=True)
@@ -57,3 +58,5 @@ class Job:
     """Once it is ready, keep asking the engine how it is."""
     persist_bytes: int = 0
     """The room on disk for the cache between runs. With 0 it is not kept."""
+    notebook: "Notebook | None" = None
+    """None where nothing can be remembered."""

@@ -6,9 +6,11 @@ from dataclasses import replace
 from kvserve.core.errors import EngineFailed, UsageError
 from kvserve.hardware.vendors import meters_of
 from kvserve.installs.choice import variant_for
+from kvserve.planning import measurements
 from kvserve.planning.plan import Plan
 from kvserve.profile.sections import values_of
 from kvserve.supervise.job import Job, Policy, Wanted
+from kvserve.supervise.notebook import Notebook
 
 
 def engine_absent(plan: Plan) -> EngineFailed:
@@ -57,6 +59,7 @@ def make_job(plan: Plan, *, name: str | None = None, rank: int | None = None, he
         wanted=_wanted(plan),
         gpu_meters=meters_of(request.gpus),
         persist_bytes=_persist_bytes(plan),
+        notebook=_notebook(plan),
     )
     if rank is None and head is None:
         passed = next((index for index, word in enumerate(options.args) if "node-rank" in word), None)
@@ -73,6 +76,29 @@ def make_job(plan: Plan, *, name: str | None = None, rank: int | None = None, he
     # The machines of a cluster often share their home, and so the state folder.
     return replace(
         job, launch=launch, serves_api=not rank, name=f"{job.name}-rank{rank}" if rank else job.name
+    )
+
+
+def _notebook(plan: Plan) -> Notebook | None:
+    facts, request = plan.facts, plan.decision.request
+    # The machines of one server each plan for themselves, and must come to the same context.
+    if not facts.conditions or request.options.parallel.nodes > 1 or request.workers.may_be_elsewhere:
+        return None
+    in_use = [
+        gpu.nominal_bytes - gpu.free_bytes
+        for gpu in request.gpus
+        if gpu.nominal_bytes and gpu.free_bytes and not (gpu.device or gpu.unified)
+    ]
+    return Notebook(
+        replace(facts.evidence, records={}),
+        measurements.key_of(facts, request),
+        measurements.history_of(request),
+        plan.settings.context,
+        measurements.room_of(request),
+        tuple(in_use) if len(in_use) == len(request.gpus) else None,
+        all(
+            gpu.free_bytes and not (gpu.device and gpu.free_bytes == gpu.total_bytes) for gpu in request.gpus
+        ),
     )
 
 

@@ -146,6 +146,8 @@ class Supervisor:
         if "\nFix:" not in cause and (found := engine.diagnosis(died=has_died)):
             cause += f"\nIt said: {found.line}" if found.line else ""
             cause += f"\nFix: {found.fix.replace('.NAME.', f'.{self.job.backend}.')}" if found.fix else ""
+        if has_died and self.record.state is State.STARTING:
+            self._note_death(engine)
         return cause, engine.was_ready
 
     def _start(self) -> tuple[Engine, Counters | None]:
@@ -230,6 +232,7 @@ class Supervisor:
         self.observed, self.verified = observed, verify.verify(wanted, observed)
         self.record.verified = [asdict(row) for row in self.verified]
         self.record.memory = verify.memory_rows(wanted, observed, self._gpu_bytes())
+        self._note_verified()
         if self.verified != earlier:
             listed = (f"{row.setting} {verify.shown(row.effective)}" for row in self.verified)
             self._emit("verified", f"In effect: {', '.join(listed)}")
@@ -238,6 +241,19 @@ class Supervisor:
         for row in self.verified:
             if row.ok is False:
                 self._emit("warning", f"{verify.difference(row)}.")
+
+    def _note_verified(self) -> None:
+        """A restart is left out: the plan's free memory is long out of date."""
+        notebook, pids = self.job.notebook, set(map(int, self.record.processes))
+        if notebook and not self.record.restarts and not self._gpus.others_changed(notebook.in_use, pids):
+            notebook.verified(self.observed, self.verified, self._gpus.held_by(pids))
+
+    def _note_death(self, engine: Engine) -> None:
+        if notebook := self.job.notebook:
+            with suppress(EngineFailed):
+                self._end_engine()  # what is still in use then belongs to others
+            if not self._gpus.others_changed(notebook.in_use, ()):
+                notebook.died(engine.monitor)
 
     def _watch(self, engine: Engine, at_start: Counters | None) -> str:
         """Return only when the engine hangs."""

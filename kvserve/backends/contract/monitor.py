@@ -15,6 +15,7 @@ from typing import Any, ClassVar, Protocol
 
 from kvserve.backends import load_part
 from kvserve.core.observation import Counters, Histogram, LoggedRequest, Observed
+from kvserve.core.starts import Room, Shortage
 
 _LONGEST_QUOTE = 400
 _REFUSALS = (400, 404, 405, 422, 501)
@@ -72,9 +73,10 @@ COMPLETIONS, EMBEDDINGS, RERANK = "/v1/completions", "/v1/embeddings", "/v1/rera
 SHRINK = "Lower context or concurrency, or choose a smaller kv_cache.precision"
 PORT_FIX = "Stop the program that holds the port, or set another server.port."
 FLAG_FIX = "This release of the engine does not take that argument; correct it under backends.NAME.args."
+_ALLOCATOR_FAILED = r"CUDA out of memory|HIP out of memory"
 _COMMON_CAUSES = {
     r"(?i:address already in use)": PORT_FIX,
-    r"CUDA out of memory|HIP out of memory": (
+    _ALLOCATOR_FAILED: (
         "Lower memory_fraction, so that more is left beside the cache, or stop other programs on the GPU."
     ),
     r"error: (?:unrecognized arguments|argument |the following arguments|ambiguous option)": FLAG_FIX,
@@ -154,6 +156,8 @@ class Monitor(ABC):
     """Text in the log -> what the engine is doing from then on."""
     causes: ClassVar[Mapping[str, str]]
     """Pattern of an error line -> its fix."""
+    shortages: ClassVar[Sequence[str]] = ()
+    """Those of `causes` that say that the model and its cache did not fit."""
     length_histograms: ClassVar[tuple[str, str] | None] = None
     """The metrics that count the lengths of prompts and of answers."""
     logs_requests: ClassVar[bool] = False
@@ -199,6 +203,14 @@ class Monitor(ABC):
     def diagnosis(self) -> Diagnosis | None:
         """The first error with a known cause, or else the first error of any kind."""
         return self._known or (Diagnosis(self._first_error) if self._first_error else None)
+
+    def shortage(self, context: int, room: Room) -> Shortage | None:
+        """The first known error, if it is a lack of the memory that the model runs in."""
+        words = self._known.line if self._known else ""
+        if not re.search("|".join((_ALLOCATOR_FAILED, *self.shortages)), words):
+            return None
+        is_beside_cache = bool(re.search(_ALLOCATOR_FAILED, words))
+        return Shortage(context, room, words, is_beside_cache, self._count("longest"))
 
     def keep_clear_of_clients(self, ask: Ask, clients_wait: bool) -> None:  # noqa: B027
         """Drop `routes` where a request could cut an earlier client's stream, or take its slot."""

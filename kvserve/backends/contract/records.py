@@ -10,6 +10,7 @@ from kvserve.core.findings import Rule
 from kvserve.core.memory import Memory
 from kvserve.core.releases import Release
 from kvserve.core.settings import Settings
+from kvserve.core.starts import History
 from kvserve.hardware.cuda_toolkit import CudaTools
 from kvserve.hardware.machine import Gpu, Machine
 from kvserve.hardware.vendor import Accelerator
@@ -113,6 +114,8 @@ class Request:
     """What planning has chosen, where the profile says `auto`."""
     answer: Answer | None = None
     """It takes the place of the formulas."""
+    histories: Mapping[str, History] = field(default_factory=dict)
+    """Of its earlier starts on this machine, by placement."""
 
     @property
     def is_sized(self) -> bool:

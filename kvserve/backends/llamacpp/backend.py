@@ -10,7 +10,18 @@ from kvserve.backends.contract.backend import Backend, device_environment
 from kvserve.backends.contract.effects import Effect, Kind
 from kvserve.backends.contract.records import Decision, Engine, Request
 from kvserve.backends.contract.table import Flag, write_flags
-from kvserve.backends.llamacpp import build, flags, history, kernels, layout, memory, refusals, review, rules
+from kvserve.backends.llamacpp import (
+    build,
+    flags,
+    history,
+    kernels,
+    layout,
+    memory,
+    overheads,
+    refusals,
+    review,
+    rules,
+)
 from kvserve.backends.llamacpp.companion_flags import scaled_adapters
 from kvserve.backends.llamacpp.resolve import LATER_FLAGS, Runtime, Server, has_flag, resolve_server
 from kvserve.backends.llamacpp.review_companions import review_speculation
@@ -75,6 +86,9 @@ class LlamaEngine(Backend[R]):
 
     def memory(self, resolved: R, settings: Settings) -> Memory:
         return memory.predict(resolved, settings)
+
+    def unlogged(self, decision: Decision[R]) -> tuple[int, int]:
+        return overheads.unlogged(decision.resolved, decision.settings)
 
     def _launch(self, decision: Decision[R], rows: Iterable[Flag], key_variable: str, *unset: str) -> Launch:
         request, key, env = decision.request, decision.options.server.api_key_env, decision.options.env

@@ -21,6 +21,7 @@ from kvserve.backends.contract.monitor import (
 from kvserve.backends.llamacpp.slots import slots_in
 from kvserve.backends.llamacpp.spellings import SPECULATION_TYPES
 from kvserve.core.observation import Buffers, Counters, LoggedRequest, Observed
+from kvserve.core.starts import Room, Shortage
 from kvserve.core.units import MIB
 
 _NAMES = {"f8_e4m3": "fp8_e4m3"}
@@ -32,6 +33,9 @@ _CPU_ON_PURPOSE = (
 # Every GPU build has attention kernels for these, so further splits come from other operations.
 _USUAL_PAIRS = (("f16", "f16"), ("q8_0", "q8_0"))
 _REFETCH = "The file is damaged or no GGUF; download it again."
+_METAL_IS_FULL = "kIOGPUCommandBufferCallbackErrorOutOfMemory"
+_ALLOCATION_FAILED = "cudaMalloc failed|failed to allocate|insufficient memory|ErrorOutOfDeviceMemory"
+_IN_HOST_RAM = re.compile(r"ggml_aligned_malloc|ggml_backend_cpu|allocate (?:CPU|\w+_Host)|pinned memory")
 _TASK = re.compile(r"(?:print_timing|release): id +\d+ \| task (\d+)")
 _TIMING = re.compile(r"(prompt)? eval time = +[\d.]+ ms / +(\d+) tokens")
 _RELEASED = re.compile(r"stop processing: n_(?:tokens|past) = (\d+), truncated = (\d)")
@@ -45,10 +49,12 @@ class LlamaServerMonitor(Monitor):
     has_workers = False
     logs_requests = True
     key_variable = "LLAMA_API_KEY"
+    shortages = (_METAL_IS_FULL, _ALLOCATION_FAILED)
     patterns: ClassVar = {
         "cache": r"size = +[\d.]+ MiB \( *(\d+) cells, +(\d+) layers, +\d+(?:/(\d+))? seqs\), "
         r"K \((\w+)\): +[\d.]+ MiB, V \((\w+)\)",
         "buffer": r": +(\S+) (model|LoRA|KV|RS) buffer size = +([\d.]+) MiB",
+        "working": r": +(\S+) +(compute|output) buffer size = +([\d.]+) MiB",
         "layers": r"offloaded (\d+)/(\d+) layers to GPU",
         "flash": r"llama_context: flash_attn += (\w+)",
         "resolved": r"Flash Attention (?:(?:was auto|not supported), set to )?(enabled|disabled)",
@@ -70,10 +76,8 @@ class LlamaServerMonitor(Monitor):
         ),
         r"does not support different K": "Give kv_cache.k and kv_cache.v the same type.",
         r"Unsupported cache type|FP8 cache is not supported": "Set kv_cache.precision: q8_0 or f16.",
-        r"kIOGPUCommandBufferCallbackErrorOutOfMemory": f"{SHRINK}; or raise iogpu.wired_limit_mb.",
-        r"cudaMalloc failed|failed to allocate|insufficient memory|ErrorOutOfDeviceMemory": (
-            f"{SHRINK}; or free some memory."
-        ),
+        _METAL_IS_FULL: f"{SHRINK}; or raise iogpu.wired_limit_mb.",
+        _ALLOCATION_FAILED: f"{SHRINK}; or free some memory.",
         r"failed to open GGUF file|Model path does not exist": "Check the path in model.gguf.",
         r"invalid magic characters|not within the file bounds": _REFETCH,
         r"unknown model architecture|unknown pre-tokenizer": "This model needs a newer llama.cpp.",
@@ -111,7 +115,13 @@ class LlamaServerMonitor(Monitor):
             return
         if "loading model tensors" in line:
             self._found.clear()  # what came before was a trial run of --fit
+        elif "retrying without pipeline parallelism" in line:
+            self._known = None  # it gets over that failure to allocate
         super().read(line)
+
+    def shortage(self, context: int, room: Room) -> Shortage | None:
+        found = super().shortage(context, room)
+        return None if found and room.gpus and _IN_HOST_RAM.search(found.words) else found
 
     def keep_clear_of_clients(self, ask: Ask, clients_wait: bool) -> None:
         if any(slot.get("id_task", -1) >= 0 for slot in slots_in(ask)):
@@ -151,6 +161,7 @@ class LlamaServerMonitor(Monitor):
             gpu_layers=self._gpu_layers(),
             weights_bytes=self._fullest("model", "LoRA"),
             kv_bytes=self._fullest("KV", "RS"),
+            working_bytes=self._working_bytes(),
             buffers=self._gpu_buffers() or None,
             speculation=self._speculation(),
             has_recurrent_state=bool(self._buffers("RS")) if self._all("buffer") else None,
@@ -165,7 +176,9 @@ class LlamaServerMonitor(Monitor):
     def _buffers(self, *kinds: str) -> dict[str, float]:
         """MiB by device, with every kind of host memory as CPU."""
         sizes: dict[str, float] = {}
-        for name, kind, size in (match.groups() for match in self._all("buffer")):
+        # A working buffer is logged each time that it is reserved anew.
+        working = {match.group(1, 2): match for match in self._all("working")}
+        for name, kind, size in (match.groups() for match in (*self._all("buffer"), *working.values())):
             if kind in kinds:
                 on_host = name.startswith(("CPU", "BLAS", "AMX")) or name.endswith("_Host")
                 device = "CPU" if on_host else name.partition("_")[0]
@@ -183,6 +196,9 @@ class LlamaServerMonitor(Monitor):
         sizes = self._buffers(*kinds)
         on_gpus = [size for device, size in sizes.items() if device != "CPU"]
         return round(max(on_gpus or sizes.values()) * MIB) if sizes else None
+
+    def _working_bytes(self) -> int | None:
+        return self._fullest("compute", "output") if self._buffers("compute") else None
 
     def _gpu_layers(self) -> int | str | None:
         # A build that finds no GPU may still claim to have offloaded every layer.

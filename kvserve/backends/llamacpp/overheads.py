@@ -60,8 +60,7 @@ def on_gpu(runtime: Runtime, settings: Settings, cells: layout.Cells, host_layer
     model = runtime.model
     if not model.layers:
         return None
-    growth = _EXPERT_GROWTH if model.experts else _DENSE_GROWTH
-    growth = _UNFUSED_GROWTH if settings.flash_attention is False else growth
+    growth = _growth(runtime, settings)
     working = compute_buffer(runtime, settings, cells) + growth * MIB + layout.rotation_bytes(runtime)
     if len(runtime.gpus) > 1:
         working += Span(0, 0, (_PIPELINE_COPIES - 1) * 2 * _mask(settings, cells))
@@ -69,6 +68,22 @@ def on_gpu(runtime: Runtime, settings: Settings, cells: layout.Cells, host_layer
     keeps_cache = runtime.cache_on_gpu and runtime.gpu_layers > runtime.blocks
     copied = 0 if keeps_cache else round(max(layout.cell_bytes(runtime, settings)) * cells.total)
     return working + Span(0, copied // 2, copied + host_layer)
+
+
+def _growth(runtime: Runtime, settings: Settings) -> Span:
+    if settings.flash_attention is False:
+        return _UNFUSED_GROWTH
+    return _EXPERT_GROWTH if runtime.model.experts or not runtime.model.layers else _DENSE_GROWTH
+
+
+def unlogged(runtime: Runtime, settings: Settings) -> tuple[int, int]:
+    if not runtime.gpus:
+        return _HOST_PROCESS.high * MIB, 0
+    is_pooled = (
+        settings.flash_attention is not False and runtime.release not in history.RESERVES_CONVERTED_CACHE
+    )
+    pooled = _converted(runtime, layout.count_cells(runtime, settings)) if is_pooled else 0
+    return driver(runtime, runtime.request.gpus[0]).high, _growth(runtime, settings).high * MIB + pooled
 
 
 def on_host(runtime: Runtime, settings: Settings, cells: layout.Cells) -> Span | None:

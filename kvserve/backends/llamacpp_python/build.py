@@ -31,4 +31,10 @@ def find_server(command: Sequence[str]) -> Engine | None:
         traits = build.read_traits(libraries)
         remember("llama-cpp-python", key, traits, stamp)
     words += MODULE if is_bare_python else ()
-    return build.installed(package.release, words, accelerator=build.accelerator_of(libraries), **traits)
+    return build.installed(
+        package.release,
+        words,
+        accelerator=build.accelerator_of(libraries),
+        fingerprint=package.fingerprint + fingerprint(libraries),
+        **traits,
+    )

@@ -17,6 +17,8 @@ _TORCH_NAMES = {
     "float8_e4m3fnuz": "fp8_e4m3",
     "float8_e5m2": "fp8_e5m2",
 }
+_CACHE_TOO_SMALL = "cannot hold even one request|state cache is too small"
+_NO_ROOM_FOR_CACHE = r"Loaded weights leave no GPU memory|Not enough memory\. Please try to increase"
 _OTHER_BACKEND = "Choose another attention_backend or kv_cache.precision, or leave both to kvserve."
 
 
@@ -24,6 +26,7 @@ class SglangMonitor(Monitor):
     alive_path = "/v1/models"
     has_workers = True
     length_histograms = ("sglang:prompt_tokens_histogram", "sglang:generation_tokens_histogram")
+    shortages = (_CACHE_TOO_SMALL, _NO_ROOM_FOR_CACHE)
     patterns: ClassVar = {
         "dtype": r"(?:KV Cache (?:is allocated|VA upper bound)\. dtype|Using KV cache dtype): torch\.(\w+)",
         "tokens": r"max_total_num_tokens=(\d+), chunked_prefill_size",
@@ -41,7 +44,7 @@ class SglangMonitor(Monitor):
         "Uvicorn running": "warming up",
     }
     causes: ClassVar = {
-        r"Loaded weights leave no GPU memory|Not enough memory\. Please try to increase": (
+        _NO_ROOM_FOR_CACHE: (
             "The weights leave no room for a cache; raise memory_fraction, add GPUs or take a smaller model."
         ),
         r"Capture (?:cuda|prefill CUDA) graph failed": "Lower memory_fraction, so that the graphs have room.",
@@ -50,7 +53,7 @@ class SglangMonitor(Monitor):
         r"was removed in SGLang": FLAG_FIX,
         r"KV4 MHA expects|TRTLLM MHA backend for|requires Blackwell SM|Backend requires SM": _OTHER_BACKEND,
         r"fp8e4nv not supported in this architecture": _OTHER_BACKEND,
-        r"cannot hold even one request|state cache is too small": f"{SHRINK}; or raise memory_fraction.",
+        _CACHE_TOO_SMALL: f"{SHRINK}; or raise memory_fraction.",
         r"is not divisible by weight quantization block": "Set parallel.expert, or a lower parallel.tensor.",
         r"Not enough host memory available": "Lower kv_cache.offload.",
         r"The memory capacity is unbalanced": "Another program holds memory on one of the GPUs; stop it.",

@@ -32,6 +32,8 @@ _HALF_OF_A_PAIR = re.compile(r"\b(?:kv_producer|kv_consumer|ec_producer)\b")
 _WORK_ROUTE = "/.+"
 """A path that is no route has the handler `none`."""
 _USUAL_SAMPLE = 0.01
+_CACHE_TOO_SMALL = "To serve at least one request with the model"
+_NO_ROOM_FOR_CACHE = "No available memory for the cache blocks|Cannot auto-fit max_model_len"
 _OTHER_TYPE = "Choose another kv_cache.precision, or leave attention_backend and kv_cache.block_size unset."
 
 
@@ -39,6 +41,7 @@ class VllmMonitor(Monitor):
     has_workers = True
     length_histograms = ("vllm:request_prompt_tokens", "vllm:request_generation_tokens")
     key_variable = "VLLM_API_KEY"
+    shortages = (_CACHE_TOO_SMALL, _NO_ROOM_FOR_CACHE)
     patterns: ClassVar = {
         "release": r"Initializing a V1 LLM engine \(v(\d+)\.(\d+)",
         "dtype": r" dtype=torch\.(\w+), max_seq_len",
@@ -54,6 +57,7 @@ class VllmMonitor(Monitor):
         "concurrency": r"Maximum concurrency for ([\d,]+) tokens per request: ([\d.]+)x",
         "weights": r"Model loading took ([\d.]+) ?GiB",
         "available": r"Available KV cache memory: ([\d.]+) GiB",
+        "longest": r"estimated maximum model length is (\d+)",
         "final": r"Memory after warmup: .{0,300} KV cache blocks \(([\d.]+) GiB\)",
     }
     phases: ClassVar = {
@@ -65,8 +69,8 @@ class VllmMonitor(Monitor):
         "init engine": "opening the port",
     }
     causes: ClassVar = {
-        r"To serve at least one request with the model": f"{SHRINK}; or give the cache more memory.",
-        r"No available memory for the cache blocks|Cannot auto-fit max_model_len": (
+        _CACHE_TOO_SMALL: f"{SHRINK}; or give the cache more memory.",
+        _NO_ROOM_FOR_CACHE: (
             "The weights leave no room for a cache; raise memory_fraction, add GPUs or take a smaller model."
         ),
         r"is less than desired (?:GPU|CPU) memory utilization": (
