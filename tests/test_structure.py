@@ -12,7 +12,8 @@ from tests.support import ROOT
 EVERY_ENGINE_HAS = {"__init__", "backend", "history", "build", "flags", "resolve", "monitor", "commandline"}
 EVERY_ENGINE_HAS |= {"container", "logprobs"}
 EVERY_CORE_HAS = {"kernels", "layout", "overheads", "memory", "rules", "review"}
-READ_PASSED_FLAGS = {"resolve", "flags", "commandline", "backend"}
+RESOLVING = {"resolve", "cache_types", "selection", "prefixes"}
+READ_PASSED_FLAGS = RESOLVING | {"flags", "commandline", "backend"}
 _RELEASE = re.compile(r"[01]\.\d+(\.\d+)?|b\d{4,5}")
 
 

@@ -134,3 +134,9 @@ def needs_layer_numbers(request: Request, kind: str) -> bool:
     """Beside TurboQuant, earlier releases stop at a name among the skipped layers."""
     is_early = kind in kernels.TURBOQUANT and request.release not in history.TURBOQUANT_SKIPS_BY_NAME
     return is_early and "sliding_window" in request.options.kv_cache.skip_layers
+
+
+def keeps_refused_name(request: Request, kind: str) -> bool:
+    """kvserve cannot write the numbers where the layers are unknown, or the name is in `args`."""
+    is_written = skipped_layers(request, kind) and not request.passed.last("--kv-cache-dtype-skip-layers")
+    return needs_layer_numbers(request, kind) and not is_written

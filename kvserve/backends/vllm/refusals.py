@@ -165,10 +165,7 @@ def _against_turboquant(request: Request, kind: str) -> str | None:
     release = request.release
     if release in history.TURBOQUANT_REFUSES_WINDOWS and _quantizes_windows(request, kind):
         return "on sliding-window layers"
-    is_written = cache_types.skipped_layers(request, kind) and not request.passed.last(
-        "--kv-cache-dtype-skip-layers"
-    )
-    if cache_types.needs_layer_numbers(request, kind) and not is_written:
+    if cache_types.keeps_refused_name(request, kind):
         return "with skipped layers that are named, not numbered"
     if request.model.is_recurrent and release not in history.TURBOQUANT_ON_HYBRIDS:
         return "beside recurrent layers"
