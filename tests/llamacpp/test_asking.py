@@ -198,6 +198,25 @@ def test_asking_touches_no_file_that_the_flags_name(tmp_path):
 
 
 @slow
+@pytest.mark.parametrize(
+    ("changes", "args", "reason"),
+    [
+        ({"backends.llamacpp.env": {"LLAMA_ARG_HF_REPO": "org/model"}}, [], "would act on LLAMA_ARG_HF_REPO"),
+        ({}, ["--fim-qwen-3b-default"], "sets its own model"),
+    ],
+)
+def test_a_command_that_cannot_be_put_safely_is_not_asked(changes, args, reason, tmp_path):
+    assert reason in message(plans(tiny_model("dense", tmp_path), changes, args=args)[1], "ask-failed")
+
+
+@slow
+def test_a_last_flag_without_its_value_starts_no_server(tmp_path):
+    _, plan = plans(tiny_model("dense", tmp_path), {"health.startup_timeout": 20}, args=["--tags"])
+    assert plan.memory.basis is Basis.ENGINE
+    assert not plan.ok
+
+
+@slow
 def test_a_checkpoint_is_asked_once_it_is_converted(smollm2, smollm2_gguf):
     profile, gatherer = load_profile({"backend": "llamacpp", "model": str(smollm2)}), Gatherer(CPU)
     plan = asked(plan_with(profile, gatherer), gatherer, lambda _: None)

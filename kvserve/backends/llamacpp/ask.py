@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kvserve.backends.contract.arguments import Passed, PassedFlag
 from kvserve.backends.contract.asking import Asker, Outcome, ProbeError, Question, Refusal, Run
+from kvserve.backends.contract.effects import Kind
 from kvserve.backends.contract.records import Answer, Decision, Engine
 from kvserve.backends.llamacpp import fit_log, layout, memory, weights
 from kvserve.backends.llamacpp.answer import NO_CORRECTIONS, Corrections, Sizes, with_layers
@@ -23,7 +24,7 @@ _TOOL = "llama-fit-params"
 # Of the server's flags, the tool gets those that shape the model or its cache. It rejects many others.
 _SHAPING = (
     *("--model", "--override-kv", "--cache-type-k", "--cache-type-v", "--flash-attn", "--swa-full"),
-    *("--batch-size", "--ubatch-size", "--rope-scaling", "--rope-scale", "--yarn-orig-ctx"),
+    *("--batch-size", "--ubatch-size", "--rope-scaling", "--rope-scale", "--yarn-orig-ctx", "--ple"),
 )
 _PLACING = (
     *("--device", "--n-gpu-layers", "--split-mode", "--tensor-split", "--main-gpu", "--override-tensor"),
@@ -48,7 +49,7 @@ _ENVIRONMENT = {"GGML_NO_BACKTRACE": "1"}  # Else an abort starts a debugger.
 # The tool really allocates each slot's recurrent state, and further slots only repeat the first.
 _MOST_SLOTS = 4
 # A thread writes its log, and the tool does not wait for that when it ends.
-_ATTEMPTS = 20
+_TRIES_FOR_SIZES, _TRIES_FOR_WORDS = 5, 20
 _LOG_ROUNDING = 0.02 * MIB
 
 
@@ -62,6 +63,9 @@ class LlamaAsker(Asker):
             return f"there is no {_TOOL} beside {engine.command[0]}"
         if not (source.is_gguf or Path(source.text).is_file()):
             return "the checkpoint has no GGUF until `up` has converted it"
+        for effect, name in decision.request.unsized.items():
+            if effect.kind is Kind.REDEFINES and name != "--override-kv":
+                return f"{name} {effect.does}"
         if names := [name for name in decision.options.env if name.startswith(("LLAMA_ARG_", "LLAMA_LOG_"))]:
             return f"{_TOOL} would act on {names[0]} too; write it as a flag in args"
         return None
@@ -112,6 +116,7 @@ def _answer(engine: Engine, question: Question, run: Run) -> Sizes | Refusal:
     settings = replace(settings, concurrency=slots)
     sizing = ["--ctx-size", str(settings.context * slots), "--parallel", str(slots)]
     uses_gpus = is_here and bool(server.gpus) and not server.moves_weights
+    # A GPU tells which weights it gets. The cache is the same anywhere, and must take none of its memory.
     placing = [*_words(flags.called(*_PLACING)), "--no-kv-offload"] if uses_gpus else _ON_THE_CPU
     report = _measure(engine, [*_words(flags.called(*_SHAPING)), *sizing, *placing], run)
     if isinstance(report, Refusal):
@@ -131,18 +136,16 @@ def _answer(engine: Engine, question: Question, run: Run) -> Sizes | Refusal:
 
 
 def _parse(engine: Engine, flags: Passed, run: Run, *, knows_devices: bool) -> Refusal | None:
-    """The server reads its flags in order, and exits at --version."""
+    """The server reads its flags in order, and exits at --version. The last flag may take two for values."""
     words = flags.words_without(*flags.called(*_NOT_PARSED, *(() if knows_devices else _NAMING_DEVICES)))
-    if any(flag.lacks_value for flag in flags):
-        raise ProbeError("a flag lacks its value")
-    ended = run([*engine.command, *words, "--version"], _ENVIRONMENT)
+    ended = run([*engine.command, *words, *["--version"] * 3], _ENVIRONMENT)
     found = re.search(r"^error(: invalid argument| while handling argument).*", ended.output, re.MULTILINE)
     return Refusal(found[0]) if found and ended.code == 1 else None
 
 
 def _measure(engine: Engine, words: Sequence[str], run: Run) -> Report | Refusal:
     argv = [str(_tool(engine)), *words, "--offline"]
-    for _ in range(_ATTEMPTS):
+    for _ in range(_TRIES_FOR_SIZES):
         ended = run([*argv, "--fit-print", "on", "--verbose"], _ENVIRONMENT)
         if ended.code != 0:
             return _refusal(argv, ended.output, run)
@@ -155,7 +158,7 @@ def _refusal(argv: Sequence[str], log: str, run: Run) -> Refusal:
     """With --fit-print it aborts, and so loses its last words far more often than without."""
     if "invalid argument: --fit-print" in log:
         raise ProbeError(f"this {_TOOL} is too old to print sizes")
-    for _ in range(_ATTEMPTS):
+    for _ in range(_TRIES_FOR_WORDS):
         if fit_log.refusal_in(log):
             break
         ended = run(argv, _ENVIRONMENT)
