@@ -21,7 +21,7 @@ KEY_FILE = "sglang-key.yaml"
 _COUNTS = ("--context-length", "--max-total-tokens", "--chunked-prefill-size")
 
 
-def _write_type(decision: Decision[Run]) -> str:
+def write_type(decision: Decision[Run]) -> str:
     """`auto` is the only word for the model's own type that is sure to be right."""
     request, kind = decision.request, decision.settings.k
     is_automatic = kind == automatic_type(request)
@@ -123,7 +123,7 @@ TABLE = (
     Flag(
         "--kv-cache-dtype",
         "kv_cache.precision",
-        _write_type,
+        write_type,
         lambda flag: parse_precision(flag.value),
         "One type for K and V.",
     ),

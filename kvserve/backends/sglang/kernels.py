@@ -7,6 +7,7 @@ from typing import NamedTuple
 from kvserve.backends.contract.records import Request
 from kvserve.backends.contract.table import explicit
 from kvserve.backends.sglang import history
+from kvserve.backends.sglang.answer import sizes_for
 from kvserve.core.releases import ALL_RELEASES, Change, Releases
 from kvserve.hardware.amd import AMD
 from kvserve.hardware.vendors import vendor_of
@@ -163,6 +164,8 @@ def major(request: Request) -> int | None:
 def choose_kernels(request: Request, kind: str, wish: Wish) -> Kernels:
     model, radix = request.model, request.options.kv_cache.prefix_caching
     main, prefill, decode = wish.main, wish.prefill, wish.decode
+    if (said := sizes_for(request, kind)) and said.named == (main, prefill, decode):
+        return Kernels(*said.backends, said.page, said.prefix_caching, main == "fa3" != said.backends[0])
     page = explicit(request.options.kv_cache.block_size)
     if main is None and major(request) == 10 and has_gated_delta(model):
         main = "triton"

@@ -119,6 +119,8 @@ class Layout:
 
 def has_sliding_pool(run: Run) -> bool:
     request, model = run.request, run.request.model
+    if run.said:
+        return run.said.pools.window is not None
     if request.options.kv_cache.full_window or not model.has_window or model.is_recurrent:
         return False
     if all(each.window for each in model.attentions):
@@ -146,6 +148,27 @@ def stages(request: Request) -> list[tuple[Layer, ...]]:
     return [layers[starts[stage] : starts[stage + 1]] for stage in range(count)]
 
 
+def _held(run: Run, window: int) -> int:
+    """The tokens of one request in the sliding pool."""
+    guesses = run.drafting.tokens if run.drafting else 1
+    return window + _EVICTION_INTERVAL * guesses + 2 * (run.kernels.page or 1)
+
+
+def needed_tokens(run: Run, context: int, window: int | None) -> int:
+    """Of the full pool. `window` is that of a sliding pool which grows with it."""
+    request, page = run.request, run.kernels.page or 1
+    running = run.per_replica(request.options.concurrency)
+    tokens = running * round_up(ceil_div(context, run.ranks.context), page)
+    if request.release not in history.REQUESTS_SPAN_RANKS:
+        tokens = max(tokens, round_up(context, page))
+    if not window:
+        return tokens
+    # SGLang stops unless the sliding pool exceeds the window; at first it also capped requests.
+    longest = context if request.release in history.SLIDING_POOL_CAPS_REQUESTS else 0
+    least = max(window + 2 * page, running * min(_held(run, window), context), longest)
+    return max(tokens, round_up(ceil(least / run.sliding_ratio) + 1, page))
+
+
 def layout_of(run: Run, context: int) -> Layout | None:
     request, model, page = run.request, run.request.model, run.kernels.page or 1
     if not model.attentions:
@@ -158,19 +181,11 @@ def layout_of(run: Run, context: int) -> Layout | None:
     running = run.per_replica(request.options.concurrency)
     # Without prefixes, the pools hold no more than the running requests.
     cap = run.per_replica(run.most_requests) if run.most_requests and not run.kernels.prefix_caching else None
-    tokens, sliding_cap = running * round_up(ceil_div(context, run.ranks.context), page), None
-    if request.release not in history.REQUESTS_SPAN_RANKS:
-        tokens = max(tokens, round_up(context, page))
-    if is_hybrid:
-        window = max(each.window or 0 for each in model.attentions)
-        held = window + _EVICTION_INTERVAL * (run.drafting.tokens if run.drafting else 1) + 2 * page
-        if cap and (chunk := run.schedule.chunk) and request.release in history.SLIDING_POOL_FOLLOWS_CAP:
-            sliding_cap = round_up(held * cap + 2 * chunk + page, page)
-        else:
-            # SGLang stops unless the sliding pool exceeds the window; at first it also capped requests.
-            longest = context if request.release in history.SLIDING_POOL_CAPS_REQUESTS else 0
-            least = max(window + 2 * page, running * min(held, context), longest)
-            tokens = max(tokens, round_up(ceil(least / run.sliding_ratio) + 1, page))
+    window = max(each.window or 0 for each in model.attentions) if is_hybrid else None
+    sliding_cap, chunk = None, run.schedule.chunk
+    if window and cap and chunk and request.release in history.SLIDING_POOL_FOLLOWS_CAP:
+        sliding_cap = round_up(_held(run, window) * cap + 2 * chunk + page, page)
+    tokens = needed_tokens(run, context, None if sliding_cap else window)
     state = _per_request(run, _state_bytes) if model.is_recurrent else 0
     verifying = _per_request(run, _verifying_bytes) if state else 0
     slots = run.per_replica(run.state_cap) if run.state_cap else cap

@@ -5,6 +5,7 @@ from math import floor
 
 from kvserve.backends.contract.records import Request
 from kvserve.backends.sglang import history, overheads
+from kvserve.backends.sglang.asked_layout import asked_layout
 from kvserve.backends.sglang.kernels import is_on_amd
 from kvserve.backends.sglang.layout import Layout, Pool, layout_of, with_spare
 from kvserve.backends.sglang.resolve import Run
@@ -27,7 +28,8 @@ class Sizing:
 
 
 def size_up(run: Run, context: int) -> Sizing:
-    layout, loaded = layout_of(run, context), loaded_of(run)
+    layout = asked_layout(run, run.said, context) if run.said else layout_of(run, context)
+    loaded = loaded_of(run)
     sizing = _size_up(run, context, layout, loaded)
     return replace(sizing, memory=_itemised(sizing.memory, run, layout, loaded))
 
@@ -35,7 +37,7 @@ def size_up(run: Run, context: int) -> Sizing:
 def _size_up(run: Run, context: int, layout: Layout | None, loaded: Loaded) -> Sizing:
     request, fraction, weights = run.request, run.static_fraction, loaded.total
     cap = _cap(run, context, layout)
-    total, free = _totals(request)
+    total, free = totals(request)
     start = Memory(place=Place.GPU if request.gpus else Place.HOST).with_weights(weights).with_cache(None)
     if not total or free is None:
         memory = _with_cache(start.with_overhead(None), run, layout, cap, None)
@@ -148,7 +150,7 @@ def _cap(run: Run, context: int, layout: Layout | None) -> Pool | None:
     return Pool(with_spare(layout.needed.tokens, page), slots)
 
 
-def _totals(request: Request) -> tuple[int | None, int | None]:
+def totals(request: Request) -> tuple[int | None, int | None]:
     """Every rank takes the figures of the one that has least."""
     if not request.gpus:
         return request.machine.ram_bytes, request.machine.free_ram_bytes

@@ -62,8 +62,11 @@ def loading(model: Model) -> Span:
         * rotated
         * (share if isinstance(share, float) and 0 < share < 1 else 1)
     )
-    leftovers = _LOADING_AND_REPACKING if model.weight_type or model.is_mla else _LOADING
-    return leftovers + Span(0, round(table), round(table))
+    return leftovers(model) + Span(0, round(table), round(table))
+
+
+def leftovers(model: Model) -> Span:
+    return _LOADING_AND_REPACKING if model.weight_type or model.is_mla else _LOADING
 
 
 def runtime(run: Run, context: int, running: int) -> Span:
@@ -107,6 +110,8 @@ def _on_rocm(run: Run, context: int, running: int) -> Span:
 
 
 def automatic_fraction(run: Run, context: int, pool_cap: int | None) -> float | None:
+    if run.said:
+        return run.said.fraction
     total = (nominal_bytes(run.request) or 0) / MIB
     if not total:
         return None

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from kvserve.backends.contract.records import Request
 from kvserve.backends.sglang import history, rules
+from kvserve.backends.sglang.answer import sizes_for
 from kvserve.backends.sglang.kernels import (
     BACKENDS,
     FP4,
@@ -48,6 +49,11 @@ class Use(NamedTuple):
     @property
     def widest_head(self) -> int:
         return max((each.head_dim for each in self.model.attentions if not each.is_mla), default=0)
+
+    @property
+    def is_engines_choice(self) -> bool:
+        said = sizes_for(self.request, self.kind)
+        return said is not None and not any(said.named) and self.backend in said.backends
 
     def on(self, *majors: int) -> bool:
         return bool(self.gpu and self.gpu.capability and self.gpu.capability[0] in majors)
@@ -213,7 +219,7 @@ LIMITS = (
     Limit(rules.KERNEL_UNKNOWN, _NO_KERNEL, lambda u: u.off(9), ("flashmla",)),
     Limit(rules.KERNEL_UNKNOWN, _NO_KERNEL, lambda u: u.off(10), ("cutlass_mla",)),
     Limit(rules.KERNEL_UNKNOWN, "kvserve has no rules for {backend}.",
-          lambda u: u.other_than(*_WELL_KNOWN) and not u.model.is_compressed),
+          lambda u: u.other_than(*_WELL_KNOWN) and not u.model.is_compressed and not u.is_engines_choice),
     Limit(rules.KERNEL_UNKNOWN, "{backend} may not run MLA.", lambda u: u.model.is_mla, (PLAIN,)),
     Limit(rules.KERNEL_UNKNOWN, "{backend} may not run sparse MLA.",
           lambda u: u.model.is_sparse and u.other_than("dsa", "nsa", "dsv4")),

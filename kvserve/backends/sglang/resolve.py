@@ -9,6 +9,7 @@ from kvserve.backends.contract.records import Request, Resolved, Workers
 from kvserve.backends.contract.table import as_float, as_suffixed, explicit
 from kvserve.backends.sglang import history
 from kvserve.backends.sglang.algorithms import METHODS
+from kvserve.backends.sglang.answer import Sizes, sizes_for
 from kvserve.backends.sglang.kernels import FP8, PLAIN, Kernels, Wish, choose_kernels, major
 from kvserve.backends.sglang.scheduler import (
     REQUESTS_WITH_DRAFTS,
@@ -111,6 +112,8 @@ class Run(Resolved):
     offload_ratio: float | None
     """Where args turn the host tier on: the multiple of the cache that it takes, failing a size."""
     needs_tcp_store: bool
+    said: Sizes | None
+    """The installed engine's answer, where it is for this cache type."""
 
     def per_replica(self, requests: int) -> int:
         return ceil_div(requests, self.replicas)
@@ -131,6 +134,11 @@ def resolve(request: Request, k: str, v: str) -> Run:
     workers = max(1, split.tensor * split.pipeline // split.nodes)
     offload = ceil_div(options.kv_cache.given_offload, 10**9 * workers) if request.gpus else 0
     sliding_ratio = 0.1 if model.is_compressed else 0.8
+    sliding_ratio = min(1.0, _number(passed, as_float, "--swa-full-tokens-ratio") or sliding_ratio)
+    slots_per_request = 3 + saved_states if kernels.prefix_caching else 1
+    if said := sizes_for(request, k):
+        sliding_ratio = said.pools.sliding_ratio or sliding_ratio
+        slots_per_request = said.pools.slots_per_request or slots_per_request
     offload_ratio = _number(passed, as_float, "--hicache-ratio") or 2
     return Run(
         request,
@@ -154,11 +162,11 @@ def resolve(request: Request, k: str, v: str) -> Run:
         static_fraction=_number(passed, as_float, "--mem-fraction-static"),
         token_cap=count(passed, "--max-total-tokens"),
         state_cap=count(passed, "--max-mamba-cache-size"),
-        sliding_ratio=min(1.0, _number(passed, as_float, "--swa-full-tokens-ratio") or sliding_ratio),
+        sliding_ratio=sliding_ratio,
         state_ratio=_number(passed, as_float, "--mamba-full-memory-ratio") or 0.9,
         state_dtype=passed.value("--mamba-ssm-dtype"),
         state_interval=count(passed, "--mamba-track-interval") or 256,
-        slots_per_request=3 + saved_states if kernels.prefix_caching else 1,
+        slots_per_request=slots_per_request,
         quantization=None if is_quantized else quantization or None,
         offloaded_weights=(count(passed, "--cpu-offload-gb") or 0) * GIB,
         offload_gb=offload and (count(passed, "--hicache-size") or offload),
@@ -166,6 +174,7 @@ def resolve(request: Request, k: str, v: str) -> Run:
         offload_ratio=offload_ratio if passed.is_on("--enable-hierarchical-cache") else None,
         # Copies would each need a file store of their own.
         needs_tcp_store=split.data > 1 or bool(passed.last("--dp-size", *_REACHED_FROM_OUTSIDE)),
+        said=said,
     )
 
 
@@ -312,6 +321,8 @@ def model_type(request: Request) -> str:
 
 def automatic_type(request: Request) -> str:
     model = request.model
+    if isinstance(request.answer, Sizes) and request.answer.automatic_type:
+        return request.answer.automatic_type
     if model.is_sparse:
         return "fp8_e4m3" if model.is_compressed or (major(request) or 0) >= 10 else "bf16"
     is_read = model.quantization != "compressed-tensors" or request.release in history.READS_COMPRESSED_KV

@@ -42,6 +42,18 @@ class Loaded(NamedTuple):
 
 
 def loaded_of(run: Run) -> Loaded:
+    """SGLang was asked before it would quantize, offload or repack anything, and without adapters."""
+    predicted, model = _predicted(run), run.request.model
+    if not run.said:
+        return predicted
+    loaded = predicted._replace(draft=Span.exactly(run.said.draft))
+    if run.quantization or run.offloaded_weights:
+        return loaded
+    built, padding = run.said.weights, 1.1 if model.weight_type == "mxfp4" else 1
+    return loaded._replace(model=Span(built, built, round(built * padding)) + overheads.leftovers(model))
+
+
+def _predicted(run: Run) -> Loaded:
     request, model, ranks = run.request, run.request.model, run.ranks
     adapters = adapter_bytes(run)
     if (whole := _whole(run, model)) is None:

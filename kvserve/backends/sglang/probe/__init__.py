@@ -1,0 +1,1 @@
+"""Runs in SGLang's own Python: its parser, its checks, and its scheduler up to the attention backend."""
