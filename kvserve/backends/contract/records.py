@@ -86,6 +86,9 @@ class Answer:
         """The model with the engine's own layers, where the answer tells them."""
         return model
 
+    max_context: int | None = field(default=None, kw_only=True)
+    """The longest that the engine takes, where it told."""
+
     def accounts_for(self, flag: str, effect: Effect) -> bool:
         """Whether its sizes include all that this unsized flag does to memory."""
         return effect.kind is Kind.REDEFINES
@@ -155,6 +158,8 @@ class Request:
 
     @property
     def context_limit(self) -> int | None:
+        if self.answer and self.answer.max_context:
+            return self.answer.max_context
         scaling = self.options.model.rope_scaling
         if scaling and self.unscaled_context:
             return int(self.unscaled_context * scaling.factor)

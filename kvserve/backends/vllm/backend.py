@@ -48,7 +48,6 @@ from kvserve.profile.schema import Options
 
 # vLLM rewrites these before its parser sees them, so flags.json lacks them.
 _OPTIMIZATION_SHORTHANDS = (KnownFlag(("-O",), "1"), KnownFlag(("-O0", "-O1", "-O2", "-O3"), "0"))
-_OTHER_SPECULATION = Effect(Kind.ADDS, "takes memory for this kind of speculative decoding")
 _BALANCING_MODES = ("external", "hybrid", "multi-port-external")
 _DISTRIBUTED_FLAGS = (
     "--data-parallel",
@@ -114,7 +113,7 @@ class Vllm(Backend[Run]):
         """A JSON --attention-config does what its fields would do as dotted flags."""
         classify = super().effect
         if speculation.carriers(Passed([flag])):
-            return Effect(Kind.MODELLED) if speculation.is_sized(flag) else _OTHER_SPECULATION
+            return Effect(Kind.MODELLED) if speculation.is_sized(flag) else speculation.UNSIZED
         if flag.is_called("--attention-config") and "." not in flag.name:
             with suppress(ValueError, RecursionError, AttributeError):
                 names = (f"--attention-config.{name}" for name, _ in json.loads(flag.value).items())

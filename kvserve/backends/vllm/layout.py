@@ -10,6 +10,7 @@ from functools import lru_cache
 from math import ceil, lcm
 
 from kvserve.backends.vllm import compressed, history, resolve, selection
+from kvserve.backends.vllm.answer import Demand, answer_of
 from kvserve.backends.vllm.resolve import Run
 from kvserve.core.releases import Release
 from kvserve.core.units import ceil_div, round_up
@@ -68,8 +69,19 @@ class Group:
     """Recurrent state takes a fixed number of blocks, unless every block's state is kept."""
     weight: Fraction | int = 1
     """What one of its blocks counts for in the capacity that vLLM reports."""
+    demand: Demand | None = None
+    """The engine's own figures, in place of those above."""
+
+    @property
+    def growth(self) -> tuple[int, int]:
+        """A long request takes so many more blocks for so many tokens."""
+        if self.demand:
+            return self.demand.flights[-1].rise, self.demand.flights[-1].width
+        return (0 if self.window or self.state_blocks else self.count), self.block
 
     def blocks(self, context: int, in_flight: int) -> int:
+        if self.demand:
+            return self.demand.blocks(context)
         if self.state_blocks:
             return self.state_blocks
         if self.window is None:
@@ -97,13 +109,13 @@ class Layout:
 
     @property
     def bytes_per_token(self) -> float:
-        growing = (group for group in self.groups if not (group.window or group.state_blocks))
-        return sum(group.count * self.block_bytes / group.block for group in growing)
+        growths = (group.growth for group in self.groups)
+        return sum(blocks * self.block_bytes / tokens for blocks, tokens in growths if blocks)
 
     def reported_tokens(self, blocks: int, context: int, in_flight: int, release: Release) -> int:
         if release in history.CAPACITY_BY_CONTEXT:
             held = sum(each.count * each.weight * each.blocks(context, in_flight) for each in self.groups)
-            return blocks * context // ceil(held)
+            return int(blocks / ceil(held) * context)  # rounded as vLLM does
         groups = sum(group.count for group in self.groups)
         return blocks // groups * min(group.block for group in self.groups)
 
@@ -129,6 +141,9 @@ class _Cache:
 
 
 def layout_of(run: Run) -> Layout | None:
+    if answer := answer_of(run.request):
+        groups = tuple(Group(1, demand.block, demand=demand) for demand in answer.demands)
+        return Layout(answer.block_size, tuple(stage.block_bytes for stage in answer.stages), groups)
     model, split = run.request.model, run.request.options.parallel
     if run.k not in _SIZED or not any(layer.cache or layer.state for layer in model.layers):
         return None

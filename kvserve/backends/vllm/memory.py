@@ -35,7 +35,7 @@ class Forecast:
 def completed(run: Run) -> Run:
     """With the weights, and the fewest tokens that a batch must hold at once."""
     request = run.request
-    aligns_state = request.model.is_recurrent and run.caches_prefixes and not run.keeps_every_state
+    aligns_state = run.is_recurrent and run.caches_prefixes and not run.keeps_every_state
     layout = layout_of(run) if aligns_state and request.release in history.STATE_BLOCK_WITHIN_BATCH else None
     item = run.media.whole_item if request.gpus else 0
     return replace(run, loaded=loaded_of(run), least_chunk=max(item, layout.block_size if layout else 0))
@@ -82,11 +82,7 @@ def _margin(result: Forecast) -> float:
 
 def lacks_state_blocks(run: Run, result: Forecast, margin: float = 1) -> bool:
     """CUDA graphs of a recurrent model need a block for each request that may run."""
-    applies = (
-        run.request.model.is_recurrent
-        and run.request.gpus
-        and run.request.release in history.STATE_BLOCK_PER_REQUEST
-    )
+    applies = run.is_recurrent and run.request.gpus and run.request.release in history.STATE_BLOCK_PER_REQUEST
     is_short = 0 < (result.fewest_blocks or 0) < result.batch.requests * margin
     return bool(applies) and is_short and not run.is_eager
 

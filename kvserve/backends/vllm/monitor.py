@@ -23,7 +23,7 @@ from kvserve.core.units import GIB
 
 _NAMES = {"fp8": "fp8_e4m3", "bfloat16": "bf16", "float16": "f16", "float32": "f32"}
 # Recurrent layers, and the side caches of sparse attention, are listed as attention too.
-_SIDE_BACKEND = re.compile("GDN|MAMBA|LINEAR|CONV|KDA|INDEX|Compressor|TAIL|SUMMARY|SPARSE_SWA")
+SIDE_BACKEND = re.compile("GDN|MAMBA|LINEAR|CONV|KDA|INDEX|Compressor|TAIL|SUMMARY|SPARSE_SWA")
 _ENCODER = re.compile("vis(?:ion|ual)|audio|speech|sound|image|tower|encoder|vpm|vit\\b")
 _OWN_NAMES = {"ROCM_AITER_FA": "FLASH_ATTN", "ROCM_AITER_TRITON_MLA": "AITER_TRITON_MLA"}
 """Backends that call themselves by another name than the one that selects them."""
@@ -147,7 +147,7 @@ class VllmMonitor(Monitor):
 
     def _model_rows(self) -> list[re.Match[str]]:
         """The rows of the layer table that hold the language model's attention."""
-        rows = [row for row in self._all("layers") if not _SIDE_BACKEND.search(row[1])]
+        rows = [row for row in self._all("layers") if not SIDE_BACKEND.search(row[1])]
         # One row lists all modules with the same backend, so it can hold the model's and an encoder's.
         decoding = [row for row in rows if not all(map(_ENCODER.search, re.split(r", (?=\D)", row[3] or "")))]
         return decoding or rows
@@ -158,7 +158,7 @@ class VllmMonitor(Monitor):
         asked = (self.value_of("--attention-backend") or "").upper()
         if _OWN_NAMES.get(asked) in names or asked in names:
             return asked
-        return next((name for name in names if not _SIDE_BACKEND.search(name)), None)
+        return next((name for name in names if not SIDE_BACKEND.search(name)), None)
 
     def counters(self, text: str) -> Counters:
         samples = Samples(text, "vllm:")

@@ -122,10 +122,21 @@ def trial_blocks(run: Run, batch: Batch) -> int:
     request, release = run.request, run.request.release
     first = history.ROCM_TRIAL_CACHE if rocm.is_used(request) else history.TRIAL_CACHE
     is_tried = release in (history.V2_PROFILES_GRAPHS if uses_second_runner(request) else first)
-    if not (is_tried and request.model.is_recurrent) or run.is_eager or request.options.kv_cache.size:
+    if not (is_tried and run.is_recurrent) or run.is_eager or request.options.kv_cache.size:
         return 0
     blocks = largest_graph(run, batch)
     return min(blocks, batch.requests) if release in history.TRIAL_CACHE_BY_REQUESTS else blocks
+
+
+def _latents(run: Run) -> tuple[int, int] | None:
+    """MLA's heads on one GPU, and its rank. Of an unknown family, only the backend tells that it is MLA."""
+    model, tensor = run.request.model, run.request.options.parallel.tensor
+    if model.is_mla:
+        return model.attentions[0].heads // tensor, model.attentions[0].latent_rank or 0
+    if model.layers or not run.request.answer or "MLA" not in (run.backend or ""):
+        return None
+    config = Metadata(model.config)
+    return (config.optional("num_attention_heads") or 128) // tensor, config.optional("kv_lora_rank") or 512
 
 
 def forward_pass(run: Run, batch: Batch, context: int) -> Span:
@@ -134,31 +145,25 @@ def forward_pass(run: Run, batch: Batch, context: int) -> Span:
     peak = scaled((hidden + ffn * (1 / tensor)) * (6 * batch.tokens), 0.9, 1, 1.6 if model.experts else 1.15)
     # The experts get the batches of all copies.
     peak += scaled(hidden * (4 * batch.tokens * (_expert_copies(run.request) - 1)), 1, 4, 10)
-    if model.is_mla:
+    if latents := _latents(run):
         # Prefill expands up to 64k cached latents into whole keys and values.
         expanded = min(max(8 * context, 64 * batch.requests), 65536)
-        peak += expanded * (model.attentions[0].heads // tensor) * 512
-    if model.is_sparse:
+        peak += expanded * latents[0] * 512
+    if model.is_sparse or (not model.layers and "SPARSE" in (run.backend or "")):
         peak += _mib(200, 1500, 5000)
     if run.media.has_tower:
         peak = largest(peak, _tower_peak(run))
     return peak + 32 * MIB
 
 
-def _triton_workspace(request: Request, batch: Batch, context: int) -> Span:
+def _triton_workspace(request: Request, batch: Batch, context: int, heads: int, rank: int) -> Span:
     """Partial results for each request, head and split of the longest context, in float32."""
-    gpu, attention = request.gpus[0], request.model.attentions[0]
-    is_h20 = "H20" in gpu.name.split()
+    is_h20 = "H20" in request.gpus[0].name.split()
     fewest, most = (
         (78, 78) if is_h20 else _MULTIPROCESSORS.get(cache_types.capabilities(request)[0], (36, 188))
     )
     splits = 1 << (max(1, context // 512) - 1).bit_length()
-    each = (
-        batch.requests
-        * (attention.heads // request.options.parallel.tensor)
-        * ((attention.latent_rank or 0) + 1)
-        * 4
-    )
+    each = batch.requests * heads * (rank + 1) * 4
     return Span(min(splits, 2 * fewest), min(splits, 2 * most), min(splits, 2 * most)) * each
 
 
@@ -195,13 +200,9 @@ def on_gpu(run: Run, batch: Batch, context: int) -> Overheads:
     counts_graphs = (
         release in (history.V2_PROFILES_GRAPHS if is_second else history.PROFILES_GRAPHS) and not is_eager
     )
-    is_triton_mla = (
-        run.backend == kernels.TRITON_MLA
-        and release in history.TRITON_MLA_WORKSPACE
-        and request.model.is_mla
-        and gpus
-    )
-    workspace = _triton_workspace(request, batch, context) if is_triton_mla else NOTHING
+    is_triton_mla = run.backend == kernels.TRITON_MLA and release in history.TRITON_MLA_WORKSPACE and gpus
+    latents = _latents(run)
+    workspace = _triton_workspace(request, batch, context, *latents) if is_triton_mla and latents else NOTHING
     context_bytes = _mib(450, 527, 650) if is_recent else _mib(250, 420, 530)
     if rocm.is_used(request):
         # Nobody measured these. AITER and the BLAS libraries keep workspaces of their own.

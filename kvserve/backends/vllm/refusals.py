@@ -232,9 +232,9 @@ def _pick_error(request: Request, pick: Pick) -> Finding | None:
             f"On {_gpu_name(request, case)}, {backend} accepts an fp8_e5m2 cache and then crashes."
         )
     if backend == FLASH and case.cache in ("fp8_inc", "fp8_ds_mla"):
-        return rules.NO_BACKEND.found(
-            f"FLASH_ATTN accepts a cache of {case.cache}, and has no kernel for it."
-        )
+        rule = rules.DOUBTFUL_KERNEL if request.answer else rules.NO_BACKEND  # no answer settles this
+        message = f"FLASH_ATTN accepts a cache of {case.cache}, and has no kernel for it."
+        return rule.found(message, severity=Severity.ERROR)
     if (
         backend == FLASH
         and case.gpu in HOPPER

@@ -6,6 +6,7 @@ from kvserve.backends.contract.arguments import Passed, PassedFlag
 from kvserve.backends.contract.records import Request, Resolved
 from kvserve.backends.vllm import history, kernels
 from kvserve.backends.vllm.adapters import Lora, lora_of
+from kvserve.backends.vllm.answer import answer_of
 from kvserve.backends.vllm.cache_types import capabilities, model_dtype, skipped_layers
 from kvserve.backends.vllm.kernels import BLACKWELL, HOPPER
 from kvserve.backends.vllm.media import Media, media_of
@@ -35,6 +36,7 @@ class Run(Resolved):
     backend: str | None
     skipped: frozenset[int]
     base_block: int
+    is_recurrent: bool
     caches_prefixes: bool
     keeps_windows: bool
     keeps_every_state: bool
@@ -73,7 +75,8 @@ class Run(Resolved):
 
 def resolve(request: Request, k: str, v: str) -> Run:
     passed, chunk = request.passed, request.options.chunked_prefill
-    dtype, backend = model_dtype(request), attention_backend(request, k)
+    dtype, answer = model_dtype(request), answer_of(request)
+    backend = answer.attention_backend if answer else attention_backend(request, k)
     drafting = drafting_of(request, passed)
     return Run(
         request,
@@ -84,6 +87,7 @@ def resolve(request: Request, k: str, v: str) -> Run:
         backend=backend,
         skipped=skipped_layers(request, k),
         base_block=base_block(request, backend),
+        is_recurrent=answer.has_state if answer else request.model.is_recurrent,
         caches_prefixes=caches_prefixes(request),
         keeps_windows=_keeps_windows(request),
         keeps_every_state=_keeps_every_state(request),

@@ -45,7 +45,7 @@ def _obstacle(run: Run, drafting: Drafting) -> str | None:
     request, model, release = run.request, run.request.model, run.request.release
     draft, config = request.draft, speculation.passed_config(run.flags)
     is_mtp, depth = drafting.method == "mtp", speculation.mtp_depth(model)
-    is_headless = bool(model.config) and not (draft or model.experts or model.is_recurrent)
+    is_headless = bool(model.config) and not (request.answer or draft or model.experts or model.is_recurrent)
     is_early = model.is_recurrent and release not in history.SPECULATES_ON_ANY_STATE
     may_state = is_mtp or (draft and (not draft.model.config or draft.model.config.keys() & _COUNT_KEYS))
     is_due = speculation.TOKENS in config or (drafting.method and not may_state)
@@ -71,9 +71,10 @@ def _doubt(run: Run, drafting: Drafting) -> str | None:
     is_gated = any(layer.state and layer.state.kind == "gated-delta" for layer in model.layers)
     doubts = {
         "Nothing says that the model has an MTP layer": method == "mtp"
-        and not (request.draft or has_mtp_layers(model) or is_gated),
+        and not (request.answer or request.draft or has_mtp_layers(model) or is_gated),
         "The size of the draft is unknown": model.weights and run.loaded[-1].draft is None,
         "Only some drafts run beside pipeline stages in this release": has_head
+        and not request.answer
         and len(run.stages) > 1
         and request.release not in history.DRAFT_ON_LAST_STAGE,
         "Not every attention backend verifies guesses on a cache that is shared out": run.shards > 1,

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from kvserve.backends.contract.arguments import Passed, PassedFlag
+from kvserve.backends.contract.effects import Effect, Kind
 from kvserve.backends.contract.records import Request
 from kvserve.backends.shared.makeup import has_mtp_layers, head_layers
 from kvserve.backends.vllm.methods import LIKE_NGRAM, WORDS, method_named
@@ -13,6 +14,7 @@ from kvserve.model.metadata import Metadata
 
 FLAG = "--speculative-config"
 TOKENS = "num_speculative_tokens"
+UNSIZED = Effect(Kind.ADDS, "takes memory for this kind of speculative decoding")
 _SHORTHANDS = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": TOKENS}
 _OTHER_HEADS = ("eagle-", "dflash", "dspark", "medusa")
 """vLLM tells the method from such a word in the draft's name."""

@@ -1,10 +1,14 @@
 """The weights on a GPU of each pipeline stage: the model's share, a draft, and the slots for adapters."""
 
+from functools import partial
+from itertools import cycle
+
 from kvserve.backends.shared.makeup import Makeup, has_mtp_layers, head_values
 from kvserve.backends.vllm import history
 from kvserve.backends.vllm.adapters import slot_bytes
+from kvserve.backends.vllm.answer import Stage, answer_of
 from kvserve.backends.vllm.overheads import NOTHING, largest, scaled
-from kvserve.backends.vllm.placement import Loaded
+from kvserve.backends.vllm.placement import Loaded, Offload
 from kvserve.backends.vllm.resolve import Run
 from kvserve.backends.vllm.speculation import mtp_depth
 from kvserve.core.memory import Span
@@ -19,6 +23,30 @@ _BUFFERS = Span(0, 48 * MIB, 96 * MIB)
 
 
 def loaded_of(run: Run) -> tuple[Loaded, ...]:
+    predicted = _predicted(run)
+    if not (answer := answer_of(run.request)):
+        return predicted
+    return tuple(map(partial(_built, run), answer.stages, cycle(predicted)))
+
+
+def _built(run: Run, stage: Stage, predicted: Loaded) -> Loaded:
+    """The probe counts the model as it is built. Loading may then repack, quantize or offload it."""
+    model = run.request.model
+
+    def loaded(size: int) -> Span:
+        exact = Span.exactly(size)
+        return _repacked(model, exact) if _is_quantized(model) else scaled(exact, 1, 1, 1.01)
+
+    draft = loaded(stage.draft_bytes)
+    if stage.draft_bytes and run.drafting and run.drafting.method not in ("mtp", "draft"):
+        # A head may bring an embedding of its own, which only its weights would tell.
+        draft += Span(0, 0, (model.vocab_size or 0) * (model.hidden_size or 0) * _width(run) // run.tensor)
+    is_altered = run.offload != Offload() or (run.quantizes_on_load and not _is_quantized(model))
+    size = predicted.model if is_altered else loaded(stage.model_bytes) + _BUFFERS
+    return Loaded(size, draft, Span.exactly(stage.adapter_bytes), predicted.offloaded)
+
+
+def _predicted(run: Run) -> tuple[Loaded, ...]:
     """On the CPU all workers share the RAM, so there it is one figure for all."""
     request, model = run.request, run.request.model
     stages = run.stages if request.gpus and model.layers else (range(len(model.layers)),)
@@ -37,15 +65,23 @@ def _width(run: Run) -> int:
     return 4 if run.dtype == "f32" else 2
 
 
+def _is_quantized(model: Model) -> bool:
+    return bool(model.quantization or model.weight_type)
+
+
+def _repacked(model: Model, size: Span) -> Span:
+    """Kernels repack quantized weights, with wider scales and padding."""
+    if model.weight_type == "nvfp4" and not model.experts:
+        return scaled(size, 1, 1.005, 1.01)  # every kernel keeps its scales of one byte
+    return scaled(size, 1, 1.02, 1.08) if model.weight_type == "mxfp4" else scaled(size, 1, 1.005, 1.03)
+
+
 def _whole(run: Run, model: Model) -> Span | None:
     if model.weights is None or not model.weights.total_bytes:
         return None
     size = Span.around(model.weights.total_bytes, model.weights.error)
-    if model.weight_type == "nvfp4" and not model.experts:
-        return scaled(size, 1, 1.005, 1.01)  # every kernel keeps its scales of one byte
-    if model.quantization or model.weight_type:
-        # Kernels repack quantized weights, with wider scales and padding.
-        return scaled(size, 1, 1.02, 1.08) if model.weight_type == "mxfp4" else scaled(size, 1, 1.005, 1.03)
+    if _is_quantized(model):
+        return _repacked(model, size)
     if run.quantizes_on_load and model is run.request.model:
         return scaled(size, 0.25, 0.57, 1)
     return size * (_width(run) / (4 if model.dtype == "f32" else 2))

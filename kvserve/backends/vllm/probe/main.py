@@ -38,11 +38,22 @@ def _answer(parser: Any, question: Json) -> Json:
     described_gpu.describe(**question["gpu"])
     config = _configure(parser, question["arguments"])
     with stages.started(config) as started:
-        return {
-            **pool.measure(config, started),
-            "stages": [stage.call("describe") for stage in started],
-            "max_context": config.model_config.get_and_verify_max_len(None),
-        }
+        measured = pool.measure(config, started, question["largest_batch"])
+        built = [stage.call("describe") for stage in started]
+    sizes = measured.pop("block_bytes")
+    return measured | {
+        "stages": [each | {"block_bytes": size} for each, size in zip(built, sizes, strict=True)],
+        "backends": [name for each in built for name in each["backends"]],
+        "max_context": _limit(config.model_config),
+    }
+
+
+def _limit(model: Any) -> int | None:
+    try:
+        model.get_and_verify_max_len(pool.LONGEST)
+    except ValueError:
+        return int(model.get_and_verify_max_len(None))
+    return None
 
 
 def _configure(parser: Any, words: list[str]) -> Any:

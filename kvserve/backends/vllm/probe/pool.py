@@ -11,16 +11,17 @@ from kvserve.backends.shared.probing.stand_ins import constant
 
 _AMPLE = 1 << 80
 """So many bytes that their count of blocks gives the size of one exactly."""
-_LONGEST = 1 << 24
+LONGEST = 1 << 24
 
 
 class _PlannedError(Exception):
     """Raised where vLLM would allocate."""
 
 
-def measure(config: Any, stages: Sequence[Any]) -> Json:
+def measure(config: Any, stages: Sequence[Any], largest_batch: int | None) -> Json:
     from vllm.v1.core.kv_cache_utils import generate_scheduler_kv_cache_config
 
+    block_size = config.cache_config.block_size
     with refusals_by("vllm"):
         plans, plan_with = _start(config, stages)
     plan = generate_scheduler_kv_cache_config(plans)
@@ -30,12 +31,13 @@ def measure(config: Any, stages: Sequence[Any]) -> Json:
     budgets = ([_AMPLE << 40 * (other is not stage) for other in stages] for stage in stages)
     counts = [plan_with(budget)[0].num_blocks for budget in budgets]
     specs = [getattr(group, "kv_cache_spec", group) for group in plan.kv_cache_groups]
+    scheduler = config.scheduler_config
+    scheduler.max_num_batched_tokens = largest_batch or scheduler.max_num_batched_tokens
     return {
-        "block_size": config.cache_config.block_size,
+        "block_size": block_size,
         "block_bytes": [_AMPLE // count if count > 1 else 0 for count in counts],
-        "group_blocks": [spec.block_size for spec in specs],
         "has_state": any("Mamba" in getattr(spec, "manager_cls", type(spec)).__name__ for spec in specs),
-        "demands": _demands(config, plan),
+        "demands": list(zip((spec.block_size for spec in specs), _demands(config, plan), strict=True)),
     }
 
 
@@ -85,7 +87,7 @@ def _demands(config: Any, plan: Any) -> list[list[tuple[int, int, int, int]]]:
 
     asked = config.model_config.max_model_len
     whole, parts = demand_of(plan.kv_cache_groups), [demand_of([group]) for group in plan.kv_cache_groups]
-    adds_up = all(whole(context) == sum(part(context) for part in parts) for context in (1, asked, _LONGEST))
+    adds_up = all(whole(context) == sum(part(context) for part in parts) for context in (1, asked, LONGEST))
     if not adds_up:
         raise LookupError("the groups' blocks do not add up to those of a request")
     return [staircase(part) for part in parts]
@@ -94,7 +96,7 @@ def _demands(config: Any, plan: Any) -> list[list[tuple[int, int, int, int]]]:
 def staircase(blocks: Callable[[int], int]) -> list[tuple[int, int, int, int]]:
     """A rising function as flights of even steps: the first context, its blocks, a step's width and rise."""
     flights, start = [], 1
-    while start < _LONGEST:
+    while start < LONGEST:
         flights.append(flight := _flight(blocks, start))
         start = _end(blocks, *flight)
     return flights
@@ -102,7 +104,7 @@ def staircase(blocks: Callable[[int], int]) -> list[tuple[int, int, int, int]]:
 
 def _flight(blocks: Callable[[int], int], start: int) -> tuple[int, int, int, int]:
     first = blocks(start)
-    width = bisect_left(range(start, _LONGEST), first + 1, key=blocks)
+    width = bisect_left(range(start, LONGEST), first + 1, key=blocks)
     return start, first, width, blocks(start + width) - first
 
 
@@ -110,4 +112,4 @@ def _end(blocks: Callable[[int], int], start: int, first: int, width: int, rise:
     def is_uneven(context: int) -> bool:
         return not blocks(context) == blocks(context + width - 1) == first + (context - start) // width * rise
 
-    return start + width * bisect_left(range(start, _LONGEST, width), True, key=is_uneven)
+    return start + width * bisect_left(range(start, LONGEST, width), True, key=is_uneven)

@@ -1,0 +1,46 @@
+"""Asking the installed vLLM. The code that runs in its Python is in `probe/`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from kvserve.backends.contract.asking import Asker, Outcome, Question, Run
+from kvserve.backends.contract.records import Answer, Decision, Engine
+from kvserve.backends.shared import python_probe
+from kvserve.backends.vllm.answer import VllmAnswer
+from kvserve.backends.vllm.monitor import SIDE_BACKEND
+
+_PROBE = "kvserve.backends.vllm.probe.main"
+_LONGEST_CONTEXT = 2**24
+
+
+class VllmAsker(Asker):
+    answer_type = VllmAnswer
+    seconds = 300
+
+    def obstacle(self, engine: Engine, decision: Decision) -> str | None:
+        if decision.options.parallel.nodes > 1 or decision.request.workers.may_be_elsewhere:
+            return "it can be asked only about a server on one machine"
+        return python_probe.cuda_obstacle(engine, decision)
+
+    def ask(self, engine: Engine, questions: Sequence[Question], run: Run, scratch: Path) -> list[Outcome]:
+        return python_probe.put(_PROBE, engine, questions, run, scratch, read=_read, describe=_describe)
+
+
+def _describe(question: Question) -> dict[str, Any]:
+    """Where a short context holds the batch down, windows are sized for the batch of a long one."""
+    run = question.decision.resolved
+    now, longest = (
+        run.batch(context).tokens for context in (question.decision.settings.context, _LONGEST_CONTEXT)
+    )
+    return python_probe.described(question) | {"largest_batch": longest if longest > now else None}
+
+
+def _read(_question: Question, said: dict[str, Any]) -> Answer:
+    backend = next((name for name in said["backends"] if not SIDE_BACKEND.search(name)), None)
+    return TypeAdapter(VllmAnswer).validate_python(said | {"attention_backend": backend})
+
+
+ASKER = VllmAsker()
