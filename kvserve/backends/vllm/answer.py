@@ -50,6 +50,8 @@ class VllmAnswer(Answer):
     attention_backend: str | None
     block_size: int
     has_state: bool
+    knows_weights: bool
+    """False where their types depend on files that are not here yet."""
     stages: tuple[Stage, ...]
     demands: tuple[Demand, ...]
 

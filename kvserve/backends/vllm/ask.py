@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter
+import msgspec
 
 from kvserve.backends.contract.asking import Asker, Outcome, Question, Run
 from kvserve.backends.contract.records import Answer, Decision, Engine
@@ -23,6 +23,8 @@ class VllmAsker(Asker):
     def obstacle(self, engine: Engine, decision: Decision) -> str | None:
         if decision.options.parallel.nodes > 1 or decision.request.workers.may_be_elsewhere:
             return "it can be asked only about a server on one machine"
+        if "--device-ids" in decision.request.unsized.values():
+            return "--device-ids picks GPUs that may not be the checked ones"
         return python_probe.cuda_obstacle(engine, decision)
 
     def ask(self, engine: Engine, questions: Sequence[Question], run: Run, scratch: Path) -> list[Outcome]:
@@ -40,7 +42,7 @@ def _describe(question: Question) -> dict[str, Any]:
 
 def _read(_question: Question, said: dict[str, Any]) -> Answer:
     backend = next((name for name in said["backends"] if not SIDE_BACKEND.search(name)), None)
-    return TypeAdapter(VllmAnswer).validate_python(said | {"attention_backend": backend})
+    return msgspec.convert(said | {"attention_backend": backend}, VllmAnswer)
 
 
 ASKER = VllmAsker()

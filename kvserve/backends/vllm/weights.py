@@ -26,10 +26,10 @@ def loaded_of(run: Run) -> tuple[Loaded, ...]:
     predicted = _predicted(run)
     if not (answer := answer_of(run.request)):
         return predicted
-    return tuple(map(partial(_built, run), answer.stages, cycle(predicted)))
+    return tuple(map(partial(_built, run, answer.knows_weights), answer.stages, cycle(predicted)))
 
 
-def _built(run: Run, stage: Stage, predicted: Loaded) -> Loaded:
+def _built(run: Run, is_known: bool, stage: Stage, predicted: Loaded) -> Loaded:
     """The probe counts the model as it is built. Loading may then repack, quantize or offload it."""
     model = run.request.model
 
@@ -42,7 +42,7 @@ def _built(run: Run, stage: Stage, predicted: Loaded) -> Loaded:
         # A head may bring an embedding of its own, which only its weights would tell.
         draft += Span(0, 0, (model.vocab_size or 0) * (model.hidden_size or 0) * _width(run) // run.tensor)
     is_altered = run.offload != Offload() or (run.quantizes_on_load and not _is_quantized(model))
-    size = predicted.model if is_altered else loaded(stage.model_bytes) + _BUFFERS
+    size = loaded(stage.model_bytes) + _BUFFERS if is_known and not is_altered else predicted.model
     return Loaded(size, draft, Span.exactly(stage.adapter_bytes), predicted.offloaded)
 
 

@@ -4,9 +4,10 @@ import gc
 import json
 import logging
 import os
+import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -29,14 +30,36 @@ class _NotingRecord(logging.LogRecord):
             GUESSES.append(repr(self.exc_info[1]))
 
 
+def _forbid_network(event: str, _arguments: object) -> None:
+    if event in ("socket.connect", "socket.getaddrinfo", "socket.sendto"):
+        GUESSES.append("a use of the network")
+        raise OSError("the probe uses no network")
+
+
+def _note_hub_names() -> None:
+    """The probe is offline, and engines take a repository that they cannot reach for a wrong name."""
+    with suppress(ImportError):
+        from huggingface_hub.utils import _validators
+
+        validate = _validators.validate_repo_id
+
+        def validate_and_note(repo_id: str) -> None:
+            validate(repo_id)
+            GUESSES.append(f"a look-up of {repo_id} on the hub")
+
+        _validators.validate_repo_id = validate_and_note  # type: ignore[assignment]
+
+
 def reply_to_all(prepare: Callable[[], Callable[[Json], object]], questions: Path, replies: Path) -> None:
     """Each question gets a fork, so that the imports are paid for once and none sees another's globals."""
-    gc.disable()  # collections take a fifth of the engine's import, and free nothing
+    sys.addaudithook(_forbid_network)
+    gc.disable()  # collections during the import cost time, and free little
     answer = prepare()
     gc.freeze()
     gc.enable()
     GUESSES.clear()
     logging.setLogRecordFactory(_NotingRecord)
+    _note_hub_names()
     for question in json.loads(questions.read_text()):
         reading, writing = os.pipe()
         if not (child := os.fork()):
@@ -106,7 +129,7 @@ def _is_check(error: BaseException, packages: tuple[str, ...]) -> bool:
     if _invalid(error):
         return not any(each["type"].startswith(("missing", "unexpected")) for each in _invalid(error))
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if not frames or not isinstance(error, _CHECKS) or not str(error):
+    if not frames or not isinstance(error, (*_CHECKS, KeyError)) or not str(error):
         return False
     is_import = "ImportError" in str(error) or any(frame.f_code.co_name == "<module>" for frame in frames)
     is_own = frames[-1].f_globals.get("__name__", "").partition(".")[0] in packages
@@ -116,5 +139,5 @@ def _is_check(error: BaseException, packages: tuple[str, ...]) -> bool:
 
 
 def _words(error: BaseException) -> str:
-    fields = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in _invalid(error))
+    fields = (": ".join(map(str, (*each["loc"], each["msg"]))) for each in _invalid(error))
     return " ".join(("; ".join(fields) or str(error)).split())

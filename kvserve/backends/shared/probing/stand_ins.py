@@ -15,13 +15,18 @@ def constant(value: object) -> Callable[..., Any]:
 
 
 class StandIn(type):
-    """Can be called, subclassed and asked for any attribute. It is no number, so no size comes from it."""
+    """Can be called, indexed, subclassed and asked for any attribute. It is no number, so no size comes from it."""
 
     def __getattr__(cls, name: str) -> "StandIn":
         if name.startswith("__"):
             raise AttributeError(name)
         setattr(cls, name, made := stand_in(f"{cls.__name__}.{name}"))
         return made
+
+    __iter__ = None  # or Python would iterate by index, for ever
+
+    def __getitem__(cls, _parameters: object) -> "StandIn":
+        return _Result(f"{cls.__name__}[]", (), {})
 
     def __call__(cls, *args: object, **kwargs: object) -> Any:
         is_subclass = cls.__bases__ != (object,)

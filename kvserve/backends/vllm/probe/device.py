@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,7 +12,9 @@ from kvserve.backends.shared.probing import described_gpu
 from kvserve.backends.shared.probing.described_gpu import GPU
 from kvserve.backends.shared.probing.stand_ins import constant, replace_modules, stand_in
 
-_KERNEL_PACKAGES = {"cuda", "flashinfer", "deep_gemm", "cutlass", "quack", "tilelang"}
+_KERNEL_PACKAGES = ("cuda", "flashinfer", "cutlass", "quack", "tilelang")
+"""They come with vLLM. Only an install without its dependencies gets stand-ins for them."""
+_DEEP_GEMM = ("deep_gemm", "vllm.third_party.deep_gemm")
 _CUTLASS_FROM = {
     "scaled_mm_supports_fp8": 89,
     "scaled_mm_supports_block_fp8": 90,
@@ -23,7 +26,10 @@ _CUTLASS_FROM = {
 
 def install() -> None:
     os.environ["VLLM_HAS_FLASHINFER_CUBIN"] = "1"
-    replace_modules(lambda name: _is_extension(name) or _is_kernel_package(name))
+    absent = {name for name in _KERNEL_PACKAGES if not find_spec(name)}
+    replace_modules(
+        lambda name: _is_extension(name) or name.startswith(_DEEP_GEMM) or name.split(".")[0] in absent
+    )
     described_gpu.install()
     _replace_operators()
     _replace_triton_driver()
@@ -40,11 +46,8 @@ def install() -> None:
 
 def _is_extension(name: str) -> bool:
     last = name.rpartition(".")[2]
-    return name.startswith("vllm.") and last.startswith("_") and "C" in last.split("_")
-
-
-def _is_kernel_package(name: str) -> bool:
-    return name.removeprefix("vllm.third_party.").partition(".")[0] in _KERNEL_PACKAGES
+    is_compiled = last == "cumem_allocator" or (last.startswith("_") and "C" in last.split("_"))
+    return name.startswith("vllm.") and is_compiled
 
 
 def _replace_operators() -> None:

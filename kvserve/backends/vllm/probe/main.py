@@ -2,21 +2,26 @@
 
 import importlib
 import os
+import sys
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from kvserve.backends.shared.probing import described_gpu
 from kvserve.backends.shared.probing.replies import Json, refusals_by, refuse
+from kvserve.backends.shared.probing.stand_ins import GUESSES
 from kvserve.backends.vllm.probe import device, pool, stages
 
 _PARSER_HOMES = ("common", "launchers", "openai")
 _NEEDED_BY_ALL = ("vllm.v1.worker.gpu_worker", "vllm.v1.engine.core", "vllm.v1.worker.gpu.model_runner")
+_NO_HEADERS = "a look at the weights' headers"
 
 
 def prepare() -> partial[Json]:
     os.environ["VLLM_LOGGING_LEVEL"] = "ERROR"
     device.install()
+    _note_absent_headers()
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     for name in _NEEDED_BY_ALL:
@@ -25,6 +30,21 @@ def prepare() -> partial[Json]:
     parser = _arguments_module().make_arg_parser(FlexibleArgumentParser())
     parser.error = refuse
     return partial(_answer, parser)
+
+
+def _note_absent_headers() -> None:
+    """Some formats tell their quantized layers by the files' headers, and take none as quantized without."""
+    from vllm.transformers_utils import config
+
+    read = config.get_safetensors_params_metadata
+
+    def read_and_note(*args: object, **kwargs: object) -> Any:
+        headers = read(*args, **kwargs)
+        if not headers and ".quantization." in sys._getframe(1).f_globals["__name__"]:
+            GUESSES.append(_NO_HEADERS)
+        return headers
+
+    config.get_safetensors_params_metadata = read_and_note
 
 
 def _arguments_module() -> Any:
@@ -44,6 +64,7 @@ def _answer(parser: Any, question: Json) -> Json:
     return measured | {
         "stages": [each | {"block_bytes": size} for each, size in zip(built, sizes, strict=True)],
         "backends": [name for each in built for name in each["backends"]],
+        "knows_weights": _NO_HEADERS not in GUESSES,
         "max_context": _limit(config.model_config),
     }
 
@@ -63,6 +84,9 @@ def _configure(parser: Any, words: list[str]) -> Any:
     with refusals_by("vllm", "transformers"):
         arguments = parser.parse_args(words)
         arguments.model = arguments.model_tag or arguments.model
+        folder = Path(arguments.model)
+        if (folder / "params.json").exists() and not any(folder.glob("*.safetensors")):
+            GUESSES.append("a choice of format that the weights' names decide")
         _arguments_module().validate_parsed_serve_args(arguments)
         config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
     split = config.parallel_config
@@ -72,4 +96,8 @@ def _configure(parser: Any, words: list[str]) -> Any:
     # These only decide how many blocks there are, which kvserve works out for each budget.
     config.cache_config.enable_extensible_kv_cache = False
     config.cache_config.num_gpu_blocks_override = None
+    # There is nothing to move to the host, and kvserve subtracts what would go there.
+    if offload := getattr(config, "offload_config", None):
+        config.offload_config = type(offload)()
+    config.cache_config.cpu_offload_gb = 0
     return config

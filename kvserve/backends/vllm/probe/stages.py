@@ -91,7 +91,8 @@ def _work_alone(rank: int, world_size: int) -> None:
         self.device_communicator = stand_in("communicator") if self.world_size > 1 else None
 
     parallel_state.GroupCoordinator.__init__ = join_without_transport
-    gpu_worker.Worker._scoped_allocator_max_split = constant(described_gpu.Idle())
+    for name in ("_scoped_allocator_max_split", "_maybe_get_memory_pool_context"):
+        setattr(gpu_worker.Worker, name, constant(described_gpu.Idle()))
     for name in ("report_usage_stats", "ensure_ec_transfer_initialized", "ensure_kv_transfer_initialized"):
         setattr(gpu_worker, name, constant(None))
 
