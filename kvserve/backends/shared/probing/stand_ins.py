@@ -15,7 +15,7 @@ def constant(value: object) -> Callable[..., Any]:
 
 
 class StandIn(type):
-    """Can be called, indexed, subclassed and asked for any attribute. It is no number, so no size comes from it."""
+    """Can be called, indexed, subclassed and asked for any attribute. No size can come from it."""
 
     def __getattr__(cls, name: str) -> "StandIn":
         if name.startswith("__"):
