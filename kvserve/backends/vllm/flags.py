@@ -203,15 +203,9 @@ TABLE = (
         "speculation",
         _write_speculation,
         speculation.read,
-        "Unset, the tokens are one for each MTP layer, and else 3. With further fields it stays in `args`.",
+        "Unset, the tokens are one for each MTP layer, and else 3. With further fields it stays in `args`. "
+        "Its dotted fields and the `--spec-` shorthands are read like the JSON.",
         is_part=speculation.is_part,
-    ),
-    Flag(
-        "--spec-method",
-        "speculation",
-        lambda _: None,
-        note="Never written. It is read like the JSON.",
-        releases=history.SPECULATION_SHORTHANDS,
     ),
     Flag(
         "--language-model-only",

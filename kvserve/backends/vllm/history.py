@@ -43,7 +43,6 @@ FLEX_BLOCKS_OF_16 = Change("0.21", evidence="v1/attention/backends/flex_attentio
 FLASHINFER_SAMPLER = Change("0.21", evidence="envs.py")
 OFFLOAD_DROPS_WINDOWS = Change(before="0.22", evidence="config/vllm.py")
 RAISES_BATCH_FOR_MEDIA = Change("0.22", evidence="engine/arg_utils.py")
-SPECULATION_SHORTHANDS = Change("0.22", evidence="engine/arg_utils.py")
 V2_RUNNER_FIRST_WAVE = Change("0.22", evidence="config/vllm.py")
 V2_RUNNER_SECOND_WAVE = Change("0.23", evidence="config/vllm.py")
 SLOTS_BY_PAGE_SIZE = Change("0.23", evidence="v1/core/kv_cache_utils.py")
