@@ -62,6 +62,13 @@ class Outcome(StrEnum):
     RAN_OUT = "ran out"
 
 
+class Unlogged(NamedTuple):
+    """The most that a server takes beyond the sizes in its log."""
+
+    when_ready: int
+    more_when_busy: int
+
+
 class Part(NamedTuple):
     name: str
     role: Role

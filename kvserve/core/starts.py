@@ -54,15 +54,17 @@ class History:
     starts: tuple[Start, ...] = ()
     shortage: Shortage | None = None
     reaches_further: bool = True
-    """False once a longer context has failed for no stated reason."""
+    """False once a context that they led to has failed."""
 
     def with_start(self, start: Start) -> "History":
         """The first one stays, so that each new start does not lead to a slightly longer context."""
         others = [each for each in self.starts if each.context != start.context]
         first = [each if each in others else start for each in self.starts[:1]]
         later = [each for each in (*others, start) if each not in first]
-        shortage = self.shortage if self.shortage and self.shortage.context > start.context else None
-        return replace(self, starts=(*first, *later[-2:]), shortage=shortage)
+        return replace(self, starts=(*first, *later[-2:]))
+
+    def without_shortage_up_to(self, context: int) -> "History":
+        return self if self.shortage and self.shortage.context > context else replace(self, shortage=None)
 
     def has_started(self, context: int, room: Room) -> bool:
         """At this context or a longer one, and with no more memory."""

@@ -97,8 +97,10 @@ def informed(backend: Backend, request: Request, predict: Callable[[Request], De
 
     if not shortage:
         return measured
-    is_explained = bool(earlier) and measured(shortage.context).memory.fits is False
-    trusted = shortage.context if is_explained else safe_context(shortage)
+    failed = measured(shortage.context).memory
+    # Ranges that had allowed for the failure still hold.
+    was_foreseen = failed.fits is False or failed.is_tight
+    trusted = shortage.context if was_foreseen and not shortage.longest else safe_context(shortage)
 
     def bounded(context: int) -> Decision:
         decision = measured(context)
@@ -159,21 +161,21 @@ def _most_needed(memory: Memory) -> int:
 
 def _corrected(backend: Backend, now: Decision, earlier: _Earlier) -> Memory:
     start, then = earlier.start, earlier.planned.memory
-    is_repeat, busy = now.settings.context == start.context, 0
     if now.memory.kv_is_fixed != then.kv_is_fixed:
         sized = None
     elif then.kv_is_fixed:
-        process, busy = backend.unlogged(earlier.planned)
-        sized = _with_fixed_cache(backend, now, earlier, process, busy)
+        sized = _with_fixed_cache(backend, now, earlier)
     else:
         sized = _with_filled_share(now, earlier)
     memory = replace(sized, basis=Basis.MEASURED) if sized else now.memory
     if now.settings.context > start.context or not room_of(now.request).is_at_least(start.room):
         return memory
     # RAM can be overcommitted, and a server can grow once it is busy, so a start does not prove all.
-    least = memory.required.low + busy * bool(sized) if memory.required and memory.kv_is_fixed else 0
-    if least > (memory.budget_bytes or least):
-        return memory
+    if memory.kv_is_fixed and memory.required and memory.budget_bytes:
+        unlogged = backend.unlogged(earlier.planned) if sized else None
+        if memory.required.low + (unlogged.more_when_busy if unlogged else 0) > memory.budget_bytes:
+            return memory
+    is_repeat = now.settings.context == start.context
     capacity = start.capacity_tokens if is_repeat and not sized else memory.capacity_tokens
     return replace(memory, outcome=Outcome.STARTED, basis=Basis.MEASURED, capacity_tokens=capacity)
 
@@ -226,23 +228,22 @@ def _scaled(measured: int, now: float | None, then: float | None) -> int:
     return round(measured * now / then) if now is not None and then else measured
 
 
-def _with_fixed_cache(
-    backend: Backend, now: Decision, earlier: _Earlier, process: int, busy: int
-) -> Memory | None:
+def _with_fixed_cache(backend: Backend, now: Decision, earlier: _Earlier) -> Memory | None:
     start, then, memory = earlier.start, earlier.planned.memory, _with_weights(now, earlier.start)
-    is_whole = _logs_it_all(now)
-    cache = (
-        (start.kv_bytes if is_whole and not backend.fills_share else None) or then.kv_bytes or start.kv_bytes
-    )
+    is_whole, unlogged = _logs_it_all(now), backend.unlogged(earlier.planned)
+    # An engine that is given the size of its cache may log only a part of it.
+    is_logged = is_whole and start.kv_bytes is not None and not (backend.fills_share and then.kv_bytes)
+    cache = start.kv_bytes if is_logged else then.kv_bytes
     # The GPUs of a layer split differ, and the fullest need not be the one that was measured.
-    if not (cache and memory.weights) or (backend.splits_by_layer and len(now.request.gpus) > 1):
+    if cache is None or not memory.weights or (backend.splits_by_layer and len(now.request.gpus) > 1):
         return None
-    if start.process_bytes:
-        held = max(start.working_bytes or 0, start.process_bytes - memory.weights.likely - cache)
-        overhead = Span(held, held, held + busy)
-    elif (working := start.working_bytes) and is_whole:
+    working = start.working_bytes if is_whole else None
+    held = (start.process_bytes or 0) - memory.weights.likely - cache
+    if unlogged and held > (working or 0):
+        overhead = Span(held, held, held + unlogged.more_when_busy)
+    elif unlogged and working:
         # In RAM, the pages that no prompt touches take no room.
-        overhead = Span(working * (memory.place is Place.GPU), working, working + process + busy)
+        overhead = Span(working * (memory.place is Place.GPU), working, working + sum(unlogged))
     elif is_whole and start.weights_bytes and then.overhead:
         overhead = then.overhead
     else:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from kvserve.backends.contract.monitor import Diagnosis, new_monitor
+from kvserve.backends.contract.monitor import Diagnosis, Monitor, new_monitor
 from kvserve.core.errors import EngineFailed
 from kvserve.core.network import local_url
 from kvserve.core.secrets import Mask, secrets_of
@@ -97,13 +97,17 @@ class Engine:
         except ValueError:
             return f"was killed by signal {-code}"
 
+    def witness(self) -> Monitor:
+        """Before it was ready, one that has read all its output; later, the last of it."""
+        if not self.was_ready:
+            return self.monitor
+        monitor = new_monitor(self.job.backend, self.job.launch.argv)
+        for line in self.output.last_words():
+            monitor.read(line)
+        return monitor
+
     def diagnosis(self, *, died: bool) -> Diagnosis | None:
-        """Before it was ready, from all its output; later, from the last of it."""
-        monitor = self.monitor
-        if self.was_ready:
-            monitor = new_monitor(self.job.backend, self.job.launch.argv)
-            for line in self.output.last_words():
-                monitor.read(line)
+        monitor = self.witness()
         found = monitor.diagnosis()
         if found and found.fix:
             return found

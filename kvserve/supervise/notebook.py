@@ -23,24 +23,44 @@ class Notebook:
     sees_other_programs: bool
     """False where a GPU's memory is called free whoever holds it."""
 
-    def verified(self, observed: Observed, rows: Collection[Verified], process_bytes: int | None) -> None:
+    def verified(
+        self,
+        observed: Observed,
+        rows: Collection[Verified],
+        process_bytes: int | None,
+        *,
+        is_alone: bool = True,
+    ) -> None:
+        """`is_alone`: no other program took or freed memory meanwhile."""
         if contradiction(rows):
-            self.failed()
-        elif observed.capacity_tokens:
-            sizes = (observed.weights_bytes, observed.kv_bytes, observed.working_bytes, process_bytes)
-            start = Start(self.context, self.room, observed.capacity_tokens, *sizes)
-            self._keep(self.history.with_start(start))
+            self._reach_no_further()
+            return
+        history = self.history.without_shortage_up_to(self.context)
+        if is_alone and observed.capacity_tokens:
+            sizes = (*self._sizes(observed), observed.working_bytes, process_bytes)
+            history = history.with_start(Start(self.context, self.room, observed.capacity_tokens, *sizes))
+        self._keep(history)
 
-    def died(self, monitor: Monitor) -> None:
-        """The engine exited before it was ready."""
+    def _sizes(self, observed: Observed) -> tuple[int | None, int | None]:
+        """Weights or a cache that lie wholly in host RAM are reported too, and take nothing of a GPU."""
+        if self.room.gpus and observed.gpu_layers == 0:
+            return None, None
+        return max(observed.buffers) if observed.buffers else (observed.weights_bytes, observed.kv_bytes)
+
+    def failed_to_start(self, monitor: Monitor) -> None:
         shortage = monitor.shortage(self.context, self.room)
         if not (shortage and self.sees_other_programs):
-            self.failed()
+            self._reach_no_further()
         elif not self.history.has_started(self.context, self.room):
             self._keep(replace(self.history, shortage=shortage))
 
-    def failed(self) -> None:
-        """That proves nothing. But a context that earlier starts led to must not fail at every start."""
+    def failed_while_serving(self, monitor: Monitor) -> None:
+        """If it ran out of memory, its start has promised too much."""
+        if monitor.shortage(self.context, self.room):
+            self._keep(History(reaches_further=False))
+
+    def _reach_no_further(self) -> None:
+        """The failure proves nothing. But a context that earlier starts led to must not fail each time."""
         if self.history.starts and all(each.context < self.context for each in self.history.starts):
             self._keep(replace(self.history, reaches_further=False))
 

@@ -20,6 +20,7 @@ from kvserve.supervise.events import Event, Observer
 from kvserve.supervise.gpus import GpuMemory
 from kvserve.supervise.hangs import HangDetector
 from kvserve.supervise.job import Job
+from kvserve.supervise.notebook import Notebook
 from kvserve.supervise.ports import port_taken, require_free_port
 from kvserve.supervise.probes import Prober
 from kvserve.supervise.reservation import first_record
@@ -146,8 +147,8 @@ class Supervisor:
         if "\nFix:" not in cause and (found := engine.diagnosis(died=has_died)):
             cause += f"\nIt said: {found.line}" if found.line else ""
             cause += f"\nFix: {found.fix.replace('.NAME.', f'.{self.job.backend}.')}" if found.fix else ""
-        if has_died and self.record.state is State.STARTING:
-            self._note_death(engine)
+        if self.job.notebook:
+            self._note_failure(engine, self.job.notebook)
         return cause, engine.was_ready
 
     def _start(self) -> tuple[Engine, Counters | None]:
@@ -244,16 +245,19 @@ class Supervisor:
 
     def _note_verified(self) -> None:
         """A restart is left out: the plan's free memory is long out of date."""
-        notebook, pids = self.job.notebook, set(map(int, self.record.processes))
-        if notebook and not self.record.restarts and not self._gpus.others_changed(notebook.in_use, pids):
-            notebook.verified(self.observed, self.verified, self._gpus.held_by(pids))
+        if (notebook := self.job.notebook) and not self.record.restarts:
+            pids = set(map(int, self.record.processes))
+            is_alone = not self._gpus.others_changed(notebook.in_use, pids)
+            notebook.verified(self.observed, self.verified, self._gpus.held_by(pids), is_alone=is_alone)
 
-    def _note_death(self, engine: Engine) -> None:
-        if notebook := self.job.notebook:
+    def _note_failure(self, engine: Engine, notebook: Notebook) -> None:
+        if engine.was_ready:
+            notebook.failed_while_serving(engine.witness())
+        elif self.record.state is State.STARTING:
             with suppress(EngineFailed):
                 self._end_engine()  # what is still in use then belongs to others
             if not self._gpus.others_changed(notebook.in_use, ()):
-                notebook.died(engine.monitor)
+                notebook.failed_to_start(engine.monitor)
 
     def _watch(self, engine: Engine, at_start: Counters | None) -> str:
         """Return only when the engine hangs."""

@@ -65,7 +65,7 @@ def start(plan, process=300 * MIB, rows=()):
 
 
 def die(plan, log=CUDA_FAILURE):
-    make_job(plan).notebook.died(after(plan.backend.name, recorded(log)))
+    make_job(plan).notebook.failed_to_start(after(plan.backend.name, recorded(log)))
     return again(plan)
 
 
@@ -187,6 +187,23 @@ def test_a_longer_context_that_fails_in_silence_is_not_chosen_again_and_not_refu
     fallen_back = die(longer, "llamacpp/recordings/logs/v1.0.0-dev-cuda-ok-swa.log")
     assert fallen_back.settings.context == start(fallen_back).settings.context == first.settings.context
     assert again(first, {"context": longer.settings.context}).ok
+
+
+def test_a_server_that_runs_out_once_it_is_busy_takes_back_what_its_start_promised():
+    first = llama({"context": "max"}, free=20 * GIB)
+    longer = start(first)
+    start(longer)
+    make_job(longer).notebook.failed_while_serving(after("llamacpp", recorded(CUDA_FAILURE)))
+    assert again(first).settings.context == start(again(first)).settings.context == first.settings.context
+
+
+def test_a_cache_in_host_ram_is_not_charged_to_the_gpu():
+    plan = llama({"context": 8192, "backends.llamacpp.args": ["--no-kv-offload"]})
+    seen = observed("llamacpp", recorded("llamacpp/recordings/logs/v1.0.0-dev-cuda-no-kv-offload.log"))
+    make_job(plan).notebook.verified(seen, (), None)
+    memory = again(plan).memory
+    assert (memory.basis, memory.kv_bytes) == (Basis.MEASURED, 0)
+    assert seen.kv_bytes
 
 
 def test_a_lack_of_host_ram_is_not_held_against_the_gpu():

@@ -12,7 +12,7 @@ from kvserve.backends.contract.table import Flag, write_flags
 from kvserve.core.engines import ENGINES
 from kvserve.core.findings import Finding, Rule
 from kvserve.core.launch import Launch
-from kvserve.core.memory import Memory, Span
+from kvserve.core.memory import Memory, Unlogged
 from kvserve.core.releases import Release
 from kvserve.core.settings import Settings
 from kvserve.hardware.visibility import listed_gpus, pin
@@ -142,10 +142,9 @@ class Backend(ABC, Generic[R]):
     def memory(self, resolved: R, settings: Settings) -> Memory:
         """Needed memory never shrinks as the context or the concurrency grows."""
 
-    def unlogged(self, decision: Decision[R]) -> tuple[int, int]:
-        """The most that a ready server holds beyond the sizes in its log, and that a busy one adds."""
-        overhead = decision.memory.overhead or Span.exactly(0)
-        return overhead.high, overhead.high - overhead.likely
+    def unlogged(self, decision: Decision[R]) -> Unlogged | None:
+        """For a cache of fixed size. None where the budget is not one for the whole process."""
+        return None
 
     @abstractmethod
     def review(self, decision: Decision[R]) -> Iterable[Finding]:

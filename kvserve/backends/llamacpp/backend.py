@@ -29,7 +29,7 @@ from kvserve.backends.llamacpp.review_persistence import review_persistence
 from kvserve.backends.llamacpp.values import PATH_FLAGS, review_values
 from kvserve.core.findings import Finding, rules_in
 from kvserve.core.launch import Launch
-from kvserve.core.memory import Memory
+from kvserve.core.memory import Memory, Unlogged
 from kvserve.core.releases import ALL_RELEASES
 from kvserve.core.settings import Settings
 from kvserve.model.loading import Loading
@@ -87,7 +87,7 @@ class LlamaEngine(Backend[R]):
     def memory(self, resolved: R, settings: Settings) -> Memory:
         return memory.predict(resolved, settings)
 
-    def unlogged(self, decision: Decision[R]) -> tuple[int, int]:
+    def unlogged(self, decision: Decision[R]) -> Unlogged:
         return overheads.unlogged(decision.resolved, decision.settings)
 
     def _launch(self, decision: Decision[R], rows: Iterable[Flag], key_variable: str, *unset: str) -> Launch:

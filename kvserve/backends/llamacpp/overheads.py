@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kvserve.backends.llamacpp import history, layout
 from kvserve.backends.llamacpp.resolve import Runtime
-from kvserve.core.memory import Span
+from kvserve.core.memory import Span, Unlogged
 from kvserve.core.settings import Settings
 from kvserve.core.units import MIB
 from kvserve.hardware.cuda_context import cuda_context
@@ -76,14 +76,15 @@ def _growth(runtime: Runtime, settings: Settings) -> Span:
     return _EXPERT_GROWTH if runtime.model.experts or not runtime.model.layers else _DENSE_GROWTH
 
 
-def unlogged(runtime: Runtime, settings: Settings) -> tuple[int, int]:
+def unlogged(runtime: Runtime, settings: Settings) -> Unlogged:
     if not runtime.gpus:
-        return _HOST_PROCESS.high * MIB, 0
+        return Unlogged(_HOST_PROCESS.high * MIB, 0)
     is_pooled = (
         settings.flash_attention is not False and runtime.release not in history.RESERVES_CONVERTED_CACHE
     )
     pooled = _converted(runtime, layout.count_cells(runtime, settings)) if is_pooled else 0
-    return driver(runtime, runtime.request.gpus[0]).high, _growth(runtime, settings).high * MIB + pooled
+    busy = _growth(runtime, settings).high * MIB + pooled
+    return Unlogged(driver(runtime, runtime.request.gpus[0]).high, busy)
 
 
 def on_host(runtime: Runtime, settings: Settings, cells: layout.Cells) -> Span | None:

@@ -36,7 +36,7 @@ from kvserve.backends.vllm.review_split import review_split
 from kvserve.backends.vllm.variables import CPU_CACHE_VARIABLE, KEY_VARIABLE, neutralised, review_variables
 from kvserve.core.findings import Finding, rules_in
 from kvserve.core.launch import Launch
-from kvserve.core.memory import Memory
+from kvserve.core.memory import Memory, Unlogged
 from kvserve.core.names import NOMINAL_BITS
 from kvserve.core.settings import Settings
 from kvserve.core.units import GIB, ceil_div
@@ -185,6 +185,10 @@ class Vllm(Backend[Run]):
 
     def memory(self, resolved: Run, settings: Settings) -> Memory:
         return memory.forecast(resolved, settings).memory
+
+    def unlogged(self, decision: Decision[Run]) -> Unlogged | None:
+        overhead = decision.memory.overhead
+        return Unlogged(overhead.high, overhead.high - overhead.likely) if overhead else None
 
     def review(self, decision: Decision[Run]) -> Iterable[Finding]:
         return chain(
