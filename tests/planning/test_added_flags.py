@@ -51,7 +51,7 @@ def test_vllm_judges_for_itself_whether_a_model_can_reuse_prefixes(changes, shap
     assert [word for word in argv if "prefix-caching" in word] == ["--enable-prefix-caching"] * is_forced
 
 
-@pytest.mark.parametrize(("version", "is_added"), [("0.20.2", True), ("0.26.0", False)])
+@pytest.mark.parametrize(("version", "is_added"), [("0.20.2", True), ("0.28.0", False)])
 def test_reuse_that_a_bare_vllm_leaves_off_comes_with_the_way_back(version, is_added):
     findings = planned("vllm", shape=HYBRID, version=version).findings
     (found,) = (each for each in findings if each.code == "vllm-recurrent-prefix-caching")
