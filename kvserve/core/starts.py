@@ -28,12 +28,16 @@ class Start:
 
     context: int
     room: Room
-    capacity_tokens: int | None = None
+    capacity_tokens: int
     weights_bytes: int | None = None
     kv_bytes: int | None = None
     working_bytes: int | None = None
     process_bytes: int | None = None
     """All that the driver counted for its processes."""
+
+    def __post_init__(self) -> None:
+        if min(self.context, self.capacity_tokens) < 1:
+            raise ValueError("a start holds at least one token")
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ ASK_SUGGESTED = Rule(
     "`up` does so by itself wherever this finding is given.",
 )
 
-_SETTLED_BY_ANY_ANSWER = (
+SETTLED_BY_THE_ENGINE = (
     general.MODEL_UNKNOWN,
     general.WEIGHTS_ESTIMATED,
     architectures.FALLBACK,
@@ -66,7 +66,7 @@ def recall_answer(backend: Backend, facts: Facts, settings: str) -> Answer | Non
 
 def without_settled(backend: Backend, answer: Answer, findings: list[Finding]) -> list[Finding]:
     """The engine took the command, so the doubts and errors that its own checks cover are gone."""
-    settled = {rule.code for rule in (*_SETTLED_BY_ANY_ANSWER, *answer.settles)}
+    settled = {rule.code for rule in (*SETTLED_BY_THE_ENGINE, *answer.settles)}
     overruled = [
         DIFFERS.found(f"{backend.title} takes the command, although kvserve's rules say: {finding.message}")
         for finding in findings

@@ -11,17 +11,11 @@ from kvserve.core.evidence import Kind
 from kvserve.core.findings import Finding
 from kvserve.core.memory import Basis, Memory, Outcome, Place, Role, Span
 from kvserve.core.starts import GPU_NOISE_BYTES, History, Room, Shortage, Start
-from kvserve.planning import architectures, general
+from kvserve.planning.answers import SETTLED_BY_THE_ENGINE
 from kvserve.planning.context import STEP, Decide
 from kvserve.planning.facts import Facts
 from kvserve.profile.schema import Options
 
-_SETTLED_BY_A_START = (
-    general.MODEL_UNKNOWN,
-    general.WEIGHTS_ESTIMATED,
-    architectures.FALLBACK,
-    architectures.UNSUPPORTED,
-)
 _ROUNDING_SHARE = 0.01
 
 
@@ -52,9 +46,7 @@ def recall_histories(facts: Facts, options: Options) -> dict[str, History]:
             import msgspec
 
             with suppress(msgspec.MsgspecError):
-                history = msgspec.convert(stored, History)
-                if all(each.context > 0 and (each.capacity_tokens or 0) > 0 for each in history.starts):
-                    found[placement] = history
+                found[placement] = msgspec.convert(stored, History)
     return found
 
 
@@ -123,15 +115,15 @@ def safe_context(shortage: Shortage) -> int:
 def completed(backend: Backend, decision: Decision) -> Decision:
     """With the figures of a start at this very context, where the formulas have none."""
     memory = decision.memory
-    starts = (
-        each for each in history_of(decision.request).starts if each.context == decision.settings.context
+    start = {each.context: each for each in history_of(decision.request).starts}.get(
+        decision.settings.context
     )
-    start = next(starts, None)
     if not start or memory.outcome or not (memory.required is None or memory.is_partly_unsized):
         return decision
     sized = [part for part in memory.parts if (part.role, part.place) != (Role.UNSIZED, memory.place)]
     now = replace(decision, memory=replace(memory, parts=tuple(sized), may_be_less=False))
-    then = backend.memory(backend.resolve(_with_room(now.request, start.room), *_types(now)), now.settings)
+    resolved = backend.resolve(_with_room(now.request, start.room), now.resolved.k, now.resolved.v)
+    then = backend.memory(resolved, now.settings)
     planned = replace(now, memory=replace(now.memory, budget_bytes=then.budget_bytes))
     corrected = _corrected(backend, now, _Earlier(start, planned))
     is_known = corrected.outcome or (corrected.basis is Basis.MEASURED and corrected.required)
@@ -141,12 +133,8 @@ def completed(backend: Backend, decision: Decision) -> Decision:
 def without_settled(backend: Backend, decision: Decision, findings: list[Finding]) -> list[Finding]:
     if decision.memory.outcome is not Outcome.STARTED:
         return findings
-    settled = {rule.code for rule in (*_SETTLED_BY_A_START, backend.unsized_rule)}
+    settled = {rule.code for rule in (*SETTLED_BY_THE_ENGINE, backend.unsized_rule)}
     return [finding for finding in findings if finding.code not in settled]
-
-
-def _types(decision: Decision) -> tuple[str, str]:
-    return decision.resolved.k, decision.resolved.v
 
 
 def _with_room(request: Request, room: Room) -> Request:
@@ -252,14 +240,14 @@ def _with_fixed_cache(backend: Backend, now: Decision, earlier: _Earlier) -> Mem
     return replace(
         _with_totals(memory, size, overhead + _growth(now.memory, then)),
         kv_needed_bytes=_scaled(size, now.memory.kv_needed_bytes, now.memory.kv_bytes),
-        capacity_tokens=_scaled(start.capacity_tokens or 0, now.memory.capacity_tokens, then.capacity_tokens),
+        capacity_tokens=_scaled(start.capacity_tokens, now.memory.capacity_tokens, then.capacity_tokens),
     )
 
 
 def _with_filled_share(now: Decision, earlier: _Earlier) -> Memory | None:
     """The overhead is what the weights and the cache left of the budget."""
     start, then, memory = earlier.start, earlier.planned.memory, _with_weights(now, earlier.start)
-    tokens, predicted = start.capacity_tokens or 0, _token_bytes(then)
+    tokens, predicted = start.capacity_tokens, _token_bytes(then)
     cache = (start.kv_bytes if _logs_it_all(now) else None) or round(tokens * (predicted or 0))
     if not (cache and memory.weights and memory.budget_bytes and then.budget_bytes):
         return None

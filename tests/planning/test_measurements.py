@@ -21,6 +21,7 @@ from tests.supervise.test_monitors import after, observed
 from tests.support import codes, planned
 
 RUNS = {row["id"]: row for row in (*vllm.gpu_runs(), *sglang.gpu_runs())}
+EMPTY_START = {"context": 8192, "room": {"gpus": [1], "host": 1}, "capacity_tokens": 0}
 CUDA_FAILURE = "llamacpp/recordings/logs/v1.0.0-dev-cuda-fail-oom.log"
 
 
@@ -69,6 +70,7 @@ def die(plan, log=CUDA_FAILURE):
     return again(plan)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "name",
     [
@@ -86,6 +88,7 @@ def test_the_next_plan_has_the_figures_of_a_real_start(name):
     assert memory.overhead.likely == memory.budget_bytes - seen.weights_bytes - seen.kv_bytes
 
 
+@pytest.mark.slow
 def test_a_share_that_was_measured_gives_a_longer_context_that_the_real_pool_holds():
     row = RUNS["vllm-h100-awq24-auto-fit"]
     words = [word.replace("-1", "4096") for word in row["argv"]]
@@ -121,6 +124,7 @@ def test_a_kept_cache_keeps_its_context():
     assert (measured.memory.basis, measured.launch.argv) == (Basis.MEASURED, plan.launch.argv)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", ["auto", "max", 16384])
 def test_an_automatic_placement_settles(context):
     plans = [llama({"context": context, "gpu_layers": "auto"}, free=10 * GIB)]
@@ -133,6 +137,7 @@ def test_an_automatic_placement_settles(context):
     assert again(plans[0], same | {"gpu_layers": 3}).memory.basis is Basis.FORMULA
 
 
+@pytest.mark.slow
 def test_an_unknown_architecture_is_known_at_the_context_that_started():
     known = llama({"context": 8192})
     model = replace(known.facts.model, model=known.facts.model.model.unsized("it is new"), from_shape=False)
@@ -154,7 +159,10 @@ def test_other_settings_or_conditions_and_a_contradicted_start_use_the_formulas(
     assert again(plan, conditions="another driver").memory.basis is Basis.FORMULA
 
 
-@pytest.mark.parametrize("damage", ["text", {"starts": [{"context": 8192}]}, {"starts": 3}, {"shortage": {}}])
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(
+    "damage", ["text", {"starts": [{"context": 8192}]}, {"starts": [EMPTY_START]}, {"shortage": {}}]
+)
 def test_a_damaged_record_is_a_miss(damage):
     plan = llama({"context": 8192})
     start(plan)
@@ -181,6 +189,7 @@ def test_one_shortage_does_not_refuse_what_has_started_with_as_little():
     assert die(start(llama({"context": 32768}))).verdict == "yes"
 
 
+@pytest.mark.slow
 def test_a_longer_context_that_fails_in_silence_is_not_chosen_again_and_not_refused():
     first = llama({"context": "max"}, free=20 * GIB)
     longer = start(first)
@@ -189,6 +198,7 @@ def test_a_longer_context_that_fails_in_silence_is_not_chosen_again_and_not_refu
     assert again(first, {"context": longer.settings.context}).ok
 
 
+@pytest.mark.slow
 def test_a_server_that_runs_out_once_it_is_busy_takes_back_what_its_start_promised():
     first = llama({"context": "max"}, free=20 * GIB)
     longer = start(first)
@@ -210,6 +220,7 @@ def test_a_lack_of_host_ram_is_not_held_against_the_gpu():
     assert die(llama({"context": 8192}), "llamacpp/recordings/logs/llama-server-fail-out-of-memory.txt").ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "key"),
     [
@@ -227,6 +238,7 @@ def test_real_shortages_are_quoted_with_a_fix_that_passes(name, key):
     assert key is None or key in error.set
 
 
+@pytest.mark.slow
 def test_other_failures_are_no_shortage():
     for name in ("vllm-h100-fail-above-free", "vllm-h100-fail-fa-e5m2", "sglang-h100-kill-core"):
         plan = die(recorded_plan(name), f"gpu-runs/recordings/{name}/log.txt")

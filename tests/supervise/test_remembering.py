@@ -50,6 +50,15 @@ def test_the_next_plan_equals_what_the_engine_reported(request, tmp_path, kind, 
     assert memory["capacity_tokens"] == server.observed.capacity_tokens
 
 
+def test_llama_cpp_python_is_remembered_too(tmp_path):
+    support.needs_module("llama_cpp")
+    keys = {"backend": "llamacpp-python", "model": str(tiny_model("dense", tmp_path)), "gpus": "none"}
+    profile = write_profile(tmp_path, keys, context=4096)
+    with kvserve.serve(profile) as server:
+        memory = kvserve.plan(profile).as_json()["memory"]
+    assert (memory["basis"], memory["kv_bytes"]) == ("measured", server.observed.kv_bytes)
+
+
 def test_a_measurement_holds_only_for_this_model_build_and_machine(tmp_path, monkeypatch):
     model, script = tiny_model("dense", tmp_path), wrapper(tmp_path)
     profile = write_profile(tmp_path, llama_profile(model, command=[str(script)]))
