@@ -36,14 +36,15 @@ def prepare() -> Callable[[Json], Json]:
 
     if not find_spec("torchvision"):
         replace_modules(lambda name: name.startswith(_FOR_PICTURES))
+    sys.modules["pynvml"] = None  # type: ignore[assignment]
     sys.addaudithook(_keep_from_the_driver)
     described_gpu.describe(**json.loads(os.environ["KVSERVE_PROBED_GPU"]))
     described_gpu.install()
     torch.cuda.is_available = constant(True)
     torch.version.cuda = torch.version.cuda or "13.0"
-    from sglang.srt.utils import device
+    from sglang.srt.plugins import load_plugins
 
-    device._get_device_sm_via_nvml = constant(None)
+    load_plugins()
     from kvserve.backends.sglang.probe.start import answer
 
     return answer

@@ -47,11 +47,12 @@ def measure_pools(scheduler: Any, asked: int) -> Json:
     def pool_in(room: int, slots: int | None = None) -> Pool:
         _leave(room, slots)
         try:
-            config, _ = sizer._resolve_memory_pool_config(0)
+            sized = sizer._resolve_memory_pool_config(0)
         except (ValueError, RuntimeError, AssertionError, ZeroDivisionError):
             if room >= _VAST:
                 raise
             return Pool()
+        config = sized[0] if isinstance(sized, tuple) else sized
         slots = get_schedule().max_mamba_cache_size
         return Pool(config.max_total_num_tokens, config.swa_max_total_num_tokens or 0, slots or 0)
 

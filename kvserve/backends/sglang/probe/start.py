@@ -19,7 +19,7 @@ from sglang.srt.model_loader import loader
 from sglang.srt.models.registry import ModelRegistry
 from sglang.srt.server_args import prepare_server_args
 from sglang.srt.speculative import ngram_worker
-from sglang.srt.utils import device
+from sglang.srt.utils import get_device_memory_capacity
 
 from kvserve.backends.sglang.probe.pools import allocate_pools, measure_pools
 from kvserve.backends.shared.probing.described_gpu import GPU, describe, join_imaginary_ranks, storages_of
@@ -30,13 +30,14 @@ _LEFT_OUT = (
     (scheduler.Scheduler, "init_soft_watchdog init_metrics_collector init_ipc_channels init_idle_sleeper"),
     (scheduler.Scheduler, "init_tokenizer"),
     (tp_worker, "get_tokenizer get_processor get_tokenizer_from_processor"),
-    (bootstrap, "_prewarm_nccl _prewarm_lm_head_all_to_all maybe_wait_for_gated_launch"),
+    (bootstrap, "_prewarm_nccl _prewarm_lm_head_all_to_all _prewarm_tp_lm_head_all_to_all"),
+    (bootstrap, "maybe_wait_for_gated_launch"),
     (ModelRunner, "maybe_precompile_model_kernels_after_loading maybe_warmup_bf16_gemms init_lora_manager"),
     (attention_backend_setup, "init_cublas"),
     (ngram_worker, "NgramCorpus"),
     (triton.JITFunction, "run"),
 )
-"""Steps that need a GPU, a socket or more files, and have no bearing on the pools."""
+"""Steps that need a GPU, a socket or more files, and have no bearing on the pools. No release has all."""
 
 
 class _Loaded(Exception):
@@ -50,7 +51,7 @@ class _ShapesOnly(loader.DummyModelLoader):  # type: ignore[misc]
     def load_model(self, *, model_config: Any, **_: object) -> Any:
         _forget_values()
         with loader.set_default_torch_dtype(model_config.dtype), torch.device("meta"):
-            quantization = self.model_quant_config(model_config)
+            quantization = loader._get_quantization_config(model_config, self.load_config)
             model = loader._initialize_model(model_config, self.load_config, quantization)
         _MODELS.append(model)
         return model.eval()
@@ -85,7 +86,8 @@ def _isolate(nominal_bytes: int) -> None:
     _replace(scheduler.Scheduler, "init_memory_pools", stop)
     _replace(tp_worker, "broadcast_pyobj", lambda data, *_, **__: data)
     _replace(load_model_utils, "get_model_loader", _ShapesOnly)
-    _replace(device, "get_nvgpu_memory_capacity", constant(nominal_bytes / 2**20))
+    devices = import_module(get_device_memory_capacity.__module__)
+    _replace(devices, "get_nvgpu_memory_capacity", constant(nominal_bytes / 2**20))
     _replace(import_module("deep_gemm"), "get_num_sms", constant(GPU.multi_processor_count))
     scheduler.Scheduler.ipc_channels = stand_in("sockets")
     _replace(argparse.ArgumentParser, "error", lambda _, words: refuse(words))
