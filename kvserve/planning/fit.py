@@ -7,6 +7,7 @@ from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Decision
 from kvserve.core.findings import Changes, Finding, Rule, Severity
 from kvserve.core.memory import Outcome, Part, Place, Role, Span
+from kvserve.core.starts import Shortage
 from kvserve.core.units import MIB, format_size, round_up, size_literal
 from kvserve.planning.devices import describe_holders
 from kvserve.planning.measurements import history_of, safe_context
@@ -68,6 +69,7 @@ HOST_RAM = Rule(
 )
 
 _FIT_CODES = {DOES_NOT_FIT.code, CACHE_TOO_SMALL.code, RAN_OUT.code}
+_SHARE_STEP = 0.05
 _SMALLER_MODEL = "Use a smaller model, or more memory."
 
 
@@ -98,33 +100,31 @@ def review_fit(
 
 
 def _ran_out(backend: Backend, decision: Decision, longest: int | None, replan: Replan | None) -> Finding:
-    shortage, gpus = history_of(decision.request).shortage, decision.request.gpus
+    shortage, remedies = history_of(decision.request).shortage, []
     assert shortage
-    remedies = find_remedies(backend, decision, longest, replan, _FIT_CODES) if replan else []
     if replan:
         shorter = safe_context(shortage)
-        own = [Remedy(f"a context of {shorter:,}", {"context": shorter}, False)] * (
-            not remedies and shorter > 0
+        last_resort = [Remedy(f"a context of {shorter:,}", {"context": shorter}, False)] if shorter else []
+        remedies = (
+            [each for each in _smaller_share(decision, shortage) if replan(each.changes).ok]
+            or find_remedies(backend, decision, longest, replan, _FIT_CODES)
+            or [each for each in last_resort if replan(each.changes).ok]
         )
-        if (
-            shortage.is_beside_cache
-            and gpus
-            and gpus[0].total_bytes
-            and decision.options.kv_cache.size is None
-        ):
-            # The cache fills its share whatever its type and context, so only a smaller share makes room.
-            share = (
-                decision.options.memory_fraction or (decision.memory.budget_bytes or 0) / gpus[0].total_bytes
-            )
-            if (share := round(min(share, FRACTIONS[-2]) - 0.05, 2)) > 0:
-                own.insert(0, Remedy(f"a memory fraction of {share}", {"memory_fraction": share}, False))
-        remedies = [remedy for remedy in own if replan(remedy.changes).ok] or remedies
     return RAN_OUT.found(
         f"A start with {shortage.context:,} tokens ran out of memory here. It said: {shortage.words}",
         field="context",
         fix=f"{_advice(remedies) or _SMALLER_MODEL} `up --force` tries it again.",
         set=remedies[0].changes if remedies else None,
     )
+
+
+def _smaller_share(decision: Decision, shortage: Shortage) -> Iterator[Remedy]:
+    """A cache that fills its share does so at any type and context, so nothing else makes room beside it."""
+    options, gpus = decision.options, decision.request.gpus
+    if shortage.is_beside_cache and options.kv_cache.size is None and gpus and gpus[0].total_bytes:
+        now = options.memory_fraction or (decision.memory.budget_bytes or 0) / gpus[0].total_bytes
+        if (share := round(min(now, FRACTIONS[-2]) - _SHARE_STEP, 2)) > 0:
+            yield Remedy(f"a memory fraction of {share}", {"memory_fraction": share}, False)
 
 
 def _review_length(backend: Backend, decision: Decision, replan: Replan) -> Iterator[Finding]:
