@@ -57,6 +57,7 @@ def _arguments_module() -> Any:
 def _answer(parser: Any, question: Json) -> Json:
     described_gpu.describe(**question["gpu"])
     config = _configure(parser, question["arguments"])
+    limit = _limit(config.model_config)  # some models alter their config as they are built
     with stages.started(config) as started:
         measured = pool.measure(config, started, question["largest_batch"])
         built = [stage.call("describe") for stage in started]
@@ -65,7 +66,7 @@ def _answer(parser: Any, question: Json) -> Json:
         "stages": [each | {"block_bytes": size} for each, size in zip(built, sizes, strict=True)],
         "backends": [name for each in built for name in each["backends"]],
         "knows_weights": _NO_HEADERS not in GUESSES,
-        "max_context": _limit(config.model_config),
+        "max_context": limit,
     }
 
 

@@ -112,4 +112,6 @@ def _end(blocks: Callable[[int], int], start: int, first: int, width: int, rise:
     def is_uneven(context: int) -> bool:
         return not blocks(context) == blocks(context + width - 1) == first + (context - start) // width * rise
 
-    return start + width * bisect_left(range(start, LONGEST, width), True, key=is_uneven)
+    end = start + width * bisect_left(range(start, LONGEST, width), True, key=is_uneven)
+    # A step that goes on belongs to the next flight, which would otherwise begin in the middle of it.
+    return end - width if end < LONGEST and blocks(end) == blocks(end - 1) else end
