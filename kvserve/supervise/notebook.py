@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from kvserve.backends.contract.monitor import Monitor
 from kvserve.core.evidence import Evidence, Kind
 from kvserve.core.observation import Observed, Verified
+from kvserve.core.secrets import Mask
 from kvserve.core.starts import History, Room, Start
 from kvserve.supervise.verify import contradiction
 
@@ -47,12 +48,12 @@ class Notebook:
             return None, None
         return max(observed.buffers) if observed.buffers else (observed.weights_bytes, observed.kv_bytes)
 
-    def failed_to_start(self, monitor: Monitor) -> None:
+    def failed_to_start(self, monitor: Monitor, mask: Mask) -> None:
         shortage = monitor.shortage(self.context, self.room)
         if not (shortage and self.sees_other_programs):
             self._reach_no_further()
         elif not self.history.has_started(self.context, self.room):
-            self._keep(replace(self.history, shortage=shortage))
+            self._keep(replace(self.history, shortage=replace(shortage, words=mask.text(shortage.words))))
 
     def failed_while_serving(self, monitor: Monitor) -> None:
         """If it ran out of memory, its start has promised too much."""

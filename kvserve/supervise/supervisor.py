@@ -257,7 +257,7 @@ class Supervisor:
             with suppress(EngineFailed):
                 self._end_engine()  # what is still in use then belongs to others
             if not self._gpus.others_changed(notebook.in_use, ()):
-                notebook.failed_to_start(engine.monitor)
+                notebook.failed_to_start(engine.monitor, self._mask)
 
     def _watch(self, engine: Engine, at_start: Counters | None) -> str:
         """Return only when the engine hangs."""

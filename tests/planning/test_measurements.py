@@ -8,6 +8,7 @@ import pytest
 from kvserve.core.evidence import Evidence
 from kvserve.core.memory import Basis
 from kvserve.core.observation import Observed, Verified
+from kvserve.core.secrets import Mask
 from kvserve.core.storage import cache_dir
 from kvserve.core.units import GIB, MIB
 from kvserve.planning.planner import make_plan
@@ -65,8 +66,8 @@ def start(plan, process=300 * MIB, rows=()):
     return again(plan)
 
 
-def die(plan, log=CUDA_FAILURE):
-    make_job(plan).notebook.failed_to_start(after(plan.backend.name, recorded(log)))
+def die(plan, log=CUDA_FAILURE, secret=None):
+    make_job(plan).notebook.failed_to_start(after(plan.backend.name, recorded(log)), Mask([secret]))
     return again(plan)
 
 
@@ -183,6 +184,13 @@ def test_a_start_that_ran_out_is_refused_until_more_is_free_or_one_succeeds():
     assert again(plan, {"context": "max"}).settings.context == 16384
     assert again(plan, more_free=GIB).verdict == "yes"
     assert start(again(plan)).verdict == "yes"
+
+
+def test_the_engines_words_are_stored_without_secrets():
+    die(llama({"context": 8192}), secret="cudaMalloc")
+    (path,) = (cache_dir() / "evidence").iterdir()
+    assert "out of memory" in path.read_text()
+    assert "cudaMalloc" not in path.read_text()
 
 
 def test_one_shortage_does_not_refuse_what_has_started_with_as_little():
