@@ -11,6 +11,7 @@ from kvserve.backends.contract.records import Answer, Decision, Engine
 from kvserve.backends.shared import python_probe
 from kvserve.backends.vllm.answer import VllmAnswer
 from kvserve.backends.vllm.monitor import SIDE_BACKEND
+from kvserve.hardware.vendor import Accelerator
 
 _PROBE = "kvserve.backends.vllm.probe.main"
 _LONGEST_CONTEXT = 2**24
@@ -21,7 +22,11 @@ class VllmAsker(Asker):
     seconds = 300
 
     def obstacle(self, engine: Engine, decision: Decision) -> str | None:
-        if decision.options.parallel.nodes > 1 or decision.request.workers.may_be_elsewhere:
+        split = decision.options.parallel
+        if engine.accelerator is Accelerator.CPU and not decision.request.gpus:
+            is_single = split.tensor * split.pipeline * split.data == 1 and decision.request.machine.is_local
+            return None if is_single else "its CPU build can be asked only about one worker on this machine"
+        if split.nodes > 1 or decision.request.workers.may_be_elsewhere:
             return "it can be asked only about a server on one machine"
         if "--device-ids" in decision.request.unsized.values():
             return "--device-ids picks GPUs that may not be the checked ones"
@@ -37,7 +42,8 @@ def _describe(question: Question) -> dict[str, Any]:
     now, longest = (
         run.batch(context).tokens for context in (question.decision.settings.context, _LONGEST_CONTEXT)
     )
-    return python_probe.described(question) | {"largest_batch": longest if longest > now else None}
+    asked = python_probe.described(question) if run.request.gpus else {"arguments": question.arguments}
+    return asked | {"largest_batch": longest if longest > now else None}
 
 
 def _read(_question: Question, said: dict[str, Any]) -> Answer:

@@ -34,14 +34,12 @@ def install() -> None:
     _replace_operators()
     _replace_triton_driver()
     _choose_cuda()
-    from vllm.model_executor.models import registry
     from vllm.utils import torch_utils
 
     # After vLLM's import of Dynamo, which needs the real classes.
     torch.Stream, torch.Event = torch.cuda.Stream, torch.cuda.Event
     torch_utils._cuda_device_count_stateless = lambda *_: GPU.count
     torch_utils.get_accelerator_view_from_cpu_tensor = torch_utils.get_cuda_view_from_cpu_tensor = lambda t: t
-    registry._run_in_subprocess = lambda inspect: inspect()
 
 
 def _is_extension(name: str) -> bool:

@@ -5,6 +5,7 @@ import os
 import sys
 from contextlib import suppress
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,9 @@ _NO_HEADERS = "a look at the weights' headers"
 
 def prepare() -> partial[Json]:
     os.environ["VLLM_LOGGING_LEVEL"] = "ERROR"
-    device.install()
+    if "cpu" not in version("vllm"):
+        device.install()
+    _inspect_models_here()
     _note_absent_headers()
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -30,6 +33,13 @@ def prepare() -> partial[Json]:
     parser = _arguments_module().make_arg_parser(FlexibleArgumentParser())
     parser.error = refuse
     return partial(_answer, parser)
+
+
+def _inspect_models_here() -> None:
+    """vLLM would import itself again in another process, which has no described GPU."""
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda inspect: inspect()
 
 
 def _note_absent_headers() -> None:
@@ -55,7 +65,8 @@ def _arguments_module() -> Any:
 
 
 def _answer(parser: Any, question: Json) -> Json:
-    described_gpu.describe(**question["gpu"])
+    if "gpu" in question:
+        described_gpu.describe(**question["gpu"])
     config = _configure(parser, question["arguments"])
     limit = _limit(config.model_config)  # some models alter their config as they are built
     with stages.started(config) as started:
@@ -97,6 +108,7 @@ def _configure(parser: Any, words: list[str]) -> Any:
     # These only decide how many blocks there are, which kvserve works out for each budget.
     config.cache_config.enable_extensible_kv_cache = False
     config.cache_config.num_gpu_blocks_override = None
+    config.cache_config.kv_cache_memory_bytes = 1
     # There is nothing to move to the host, and kvserve subtracts what would go there.
     if offload := getattr(config, "offload_config", None):
         config.offload_config = type(offload)()

@@ -24,14 +24,15 @@ class Stage:
         from vllm.config import set_current_vllm_config
         from vllm.model_executor.model_loader.base_loader import BaseModelLoader
         from vllm.platforms import current_platform
-        from vllm.v1.worker.gpu_worker import Worker
+        from vllm.utils.import_utils import resolve_obj_by_qualname
 
         self.config = config
         self.models: list[Any] = []
         BaseModelLoader.load_model = self._construct
         _work_alone(rank, config.parallel_config.world_size_across_dp)
+        new_worker = resolve_obj_by_qualname(config.parallel_config.worker_cls)
         with set_current_vllm_config(config), refusals_by("vllm"):
-            self.worker = Worker(config, local_rank=0, rank=rank, distributed_init_method="env://")
+            self.worker = new_worker(config, local_rank=0, rank=rank, distributed_init_method="env://")
             self.worker.init_device()
             self.worker.load_model()
             getattr(current_platform, "update_block_size_for_backend", constant(None))(config)
