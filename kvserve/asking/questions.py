@@ -33,9 +33,7 @@ def asked(plan: Plan, gatherer: Gatherer, report: Report) -> Plan:
             return _unanswered(plan, obstacle)
         report(f"Asking {backend.title} {plan.facts.engine.release}")
         (outcome,) = put([plan], asker, report)
-        _keep(plan, outcome)
-        gatherer.learn(plan.facts.evidence)
-        plan = plan_with(plan.profile, gatherer)
+        plan = replanned(plan, outcome, gatherer)
         if isinstance(outcome, ProbeError):
             return _unanswered(plan, _quoted(plan, str(outcome)))
         answer = plan.decision.request.answer
@@ -60,6 +58,12 @@ def put(plans: Sequence[Plan], asker: Asker, report: Report) -> list[Outcome]:
             return asker.ask(engine, questions, Runner(environment, seconds), scratch)
     except (ProbeError, ModelError, OSError) as error:
         return [ProbeError(str(error))] * len(plans)
+
+
+def replanned(plan: Plan, outcome: Outcome, gatherer: Gatherer) -> Plan:
+    _keep(plan, outcome)
+    gatherer.learn(plan.facts.evidence)
+    return plan_with(plan.profile, gatherer)
 
 
 def _keep(plan: Plan, outcome: Outcome) -> None:

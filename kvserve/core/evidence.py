@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from pathlib import Path
 from typing import Any
 
-from kvserve.core.storage import recall, remember
+from kvserve.core.storage import fingerprint, recall, remember
 
 _FORMAT = 1
 _MOST_RECORDS = 64
@@ -33,7 +34,8 @@ class Evidence:
 
     @classmethod
     def of(cls, setup: str, stamp: str) -> "Evidence":
-        stamp = f"{_FORMAT} {stamp}"
+        # Another kvserve may write another command for the same settings.
+        stamp = f"{_FORMAT} {fingerprint([Path(__file__)])} {stamp}"
         return cls(setup, stamp, _stored(setup, stamp))
 
     def get(self, kind: Kind, settings: str) -> Any:

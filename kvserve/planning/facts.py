@@ -9,7 +9,6 @@ from itertools import pairwise
 from pathlib import Path
 from zlib import crc32
 
-from kvserve import __version__
 from kvserve.backends import get_backend
 from kvserve.backends.contract.arguments import Passed
 from kvserve.backends.contract.backend import Backend
@@ -217,7 +216,7 @@ class Gatherer:
         gpus = [(gpu.name, gpu.capability, gpu.total_bytes) for gpu in machine.gpus]
         setup = ascii((engine.command, model.source.text, gpus, machine.is_local))
         if setup not in self._evidence:
-            evidence = Evidence.of(setup, f"{__version__} {engine.fingerprint} {model.fingerprint}")
+            evidence = Evidence.of(setup, f"{engine.fingerprint} {model.fingerprint}")
             self._evidence[setup] = evidence if self._uses_answers else evidence.without(ASKED)
         return self._evidence[setup]
 

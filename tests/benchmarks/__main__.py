@@ -16,6 +16,7 @@ import gguf
 import pytest
 
 from tests.benchmarks import measuring as m
+from tests.benchmarks.asking import asking
 from tests.benchmarks.measuring import KVSERVE
 from tests.benchmarks.tuning import tuning
 from tests.cli.test_commands import QWEN
@@ -160,7 +161,7 @@ def main(folder):
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ.update(KVSERVE_STATE_DIR=f"{folder}/state", KVSERVE_CACHE_DIR=f"{folder}/cache")
     rows = []
-    for benchmark in (checks, starts, idling, refusal, scaling, log_volume, tuning):
+    for benchmark in (checks, asking, starts, idling, refusal, scaling, log_volume, tuning):
         if sys.argv[1:] and benchmark.__name__ not in sys.argv[1:]:
             continue
         try:

@@ -1,41 +1,21 @@
 """Whole profiles, against what each engine's own code answered for the same command line."""
 
-import json
-
 import pytest
-from gguf import GGMLQuantizationType
 
 import kvserve
 from kvserve.core.units import MIB
-from tests import corpus
-from tests.tiny_models import write_gguf
+from tests.engines.stored_cases import CASES, profile_of, write_models
 
-CASES = {case["id"]: case for case in corpus.recorded_rows("answers/cases.jsonl")}
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    for model in corpus.recorded_rows("answers/models.jsonl"):
-        path = folder / model["name"]
-        if "config" in model:
-            path.mkdir()
-            (path / "config.json").write_text(json.dumps(model["config"]))
-            continue
-        tensors = {
-            name if layer is None else f"blk.{layer}.{name}": (shape, GGMLQuantizationType[kind])
-            for name, shape, kind, layers in model["tensors"]
-            for layer in layers or [None]
-        }
-        write_gguf(path, model["architecture"], model["keys"], tensors, model["vocabulary"])
-    return folder
+    return write_models(tmp_path_factory.mktemp("models"))
 
 
 def plan_of(case, models):
-    keys = json.loads(json.dumps(case["profile"]).replace("{models}", str(models)))
-    keys["model"] = {"gguf" if case["model"].endswith(".gguf") else "hf": str(models / case["model"])}
-    return kvserve.plan(kvserve.load_profile(keys), gpu=case["gpu"], engine_version=case["version"])
+    return kvserve.plan(profile_of(case, models), gpu=case["gpu"], engine_version=case["version"])
 
 
 def cases_of(engine, *, starts=True):
