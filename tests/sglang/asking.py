@@ -41,11 +41,12 @@ _H200_FREE_BYTES = 149456683008
 
 
 def as_recorded(monkeypatch):
-    """The recordings have one CUDA context on any number of GPUs, and nothing left over from loading."""
+    """The recordings have torch's total, one context on any number of GPUs, and no leftovers of loading."""
 
     def context(request):
         return Span.exactly(request.gpus[0].free_bytes - _H200_FREE_BYTES)
 
+    monkeypatch.setattr("kvserve.backends.sglang.ask.nominal_bytes", lambda each: each.gpus[0].total_bytes)
     monkeypatch.setattr(overheads, "before_loading", context)
     monkeypatch.setattr(overheads, "leftovers", lambda _: Span.exactly(0))
 

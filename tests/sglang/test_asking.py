@@ -1,6 +1,7 @@
 """Plans that rest on SGLang's own answer. The expected figures come from other runs of the engine."""
 
 import json
+from dataclasses import replace
 
 import msgspec
 import pytest
@@ -11,6 +12,7 @@ from kvserve.backends.sglang.ask import ASKER
 from kvserve.backends.sglang.layout import layout_of
 from kvserve.backends.sglang.memory import size_up
 from kvserve.core.units import GIB
+from kvserve.model.description import Weights
 from tests import corpus
 from tests.sglang import asking
 from tests.sglang.asking import ARGS, KINDS, ROWS, ask, installed, plan_of, plan_of_kind, with_answer
@@ -79,6 +81,14 @@ def test_an_answer_for_one_cache_type_is_not_used_for_another(unknown, tmp_path)
     plan = with_answer(plan, msgspec.convert(said, Sizes))
     assert (flag_value(plan, "--kv-cache-dtype"), plan.memory.capacity_tokens) == ("bf16", None)
     assert not ASKER.covers(plan.decision.request.answer, plan.decision)
+
+
+def test_weights_far_below_the_files_are_not_believed(unknown, tmp_path):
+    plan, answer = plan_of_kind("dense", tmp_path), msgspec.convert(RECORDED["dense"], Sizes)
+    known = plan.facts.model
+    known = replace(known, model=replace(known.model, weights=Weights(2 * answer.weights)))
+    plan = with_answer(replace(plan, facts=replace(plan.facts, model=known)), answer)
+    assert plan.memory.weights.likely == pytest.approx(2 * answer.weights, rel=0.01)
 
 
 def outcome_of(plan, folder, *replies):

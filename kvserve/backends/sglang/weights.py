@@ -21,6 +21,7 @@ QUANTIZES_ON_LOADING = {
 }
 """Bytes per value of the layers, by the value of --quantization or --torchao-config."""
 _NOTHING = Span.exactly(0)
+_LEAST_SHARE_OF_FILES = 0.75
 
 
 class Loaded(NamedTuple):
@@ -47,9 +48,12 @@ def loaded_of(run: Run) -> Loaded:
     if not run.said:
         return predicted
     loaded = predicted._replace(draft=Span.exactly(run.said.draft))
-    if run.quantization or run.offloaded_weights:
-        return loaded
     built, padding = run.said.weights, 1.1 if model.weight_type == "mxfp4" else 1
+    # SGLang tells some experts' type by the files' headers, and takes the narrowest before the download.
+    has_files = model.weights and not model.weights.error
+    is_misread = has_files and predicted.model and built < _LEAST_SHARE_OF_FILES * predicted.model.low
+    if run.quantization or run.offloaded_weights or is_misread:
+        return loaded
     return loaded._replace(model=Span(built, built, round(built * padding)) + overheads.leftovers(model))
 
 

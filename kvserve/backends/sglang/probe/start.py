@@ -62,7 +62,7 @@ _MODELS: list[Any] = []
 
 def _forget_values() -> None:
     """Those that were read so far are the experts' places and the like, on which no later check rests."""
-    GUESSES[:] = [guess for guess in GUESSES if "tensor" not in guess]
+    GUESSES[:] = [guess for guess in GUESSES if guess != "the value of a tensor"]
 
 
 def _replace(owner: object, name: str, replacement: object) -> None:
