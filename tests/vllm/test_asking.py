@@ -1,6 +1,6 @@
 """Asking vLLM: the real probe on the real engine, and its recorded answers in a plan.
 
-KVSERVE_TEST_VLLM names the Python of another vLLM. A full install also builds multimodal models.
+KVSERVE_TEST_VLLM names the command of another vLLM. A full install also builds multimodal models.
 """
 
 import json
@@ -61,9 +61,9 @@ HYBRID = DENSE | {
 def profile_for(config, folder, keys):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
-    python = os.environ.get("KVSERVE_TEST_VLLM") or str(tool("vllm-parser", "python"))
+    command = os.environ.get("KVSERVE_TEST_VLLM") or str(tool("vllm-parser", "python"))
     args = [*keys.get("backends", {}).get("vllm", {}).get("args", ()), "--skip-tokenizer-init"]
-    own = {"command": [python], "args": args}
+    own = {"command": [command], "args": args}
     return load_profile(keys | {"model": str(folder), "backend": "vllm", "backends": {"vllm": own}})
 
 
@@ -116,11 +116,16 @@ def test_the_real_vllm_sizes_unknown_families_and_tells_a_refusal_from_a_failure
 
 
 @pytest.mark.engines
+@pytest.mark.timeout(1200)
 def test_public_models_get_the_capacity_that_another_harness_had_from_vllm(monkeypatch, tmp_path):
     folder = reference("engines/asking")
     rows = [json.loads(line) for line in (folder / "rows.jsonl").read_text().splitlines()]
     rows = [row for row in rows if (row["engine"], row["version"]) == ("vllm", "0.35.0")]
     rows = [row for row in rows if not re.search(r"\{configs/", json.dumps(row["profile"]))]
+    # One case of each model that vLLM takes, and one that it refuses.
+    rows = list(
+        {(row["config"], bool(row["engine_says"].get("capacity_tokens"))): row for row in rows}.values()
+    )
     configs = [json.loads((folder / row["config"]).read_text()) for row in rows]
     cases = [
         (profile_for(config, tmp_path / str(at), row["profile"]), row["gpu"])

@@ -22,7 +22,8 @@ CACHES = (
 
 
 def main(probe: str, questions: str, replies: str) -> None:
-    os.environ.update(SEALED, **dict.fromkeys(CACHES, str(Path(replies).with_name("caches"))))
+    scratch = Path(replies).parent
+    os.environ.update(SEALED, TMPDIR=str(scratch), **dict.fromkeys(CACHES, str(scratch / "caches")))
     # kvserve's packages are found by path, and their __init__ files not run: the engine lacks their imports.
     folder = Path(sys.path.pop(0)).resolve()
     for name, path in (("kvserve", folder.parents[2]), ("kvserve.backends", folder.parents[1])):
