@@ -45,12 +45,16 @@ def run(
         # Last, since it undoes an earlier k or v.
         changes.pop("kv_cache.precision", None)
         changes["kv_cache.precision"] = required
-    plan = shared.planner_for(profile, changes, gpu, engine_version, uses_answers=ask is not False)()
+    plan = shared.planner_for(
+        profile, changes, gpu, engine_version, uses_answers=ask is not False, heeds_target=True
+    )()
     if ask:
         from kvserve.asking.questions import asked
         from kvserve.planning.facts import Gatherer
 
-        plan = asked(plan, Gatherer(gpu, engine_version), lambda step: print(step, file=sys.stderr))
+        plan = asked(
+            plan, Gatherer(plan.facts.machine, engine_version), lambda step: print(step, file=sys.stderr)
+        )
     if as_json:
         print_json(plan.as_json())
     else:

@@ -8,6 +8,7 @@ import typer
 
 from kvserve.core.engines import BACKENDS
 from kvserve.core.errors import CheckFailed, UsageError
+from kvserve.core.names import did_you_mean
 
 if TYPE_CHECKING:
     from kvserve.planning.facts import Gatherer
@@ -71,14 +72,28 @@ def changes_from(backend: str | None, assignments: list[str] | None, **keys: str
 def profile_from(source: str, backend: str | None, assignments: list[str] | None) -> "Profile":
     from kvserve.profile.loading import load_profile
 
-    return load_profile(source, changes_from(backend, assignments))
+    return with_known_codes(load_profile(source, changes_from(backend, assignments)))
 
 
 def model_profile(model: str, changes: dict[str, object]) -> "Profile":
     """A profile that holds only a model, as typed on the command line."""
     from kvserve.profile.loading import load_profile
 
-    return load_profile({"model": model}, changes)
+    return with_known_codes(load_profile({"model": model}, changes))
+
+
+def with_known_codes(profile: "Profile") -> "Profile":
+    """Refuses an `accept` that names no rule. The list of rules loads every engine, so only then."""
+    for backend in (name for name in BACKENDS if profile.as_tree(name).get("accept")):
+        from kvserve.cli.rulebook import rules_by_code
+
+        known = rules_by_code()
+        if code := next((code for code in profile.options(backend).accept if code not in known), None):
+            message = (
+                f"no finding has the code {code}{did_you_mean(code, known)}; `kvserve explain` lists them"
+            )
+            raise profile.fault("accept", message, backend)
+    return profile
 
 
 def write_file(path: Path, text: str) -> None:
@@ -93,7 +108,7 @@ def write_file(path: Path, text: str) -> None:
 def plan_from(profile: "Profile", gpu: str | None = None, engine_version: str | None = None) -> "Plan":
     from kvserve.planning.api import plan
 
-    return plan(profile, gpu=gpu, engine_version=engine_version)
+    return plan(with_known_codes(profile), gpu=gpu, engine_version=engine_version)
 
 
 def planner_for(
@@ -103,15 +118,18 @@ def planner_for(
     engine_version: str | None = None,
     *,
     uses_answers: bool = True,
+    heeds_target: bool = False,
 ) -> "Callable[[], Plan]":
     """Reads a profile or a model's name once. Each call then plans it for the machine as it is by then."""
     from kvserve.planning.api import plan_with
     from kvserve.planning.facts import Gatherer
+    from kvserve.planning.targets import gpu_for
     from kvserve.profile.layers import looks_like_model
     from kvserve.profile.loading import load_profile, names_profile
 
     is_profile = names_profile(subject) or not looks_like_model(subject, Path())
-    profile = load_profile(subject, changes) if is_profile else model_profile(subject, changes)
+    profile = with_known_codes(load_profile(subject if is_profile else {"model": subject}, changes))
+    gpu = gpu_for(profile, gpu) if heeds_target else gpu
     plan = plan_with if is_profile else _plan_model
     return lambda: plan(profile, Gatherer(gpu, engine_version, uses_answers=uses_answers))
 
@@ -131,5 +149,5 @@ def _plan_model(wishes: "Profile", gatherer: "Gatherer") -> "Plan":
 
 
 def passes(plan: "Plan", *, strict: bool, accepted: tuple[str, ...] = ()) -> bool:
-    warnings = [each for each in plan.findings if each.severity == "warning" and each.code not in accepted]
-    return plan.ok and not (strict and warnings)
+    warnings = {each.code for each in plan.findings if each.severity == "warning" and not each.accepted}
+    return plan.ok and not (strict and warnings.difference(accepted))

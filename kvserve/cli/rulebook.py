@@ -20,6 +20,7 @@ from kvserve.planning import (
     passed_args,
     passed_paths,
     placement,
+    targets,
     workers,
 )
 
@@ -40,6 +41,7 @@ def rules_by_owner() -> dict[str, tuple[Rule, ...]]:
             workers,
             builds,
             devices,
+            targets,
             cuda_tools,
             passed_args,
             passed_paths,

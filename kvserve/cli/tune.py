@@ -83,7 +83,11 @@ def run(
             plan = _plan(profile, gpu, engine_version, record) if profile else None
             tuning = _tune_server(record, plan, _BITS[min_precision])
         else:
-            plan = _plan(shared.profile_from(source, backend, assignments), gpu, engine_version)
+            from kvserve.planning.targets import gpu_for
+
+            profile = shared.profile_from(source, backend, assignments)
+            # A replay starts a server, so it needs the real machine.
+            plan = _plan(profile, gpu if replay else gpu_for(profile, gpu), engine_version)
             traffic = read_trace(trace, block_tokens, progress)
             if replay and not traffic.has_prefixes:
                 raise UsageError(

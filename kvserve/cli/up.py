@@ -5,7 +5,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
@@ -67,13 +67,14 @@ def run(
     from kvserve.planning.answers import ASK_FAILED, ASK_SUGGESTED
     from kvserve.planning.facts import Gatherer
     from kvserve.supervise.ports import require_free_port
-    from kvserve.supervise.prepare import make_job, require_launchable
+    from kvserve.supervise.prepare import make_job, require_launchable, with_port
     from kvserve.supervise.reservation import reserved
     from kvserve.supervise.started import keep_profile
 
     console = Console(Style(as_json, log_format is LogFormat.JSON, verbose))
     if console.style.json_log:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    until_handed_over = ExitStack()
     try:
         changes = shared.changes_from(backend, assignments)
         make_plan = shared.planner_for(subject, changes, uses_answers=ask is not False)
@@ -93,6 +94,7 @@ def run(
         if not (force or shared.passes(plan, strict=strict, accepted=(ASK_FAILED.code,))):
             console.document(plan.as_json())
             raise typer.Exit(ExitCode.NO)
+        plan, _ = until_handed_over.enter_context(with_port(plan))
         job = make_job(plan, rank=node_rank, head=head)
         require_launchable(plan, job)
         if metrics_port == job.port:

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -17,7 +16,8 @@ from kvserve.compare.variants import changed
 from kvserve.core.errors import CheckFailed, KvserveError
 from kvserve.core.findings import Changes
 from kvserve.hardware.vendors import meters_of
-from kvserve.planning.api import plan as make_plan
+from kvserve.planning.api import plan_with
+from kvserve.planning.facts import Gatherer
 from kvserve.planning.plan import Plan
 from kvserve.runstate.record import Folder
 from kvserve.supervise.api import Server, serve
@@ -47,14 +47,14 @@ class Host:
 def fresh_server(plan: Plan, changes: Changes, log: Path, report: Callable[[str], None]) -> Iterator[Host]:
     """The engine's log ends up at `log`. A restart would hide a crash, so there is none."""
     folder = Folder(f"compare-{os.getpid()}")
-    apart = {"server.host": _LOOPBACK, "server.port": _free_port(), "restart.policy": "never"}
+    apart = {"server.host": _LOOPBACK, "server.port": "auto", "restart.policy": "never"}
     if plan.decision.options.kv_cache.persist:
         apart["kv_cache.persist"] = False
     if plan.settings.offload_bytes and not plan.decision.options.sets("kv_cache.offload"):
         # The engine would keep each measured prompt in RAM, which counts into the peak and the fresh times.
         apart["kv_cache.offload"] = 0
     try:
-        plan = make_plan(changed(plan, {**changes, **apart}))
+        plan = plan_with(changed(plan, {**changes, **apart}), Gatherer())
         memory = GpuMemory(meters_of(plan.decision.request.gpus))
         memory.mark()
         with serve(plan, name=folder.name, report=report) as server:
@@ -76,12 +76,6 @@ def fresh_server(plan: Plan, changes: Changes, log: Path, report: Callable[[str]
                 log.parent.mkdir(exist_ok=True)
                 shutil.move(folder.log, log)
             shutil.rmtree(folder.path)
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((_LOOPBACK, 0))
-        return int(probe.getsockname()[1])
 
 
 def read_back(server: Server, outcome: Outcome) -> None:

@@ -30,6 +30,11 @@ class Finding:
     set: Changes | None
     unknown: bool = False
     """Something could not be decided, so the verdict cannot be "yes"."""
+    accepted: bool = False
+    """A warning that the profile's `accept` lets pass `--strict`."""
+
+    def __repr__(self) -> str:
+        return f"<Finding {self.severity} {self.code}>"
 
     @property
     def shown_set(self) -> Changes | None:
@@ -47,6 +52,7 @@ class Finding:
             "message": self.message,
             "fix": self.fix,
             "set": dict(changes) if (changes := self.shown_set) else None,
+            **({"accepted": True} if self.accepted else {}),
         }
 
 

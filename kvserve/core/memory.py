@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from kvserve.core.observation import Buffers
+from kvserve.core.units import format_size
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,17 @@ class Part(NamedTuple):
     size: Span | None
     """None is unknown."""
 
+    def __repr__(self) -> str:
+        return f"<Part {self.name} on the {self.place}: {_shown(self.bytes)}>"
+
+    @property
+    def bytes(self) -> int | None:
+        return self.size.likely if self.size else None
+
+
+def _shown(size: int | None) -> str:
+    return "unknown" if size is None else format_size(size)
+
 
 @dataclass(frozen=True)
 class Memory:
@@ -99,6 +111,11 @@ class Memory:
     """What the engine will report for each GPU in use, where that is known exactly."""
     basis: Basis = Basis.FORMULA
     outcome: Outcome | None = None
+
+    def __repr__(self) -> str:
+        return (
+            f"<Memory: weights {_shown(self.weights_bytes)}, cache {_shown(self.kv_bytes)}, fits={self.fits}>"
+        )
 
     def with_part(
         self, name: str, role: Role, size: Span | int | None, place: Place | None = None
@@ -136,6 +153,14 @@ class Memory:
     @cached_property
     def overhead(self) -> Span | None:
         return self._total(Role.OVERHEAD)
+
+    @property
+    def weights_bytes(self) -> int | None:
+        return self.weights.likely if self.weights else None
+
+    @property
+    def overhead_bytes(self) -> int | None:
+        return self.overhead.likely if self.overhead else None
 
     @cached_property
     def kv_bytes(self) -> int | None:

@@ -23,3 +23,6 @@ class Settings:
     speculation: str | None = None
     """The method, as the profile names it."""
     adapters: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"<Settings: {self.concurrency} x {self.context} tokens, K {self.k}, V {self.v}>"

@@ -98,7 +98,7 @@ def container_for(target: Target, host: str = EVERY_ADDRESS, node: Node | None =
         secrets={name: name for text in launch.files.values() for name in VARIABLE.findall(text)}
         | dict(launch.env_from)
         | variables,
-        port=options.server.port,
+        port=options.server.port_number,
         gpu_access=vendor_of(request.gpus[0]).containers if request.gpus else None,
         gpu_count=count,
         gpu_ids=_gpu_ids(request, count),

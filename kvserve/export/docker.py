@@ -123,7 +123,8 @@ def compose_file(target: Target, node: Node | None = None) -> str:
 
 def _service(target: Target, node: Node | None) -> _Service:
     options = target.plan.decision.options
-    host, port, on_host_network = options.server.host, options.server.port, node_count(target.plan) > 1
+    host, port, on_host_network = options.server.host, options.server.port_number, node_count(target.plan) > 1
+    outside = "" if options.server.port == "auto" else port  # left empty, Docker picks a free one
     inside = host if on_host_network else EVERY_ADDRESS
     container = container_for(target, inside, node)
     access = container.gpu_access
@@ -132,7 +133,7 @@ def _service(target: Target, node: Node | None) -> _Service:
     return _Service(
         container=replace(container, env={**gpus.env, **container.env}),
         gpus=gpus,
-        published=None if on_host_network else f"{_address(host) or host}:{port}:{port}",
+        published=None if on_host_network else f"{_address(host) or host}:{outside}:{port}",
         # Not on-failure: an engine whose worker died may exit with 0.
         restart="no" if options.restart.policy == "never" else "unless-stopped",
         volume=f"kvserve-{PurePosixPath(container.cache_folder).name.lstrip('.')}",

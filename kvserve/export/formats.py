@@ -28,7 +28,7 @@ class Export:
 
 
 def as_command(plan: Plan, place: Place, *, as_json: bool) -> Export:
-    found = [*review_secrets(plan), *_review_without_up(plan)]
+    found = [*review_secrets(plan), *_review_without_up(plan), *_review_port(plan)]
     if place is None and _needs_place(plan):
         message = f"The command is the same for all {node_count(plan)} nodes, and incomplete."
         fix = f"{_NAME_THE_NODE.capitalize()}."
@@ -50,6 +50,7 @@ def as_docker(target: Target, place: Place, *, compose: bool) -> Export:
 
     node, write = _node(target.plan, place), compose_file if compose else docker_command
     found = [*review_docker(target), *_review_without_up(target.plan)]
+    found += _review_port(target.plan) if node_count(target.plan) > 1 else ()
     return Export(target.plan.with_findings(found), lambda: write(target, node))
 
 
@@ -78,6 +79,17 @@ def _review_without_up(plan: Plan) -> Iterator[Finding]:
             field="kv_cache.persist",
             fix="Remove the key, or use --format systemd.",
             set={"kv_cache.persist": None},
+        )
+
+
+def _review_port(plan: Plan) -> Iterator[Finding]:
+    """For an export that listens on the host's own network."""
+    if (server := plan.decision.options.server).port == "auto":
+        yield findings.SETTING_DROPPED.found(
+            f"`kvserve up` picks a free port, and this export listens on {server.port_number}.",
+            field="server.port",
+            fix="Name a port, or use --format systemd.",
+            set={"server.port": server.port_number},
         )
 
 

@@ -116,7 +116,7 @@ def _deployment(container: Container, replicas: int, claim: str | None) -> _Obje
 def _leader_worker_set(target: Target, host: str, replicas: int, claim: str | None) -> _Object:
     plan, options = target.plan, target.plan.decision.options
     port = cluster_of(plan.backend).head_port
-    port += port == options.server.port
+    port += port == options.server.port_number
 
     def member(rank: str) -> Container:
         node = Node(rank, "$(LWS_LEADER_ADDRESS)", port)

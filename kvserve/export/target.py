@@ -22,6 +22,7 @@ from kvserve.hardware.vendors import vendor_of
 from kvserve.planning.api import plan_with
 from kvserve.planning.facts import Facts, Gatherer
 from kvserve.planning.plan import Plan
+from kvserve.planning.targets import gpu_for
 from kvserve.profile.loading import Profile
 from kvserve.profile.schema import Options
 
@@ -122,7 +123,8 @@ def node_count(plan: Plan) -> int:
 
 
 def _machine(profile: Profile, gpu: str | None) -> Machine:
-    """With no --gpu: one like this machine, but idle."""
+    """With no --gpu: one like this machine, but idle, or else the profile's target."""
+    gpu = gpu_for(profile, gpu)
     seen = Gatherer(gpu).machine
     usable = tuple(each for each in seen.gpus if vendor_of(each).containers)
     if gpu is not None:
@@ -140,6 +142,8 @@ def _machine(profile: Profile, gpu: str | None) -> Machine:
             choice=seen.choice,
             is_in_bus_order=seen.is_in_bus_order,
         )
+    if target := profile.options().target:
+        return _machine(profile, target)
     return Machine() if profile.options().gpus == () else _UNKNOWN_MACHINE
 
 

@@ -1,7 +1,7 @@
 """Plan a profile: pick the engine, gather the facts, run the planner."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from kvserve.backends.contract.backend import Backend
 from kvserve.core.engines import ENGINES
@@ -10,6 +10,7 @@ from kvserve.planning.facts import Gatherer
 from kvserve.planning.general import ENGINE_PASSED_OVER, review_command
 from kvserve.planning.plan import Plan
 from kvserve.planning.planner import make_plan
+from kvserve.planning.targets import gpu_for
 from kvserve.profile.loading import Profile, load_profile
 
 
@@ -17,14 +18,14 @@ def plan(
     profile: Profile | str | os.PathLike[str],
     *,
     backend: str | None = None,
-    gpu: str | None = None,
+    gpu: str | Sequence[str] | None = None,
     engine_version: str | None = None,
 ) -> Plan:
-    """Check a profile against this machine, or against the one that `gpu` describes."""
+    """Check a profile against this machine, or against the one that `gpu` or its `target` describes."""
     loaded = profile if isinstance(profile, Profile) else load_profile(profile)
-    return plan_with(
-        loaded.with_changes({"backend": backend} if backend else {}), Gatherer(gpu, engine_version)
-    )
+    named = gpu if gpu is None or isinstance(gpu, str) else ",".join(gpu) or "none"
+    gatherer = Gatherer(gpu_for(loaded, named), engine_version)
+    return plan_with(loaded.with_changes({"backend": backend} if backend else {}), gatherer)
 
 
 def plan_with(profile: Profile, gatherer: Gatherer) -> Plan:

@@ -33,7 +33,10 @@ from kvserve.profile.loading import Profile
 from kvserve.profile.schema import ModelFiles, Options
 from kvserve.profile.sections import values_of
 
-_IDLE_KEYS = ("version", "name", "backend", "release", "context", "server", "health", "restart")
+_IDLE_KEYS = (
+    *("version", "name", "backend", "release", "target", "accept"),
+    *("context", "server", "health", "restart"),
+)
 _READ_BY_ENGINES = (
     *("VLLM_", "SGLANG_", "SGL_", "LLAMA_", "GGML_", "PYTORCH_", "TORCH", "TRITON_", "FLASHINFER_"),
     *("CUDA_", "CUBLAS", "NCCL_", "HIP_", "HSA_", "ROCR_", "VK_", "RADV_", "ZE_", "LD_", "PYTHONPATH"),

@@ -23,7 +23,7 @@ _GRAVEST_FIRST = list(Severity)
 
 @dataclass(frozen=True)
 class Plan:
-    """Public: `ok`, `verdict`, `findings`, `errors`, `settings`, `launch` and `as_json`."""
+    """Public: `ok`, `verdict`, `findings`, `errors`, `settings`, `memory`, `launch` and `as_json`."""
 
     profile: Profile
     backend: Backend
@@ -66,8 +66,19 @@ class Plan:
         """The gravest come first. Many quote the profile, so its secrets are masked here."""
         mask = Mask(self.profile.secrets)
         findings = (*self.findings, *(finding.masked(mask) for finding in more))
-        ordered = sorted(findings, key=lambda finding: _GRAVEST_FIRST.index(finding.severity))
+        ordered = sorted(
+            map(self._marked, findings), key=lambda finding: _GRAVEST_FIRST.index(finding.severity)
+        )
         return replace(self, findings=tuple(ordered))
+
+    def _marked(self, finding: Finding) -> Finding:
+        is_accepted = finding.severity is Severity.WARNING and finding.code in self.decision.options.accept
+        return replace(finding, accepted=True) if is_accepted else finding
+
+    def on_port(self, port: int) -> "Plan":
+        request = self.decision.request
+        options = replace(request.options, server=replace(request.options.server, port=port))
+        return replace(self, decision=self.decision.with_request(replace(request, options=options)))
 
     def with_weights_at(self, path: str) -> "Plan":
         """The same plan, with its model loaded from a path, under the same served name."""
@@ -97,9 +108,9 @@ class Plan:
             "gpus": [gpu_json(gpu) for gpu in self.decision.request.gpus],
             "settings": asdict(self.settings),
             "memory": {
-                "weights_bytes": memory.weights and memory.weights.likely,
+                "weights_bytes": memory.weights_bytes,
                 "kv_bytes": memory.kv_bytes,
-                "overhead_bytes": memory.overhead and memory.overhead.likely,
+                "overhead_bytes": memory.overhead_bytes,
                 "budget_bytes": memory.budget_bytes,
                 "capacity_tokens": memory.capacity_tokens,
                 "max_context": self.max_context,
@@ -107,7 +118,7 @@ class Plan:
                 "basis": memory.basis.value,
                 "host_bytes": None if is_host_unsized else memory.host_bytes,
                 "parts": [
-                    {"name": part.name, "place": part.place.value, "bytes": part.size and part.size.likely}
+                    {"name": part.name, "place": part.place.value, "bytes": part.bytes}
                     for part in memory.parts
                 ],
             },

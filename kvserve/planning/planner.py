@@ -19,6 +19,7 @@ from kvserve.planning.passed_args import CLASH, absorb
 from kvserve.planning.passed_paths import review_paths
 from kvserve.planning.plan import Plan
 from kvserve.planning.resets import with_reset
+from kvserve.planning.targets import review_target
 from kvserve.planning.workers import review_workers, select_gpus
 from kvserve.profile.loading import Profile
 
@@ -90,6 +91,7 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
         *review_companions(backend, request),
         *review_workers(backend, request),
         *devices.review_devices(backend, request),
+        *review_target(profile, request),
         *general.review_options(backend, request),
         *general.review_move(backend, profile),
         *by_release,

@@ -48,7 +48,7 @@ def split_layers(document: Document, folder: Path, *, numbered: bool = True) -> 
         if isinstance(value, list | tuple):
             return [canonical(item, (*written, at), (*path, at)) for at, item in enumerate(value)]
         if not isinstance(value, dict):
-            return value
+            return os.fspath(value) if isinstance(value, os.PathLike) else value
         tree: Tree = {}
         for key, item in value.items():
             name = _canonical_key(str(key), path, place((*written, key)))
@@ -70,7 +70,7 @@ def split_layers(document: Document, folder: Path, *, numbered: bool = True) -> 
         inside = {path[2:]: where for path, where in places.items() if path[:2] == ("backends", name)}
         if not isinstance(section, dict | None):
             raise ProfileError(f"{inside[()]}: backends.{name}: write keys under it, such as args: []")
-        for key in ("backend", "backends", "extends", "version"):
+        for key in ("backend", "backends", "extends", "target", "version"):
             if key in (section or {}):
                 raise ProfileError(f"{inside[key,]}: {key} cannot differ by engine; move it to the top level")
         layers.append(Layer(_anchored(section or {}, folder), inside, name, clears=section is None))

@@ -82,6 +82,10 @@ class Profile:
         """What this engine gets, as plain data: only the keys that are set, engine keys included."""
         return self._stacked(backend).tree
 
+    def fault(self, key: str, message: str, backend: str | None = None) -> ProfileError:
+        """For a value that only the code that uses it can judge."""
+        return ProfileError(problems.at(self._stacked(backend), (key,), message))
+
     def _stacked(self, backend: str | None) -> Layer:
         layers = [layer for layer in self._layers if layer.backend in (None, backend)]
         cleared = max((at for at, layer in enumerate(layers) if layer.clears), default=0)

@@ -9,6 +9,7 @@ from kvserve.profile import values
 from kvserve.profile.sections import REQUIRED, Section, key, keys_of
 
 FORMAT_VERSION = 1
+USUAL_PORT = 8000
 ENGINE_KEYS = ("command", "release", "attention_backend", "args", "env")
 """Keys that stand only under `backends.NAME`."""
 
@@ -175,8 +176,17 @@ class Parallel(Section):
 @dataclass(frozen=True, kw_only=True)
 class Server(Section):
     host: str = key("127.0.0.1", values.HOST, "The address to listen on.")
-    port: int = key(8000, values.whole(1, 65535), "The port to listen on.")
+    port: int | Literal["auto"] = key(
+        USUAL_PORT,
+        values.choice("auto", otherwise=values.whole(1, 65535).parse),
+        "The port to listen on; with auto, `up` picks a free one.",
+    )
     api_key_env: str | None = key(None, values.VARIABLE, "The variable that holds the API key.")
+
+    @property
+    def port_number(self) -> int:
+        """`auto` stands for the usual port until a start has picked one."""
+        return USUAL_PORT if self.port == "auto" else self.port
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -203,6 +213,8 @@ class Options(Section):
     version: int = key(FORMAT_VERSION, values.COUNT, "The profile format.")
     name: str | None = key(None, values.NAME, "The server's name. Default: the file's stem.")
     backend: str = key("auto", values.BACKEND, "vllm, sglang, llamacpp, llamacpp-python or auto.")
+    target: str | None = key(None, values.TEXT, "Stands in for `--gpu` where this machine has no GPU.")
+    accept: tuple[str, ...] = key((), values.CODES, "The codes of warnings that `--strict` lets pass.")
     model: ModelOptions = key(REQUIRED, ModelOptions, "Or one string: a hub id, a folder or a .gguf file.")
     context: int | Literal["auto", "max", "model"] = key(
         "auto",

@@ -239,6 +239,7 @@ VARIABLE = _kind(
 WORDS = _kind(_words, {"type": ["array", "string"]}, scalar=False)
 ENVIRONMENT = _kind(_environment, {"type": "object"}, scalar=False)
 ADAPTERS = _kind(_adapters, {"type": "object"}, scalar=False)
+CODES = _kind(lambda value: tuple(map(_word, _items(value))), {"type": ["array", "string"]}, scalar=False)
 GPUS = _kind(_gpus, _LIST_OR_TEXT, scalar=False)
 LAYER_NUMBERS = _kind(_layer_numbers, _LIST_OR_TEXT, scalar=False)
 SKIPPED_LAYERS = _kind(_skipped_layers, _LIST_OR_TEXT, scalar=False)

@@ -13,13 +13,14 @@ from typing import Any
 from kvserve.core.errors import CheckFailed, EngineFailed
 from kvserve.core.observation import Observed, Verified
 from kvserve.fetch.weights import fetch_weights
-from kvserve.planning.api import plan as make_plan
+from kvserve.planning.api import plan_with
+from kvserve.planning.facts import Gatherer
 from kvserve.planning.plan import Plan
-from kvserve.profile.loading import Profile
+from kvserve.profile.loading import Profile, load_profile
 from kvserve.runstate.claim import Claim
 from kvserve.runstate.record import Record, State
 from kvserve.supervise.events import Event, Observer
-from kvserve.supervise.prepare import make_job, require_launchable
+from kvserve.supervise.prepare import make_job, require_launchable, with_port
 from kvserve.supervise.reservation import reserved
 from kvserve.supervise.supervisor import Supervisor
 
@@ -36,6 +37,9 @@ class Server:
         """Without /v1."""
         self.log_path: Path = supervisor.folder.log
         self._supervisor = supervisor
+
+    def __repr__(self) -> str:
+        return f"<Server {self.name} at {self.url}: {self._supervisor.record.state}>"
 
     @property
     def engine_pid(self) -> int | None:
@@ -99,9 +103,25 @@ def serve(
     With `probes` off, kvserve sends a ready engine nothing: it notices an exit, but no hang.
     `report` is told each step, from another thread.
     """
-    plan = profile if isinstance(profile, Plan) else make_plan(profile)
+    plan = _plan_here(profile)
     if not (plan.ok or force):
         raise CheckFailed(plan.errors)
+    with with_port(plan, name) as (plan, _):
+        yield from _supervised(plan, name, report, verify=verify, probes=probes)
+
+
+def _plan_here(source: Plan | Profile | str | os.PathLike[str]) -> Plan:
+    """A start is judged on the real machine, whatever the profile's target."""
+    if isinstance(source, Plan):
+        if source.facts.machine.is_local or not source.decision.options.target:
+            return source
+        source = source.profile
+    return plan_with(source if isinstance(source, Profile) else load_profile(source), Gatherer())
+
+
+def _supervised(
+    plan: Plan, name: str | None, report: Callable[[str], None], *, verify: bool, probes: bool
+) -> Iterator[Server]:
     job = make_job(plan, name=name)
     require_launchable(plan, job)
     progress = _Progress(report)

@@ -1,27 +1,60 @@
-"""Test a port before the launch. Most engines load the whole model before they find it taken."""
+"""Pick or test a port before the launch. Most engines load the whole model before they find it taken."""
 
 import errno
 import socket
 from contextlib import suppress
+from zlib import crc32
 
 from kvserve.backends.contract.monitor import PORT_FIX
 from kvserve.core.errors import EngineFailed
 
+# Below those that the system and the engines hand out, and so far apart that the ports which SGLang
+# derives from one of them meet no other's.
+_AUTO_PORTS = range(12_000, 22_000, 16)
+
+
+def hold_free_port(host: str, name: str) -> socket.socket:
+    """A UDP socket on the number of a free TCP port. While it is open, no other kvserve picks that port.
+
+    The search begins at a place that follows from the name, so a server tends to get its port again.
+    """
+    first = crc32(name.encode()) % len(_AUTO_PORTS)
+    for port in (*_AUTO_PORTS[first:], *_AUTO_PORTS[:first]):
+        hold = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+        try:
+            hold.bind(("127.0.0.1", port))
+            _try_port(host, port)
+        except (OSError, UnicodeError) as error:
+            hold.close()
+            if getattr(error, "errno", None) != errno.EADDRINUSE:
+                raise _cannot_listen(host, port, "server.port", error) from None
+        else:
+            return hold
+    raise EngineFailed(f"server.port: auto found no free port.\nFix: {PORT_FIX}")
+
+
+def _try_port(host: str, port: int) -> None:
+    family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    with socket.socket(family, kind) as trial:
+        # Without it, connections that a server has just closed keep the port for a minute.
+        trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        trial.bind(address)
+
 
 def require_free_port(host: str, port: int, setting: str = "server.port") -> None:
     try:
-        family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        with socket.socket(family, kind) as trial:
-            # Without it, connections that a server has just closed keep the port for a minute.
-            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            trial.bind(address)
+        _try_port(host, port)
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise port_taken(port, setting) from None
-        reason = getattr(error, "strerror", None) or error
-        raise EngineFailed(
-            f"Cannot listen on {host}, port {port}: {reason}.\nFix: Check server.host and {setting}."
-        ) from None
+        raise _cannot_listen(host, port, setting, error) from None
+
+
+def _cannot_listen(host: str, port: int, setting: str, error: Exception) -> EngineFailed:
+    reason = getattr(error, "strerror", None) or error
+    return EngineFailed(
+        f"Cannot listen on {host}, port {port}: {reason}.\nFix: Check server.host and {setting}."
+    )
 
 
 def port_taken(port: int, setting: str = "server.port") -> EngineFailed:

@@ -1,6 +1,8 @@
 """From a plan to a job: refuse what cannot start, before anything is downloaded."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from kvserve.core.errors import EngineFailed, UsageError
@@ -11,6 +13,7 @@ from kvserve.planning.plan import Plan
 from kvserve.profile.sections import values_of
 from kvserve.supervise.job import Job, Policy, Wanted
 from kvserve.supervise.notebook import Notebook
+from kvserve.supervise.ports import hold_free_port
 
 
 def engine_absent(plan: Plan) -> EngineFailed:
@@ -44,6 +47,19 @@ def require_launchable(plan: Plan, job: Job) -> None:
             )
 
 
+@contextmanager
+def with_port(plan: Plan, name: str | None = None) -> Iterator[tuple[Plan, int | None]]:
+    """The plan with a number for `server.port: auto`, and the open file that keeps other servers off it."""
+    server = plan.decision.options.server
+    if server.port != "auto":
+        yield plan, None
+        return
+    with hold_free_port(server.host, name or plan.profile.name) as hold:
+        # The supervisor of `up` inherits it. An engine does not, as it is started with no other files.
+        hold.set_inheritable(True)
+        yield plan.on_port(hold.getsockname()[1]), hold.fileno()
+
+
 def make_job(plan: Plan, *, name: str | None = None, rank: int | None = None, head: str | None = None) -> Job:
     options, request = plan.decision.options, plan.decision.request
     job = Job(
@@ -53,7 +69,7 @@ def make_job(plan: Plan, *, name: str | None = None, rank: int | None = None, he
         model=request.served_name,
         launch=plan.launch,
         host=options.server.host,
-        port=options.server.port,
+        port=options.server.port_number,
         key_variable=options.server.api_key_env,
         policy=Policy(**values_of(options.health), **values_of(options.restart)),
         wanted=_wanted(plan),

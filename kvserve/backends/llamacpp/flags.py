@@ -149,7 +149,7 @@ TABLE = (
     ),
     Flag("--alias", "model.served_name", lambda d: d.request.served_name, as_text),
     Flag("--host", "server.host", lambda d: d.options.server.host, as_text),
-    Flag("--port", "server.port", lambda d: d.options.server.port, as_int),
+    Flag("--port", "server.port", lambda d: d.options.server.port_number, as_int),
     Flag(
         "--ctx-size",
         "context",

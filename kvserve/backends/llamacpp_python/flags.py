@@ -95,7 +95,7 @@ TABLE = (
     ),
     Flag("--model_alias", "model.served_name", lambda d: d.request.served_name, as_text),
     Flag("--host", "server.host", lambda d: d.options.server.host, as_text),
-    Flag("--port", "server.port", lambda d: d.options.server.port, as_int),
+    Flag("--port", "server.port", lambda d: d.options.server.port_number, as_int),
     Flag("--n_ctx", "context", lambda d: d.settings.context, lambda flag: as_int(flag) or "model"),
     Flag("--type_k", "kv_cache.k", lambda d: TYPE_IDS[d.settings.k], _read_type, "A ggml type id."),
     Flag("--type_v", "kv_cache.v", lambda d: TYPE_IDS[d.settings.v], _read_type, "A ggml type id."),

@@ -105,7 +105,7 @@ TABLE = (
     ),
     Flag("--revision", "model.revision", checkpoints.write_revision, as_text),
     Flag("--host", "server.host", lambda d: d.options.server.host, as_text),
-    Flag("--port", "server.port", lambda d: d.options.server.port, as_int),
+    Flag("--port", "server.port", lambda d: d.options.server.port_number, as_int),
     Flag(
         "--config",
         "server.api_key_env",

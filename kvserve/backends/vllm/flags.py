@@ -102,7 +102,7 @@ TABLE = (
     ),
     Flag("--revision", "model.revision", checkpoints.write_revision, as_text),
     Flag("--host", "server.host", lambda d: d.options.server.host, as_text),
-    Flag("--port", "server.port", lambda d: d.options.server.port, as_int),
+    Flag("--port", "server.port", lambda d: d.options.server.port_number, as_int),
     Flag("--max-model-len", "context", lambda d: d.settings.context, _read_context),
     Flag("--hf-overrides", "model.rope_scaling", _write_override, rope_override.read_override),
     Flag(
