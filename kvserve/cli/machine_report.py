@@ -1,10 +1,12 @@
 """`kvserve check` with no profile: the machine, its engines, and the cache types that work."""
 
+from dataclasses import replace
 from typing import Any
 
 from kvserve.backends.contract.backend import Backend
-from kvserve.backends.contract.records import Engine
-from kvserve.cli.output import paint, print_json, print_table, wrap
+from kvserve.cli.cache_support import Engines, Grid, Reasons, fp8_answer, listed, print_grid
+from kvserve.cli.output import paint, print_json, wrap
+from kvserve.cli.summary import describe_gpus, headline
 from kvserve.core.engines import BACKENDS
 from kvserve.core.findings import Changes
 from kvserve.core.units import format_size
@@ -13,9 +15,6 @@ from kvserve.planning.devices import describe_holders
 from kvserve.planning.facts import Gatherer
 from kvserve.planning.plan import SCHEMA_VERSION, gpu_json
 from kvserve.planning.support import NO_SUCH_TYPE, USUAL_TYPES, Support, probe, probe_model, probe_profile
-
-Engines = dict[Backend, Engine]
-Grid = dict[str, dict[Backend, Support]]
 
 
 def report_machine(
@@ -30,13 +29,17 @@ def report_machine(
         each: gatherer.machine_for(engine, profile.options(each.name)) for each, engine in engines.items()
     }
     machine = next((each for each in (machine, *seen.values()) if each.gpus), machine)
-    grid = {
-        kind: {
-            each: probe(profile, each, engine, seen[each], probe_model(), kind)
-            for each, engine in engines.items()
+
+    def grid_for(name: str | None) -> Grid:
+        return {
+            kind: {
+                each: probe(profile, each, engine, _with_only(name, seen[each]), probe_model(), kind)
+                for each, engine in engines.items()
+            }
+            for kind in ([required] if required else USUAL_TYPES)
         }
-        for kind in ([required] if required else USUAL_TYPES)
-    }
+
+    grid = grid_for(None)
     verdict, why = _gate(grid[required], engines, machine) if required else ("yes", "")
     if as_json:
         print_json(
@@ -44,11 +47,32 @@ def report_machine(
             | {"ok": verdict != "no", "verdict": verdict, "required": required}
         )
         return verdict
+    names = list(dict.fromkeys(each.name for each in machine.gpus))
+    if len(names) > 1 and profile.options().gpus is None:
+        grids: dict[str | None, Grid] = {name: grid_for(name) for name in names}
+    else:
+        grids = {_place(grid, machine): grid}
     if required:
-        print(wrap(f"{verdict.upper()}: {required} {why}"), end="\n\n")
+        able = [name for name, each in grids.items() if _gate(each[required], engines, machine)[0] == "yes"]
+        hint = f" It works on {able[0]}, if `gpus` names it." if able and verdict != "yes" else ""
+        print(headline(verdict, f"{required} {why}{hint}"), end="\n\n")
+    else:
+        for name, each in grids.items():
+            print(paint(wrap(fp8_answer(each, engines, name, is_local=machine.is_local)), "bold"), end="\n\n")
     _print_machine(machine, engines)
-    _print_grid(grid, engines)
+    _print_grids(grids, engines)
     return verdict
+
+
+def _with_only(name: str | None, machine: Machine) -> Machine:
+    gpus = tuple(gpu for gpu in machine.gpus if gpu.name == name)
+    return replace(machine, gpus=gpus) if gpus else machine
+
+
+def _place(grid: Grid, machine: Machine) -> str | None:
+    """The GPUs that the table is about, or None for the CPU."""
+    used = [gpu for row in grid.values() for cell in row.values() for gpu in cell.gpus]
+    return " + ".join(dict.fromkeys(gpu.name for gpu in used or machine.gpus)) or None
 
 
 def _gate(row: dict[Backend, Support], engines: Engines, machine: Machine) -> tuple[str, str]:
@@ -57,15 +81,22 @@ def _gate(row: dict[Backend, Support], engines: Engines, machine: Machine) -> tu
     usual = sorted(
         engines, key=lambda each: (row[each] is NO_SUCH_TYPE, each.loads_gguf == bool(machine.gpus))
     )
-    counted = {backend: row[backend].verdict for backend in installed or usual[:1]}
-    working = [backend.title for backend, verdict in counted.items() if verdict == "yes"]
-    if working and machine.is_local and not (installed or machine.gpus):
+    counted = installed or usual[:1]
+    verdicts = {row[backend].verdict for backend in counted}
+    if "yes" in verdicts and machine.is_local and not (installed or machine.gpus):
         return "unknown", "cannot be judged: there is no GPU and no engine here."
-    if working:
-        return "yes", f"works with {', '.join(working)}."
-    if "unknown" in counted.values():
-        return "unknown", "may work, but no rule says so."
-    return "no", f"does not work with {', '.join(backend.title for backend in counted)}."
+    verdict = next(each for each in ("yes", "unknown", "no") if each in verdicts)
+    places: dict[str, list[str]] = {}
+    for backend in counted:
+        if (cell := row[backend]).verdict == verdict:
+            place = "" if cell is NO_SUCH_TYPE else f" on {describe_gpus(cell.gpus)}"
+            places.setdefault(place, []).append(backend.title)
+    word = "or" if verdict == "no" else "and"
+    setups = f", {word} with ".join(listed(titles, word) + place for place, titles in places.items())
+    others = [each.title for each in engines if each not in counted and row[each].verdict == "yes"]
+    also = f" It would work with {listed(others, 'or')}." if others and verdict != "yes" else ""
+    verb = {"yes": "works", "unknown": "may work", "no": "does not work"}[verdict]
+    return verdict, f"{verb} with {setups}.{also}"
 
 
 def _document(machine: Machine, engines: Engines, grid: Grid) -> dict[str, Any]:
@@ -125,22 +156,15 @@ def _print_machine(machine: Machine, engines: Engines) -> None:
         print(wrap(text, f"{label:<10} "))
 
 
-def _print_grid(grid: Grid, engines: Engines) -> None:
-    from kvserve.cli.rulebook import rules_by_code
-
-    rules = rules_by_code()
-    notes: dict[tuple[str, str], int] = {}
-
-    def text(cell: Support) -> str:
-        if cell.finding is None:
-            return cell.reason if cell.verdict == "no" else f"yes: {cell.reason}".removesuffix(": ")
-        number = notes.setdefault((cell.reason, cell.finding.code), len(notes) + 1)
-        return f"{cell.verdict}: {rules[cell.finding.code].title} [{number}]"
-
-    print(f"\n{paint('For a dense model with head size 128:', 'bold')}")
-    rows = [[kind, *map(text, row.values())] for kind, row in grid.items()]
-    print_table(["cache", *(backend.title.replace("-python", "-\npython") for backend in engines)], rows)
-    if notes:
-        print()
-    for (reason, code), number in notes.items():
-        print(wrap(f"{reason} ({code})", f"[{number}] "))
+def _print_grids(grids: dict[str | None, Grid], engines: Engines) -> None:
+    reasons = Reasons()
+    for name, grid in grids.items():
+        print(
+            "",
+            paint(wrap(f"On {name or 'the CPU'}, for a dense model with head size 128:"), "bold"),
+            sep="\n",
+        )
+        print_grid(grid, engines, reasons, has_gpu=name is not None)
+    lacks_types = any(NO_SUCH_TYPE in row.values() for grid in grids.values() for row in grid.values())
+    print("", *reasons.lines(), *[" -  The engine has no such type."] * lacks_types, sep="\n")
+    print(paint(wrap("The model matters too: `kvserve check MODEL` answers for yours."), "dim"))

@@ -15,6 +15,13 @@ from kvserve.core.findings import Finding, set_arguments
 _STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36}
 _SEVERITY_STYLES = {"error": "red", "warning": "yellow", "info": "dim"}
 _WIDEST = 100
+_UNBROKEN_SPACE = re.compile(r"(?<=\d) (?=[KMGT]iB\b)|(?<=--set) ")
+# As mere information, these ask nothing of the user, and the engine starts as the profile says.
+ROUTINE_CODES = {
+    *("cache-type-chosen", "context-chosen", "engine-assumed", "model-shape-used", "weights-estimated"),
+    *("hub-unreachable", "vllm-fp8-storage-only", "vllm-fp8-unscaled", "sglang-scales-default"),
+    *("sglang-converted", "llamacpp-one-slot", "llamacpp-logprobs-off", "llamacpp-fraction-is-a-budget"),
+}
 
 
 def paint(text: str, style: str, stream: TextIO | None = None) -> str:
@@ -34,13 +41,13 @@ def printable(text: str) -> str:
 def wrap(text: str, first: str = "", rest: str | None = None) -> str:
     indent = " " * len(first) if rest is None else rest
     return textwrap.fill(
-        printable(text),
+        _UNBROKEN_SPACE.sub("\0", printable(text)),
         width(),
         initial_indent=first,
         subsequent_indent=indent,
         break_long_words=False,
         break_on_hyphens=False,
-    )
+    ).replace("\0", " ")
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, numbers: bool = False) -> None:
@@ -71,14 +78,22 @@ def print_json(document: object) -> None:
 
 
 def print_findings(findings: Iterable[Finding], stream: TextIO) -> None:
+    """Routine ones are folded into a last line of codes."""
+    folded = []
     for finding in findings:
+        if finding.severity == "info" and finding.code in ROUTINE_CODES:
+            folded.append(finding.code)
+            continue
         label = paint(finding.severity.value, _SEVERITY_STYLES[finding.severity], stream)
         lines = [f"{label} {paint(finding.code, 'bold', stream)}", wrap(finding.message, "  ")]
-        if finding.fix and finding.severity != "info":
+        if finding.fix:
             lines.append(wrap(finding.fix, "  Fix: "))
         if changes := finding.shown_set:
             lines.append(f"       {paint(printable(set_arguments(changes)), 'cyan', stream)}")
         print("\n".join(lines), file=stream)
+    if folded:
+        codes = wrap(", ".join(dict.fromkeys(folded)), "Notes for `kvserve explain`: ", "  ")
+        print(paint(codes, "dim", stream), file=stream)
 
 
 def error_text(error: KvserveError) -> str:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kvserve.cli import options as shared
-from kvserve.cli.output import paint, print_findings, print_json, print_table, width, wrap
-from kvserve.cli.summary import describe_gpus
+from kvserve.cli.output import paint, print_json, print_table, width, wrap
+from kvserve.cli.summary import describe_evidence, describe_gpus, print_other_findings
 from kvserve.core.errors import ExitCode, UsageError
 from kvserve.core.memory import Place, Role
 from kvserve.core.parts import Sized, describe_parts, known_parts
@@ -61,13 +61,11 @@ def run(
             _print_bar(plan)
             _print_idle_gpus(plan)
             _print_options(options)
-        print_findings([found for found in plan.findings if found.code != "context-chosen"], sys.stdout)
+        print(paint(wrap(f"Based on {describe_evidence(plan)}."), "dim"))
+        print_other_findings(plan, sys.stdout)
     if chart:
         _write_chart(chart, options, title)
-    # That a precision does not fit is an answer; only having no figures at all is a failure.
-    raise typer.Exit(
-        ExitCode.OK if options and (not strict or shared.passes(plan, strict=True)) else ExitCode.NO
-    )
+    raise typer.Exit(ExitCode.OK if shared.passes(plan, strict=strict) else ExitCode.NO)
 
 
 def _plan(subject: str, changes: dict[str, object], gpu: str | None, engine_version: str | None) -> "Plan":
@@ -161,7 +159,7 @@ def _print_options(options: "list[PrecisionOption]") -> None:
             for row, option in zip(rows, options, strict=True):
                 row.insert(3, str(getattr(option.plan.decision.request.placed, key)))
     print_table(headings, rows, numbers=True)
-    print(paint("The last two columns count only what is sure to fit.", "dim"), end="\n\n")
+    print(paint(wrap("The last two columns count only what is sure to fit."), "dim"))
 
 
 def _document(option: "PrecisionOption") -> dict[str, object]:
@@ -186,7 +184,7 @@ def _write_chart(path: Path, options: "list[PrecisionOption]", title: str) -> No
 
     svg = memory_chart(options, printable(title)) if options else None
     if svg is None:
-        print(f"{path} is not written: the memory that the model needs is unknown.", file=sys.stderr)
+        print(f"error: {path} is not written, as the memory that the model needs is unknown", file=sys.stderr)
         raise typer.Exit(ExitCode.NO)
     shared.write_file(path, svg if path.suffix.lower() == ".svg" else chart_page(svg, printable(title)))
     print(f"Wrote {path}", file=sys.stderr)

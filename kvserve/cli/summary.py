@@ -19,6 +19,12 @@ _BASES = {
     Basis.ENGINE: "the installed engine's own answer",
     Basis.MEASURED: "an earlier start on this machine",
 }
+_ASSUMPTIONS = {
+    "model-shape-used": "model.shape",
+    "weights-estimated": "estimated weights",
+    "engine-assumed": "an assumed default build",
+}
+_CHOICES = ("cache-type-chosen", "context-chosen")
 
 
 def describe_gpus(gpus: "Sequence[Gpu]") -> str:
@@ -29,18 +35,43 @@ def describe_gpus(gpus: "Sequence[Gpu]") -> str:
     return " + ".join(counted) or "the CPU"
 
 
+def headline(verdict: str, text: str, stream: TextIO | None = None) -> str:
+    label = f"{verdict.upper()}: "
+    return paint(label, _VERDICTS[verdict][1], stream) + wrap(text, label).removeprefix(label)
+
+
 def print_plan(plan: "Plan", stream: TextIO, name: str | None = None) -> None:
     """The verdict first, then the settings and memory, then the findings."""
-    words, style = _VERDICTS[plan.verdict]
-    where = f"{plan.backend.title} {plan.facts.engine.release} on {describe_gpus(plan.decision.request.gpus)}"
-    label = f"{plan.verdict.upper()}: "
-    headline = wrap(f"{name or plan.profile.name} {words} with {where}", label).removeprefix(label)
-    print(paint(label, style, stream) + headline, file=stream)
+    request = plan.decision.request
+    # A profile on standard input has no name of its own.
+    subject = name or (request.served_name if plan.profile.name == "default" else plan.profile.name)
+    where = f"{plan.backend.title} {plan.facts.engine.release} on {describe_gpus(request.gpus)}"
+    print(headline(plan.verdict, f"{subject} {_VERDICTS[plan.verdict][0]} with {where}", stream), file=stream)
     for heading, text in _rows(plan):
         print(wrap(text, f"  {heading:<10} "), file=stream)
-    if plan.findings:
+    print_other_findings(plan, stream)
+
+
+def describe_evidence(plan: "Plan") -> str:
+    codes = {finding.code for finding in plan.findings}
+    assumed = [words for code, words in _ASSUMPTIONS.items() if code in codes]
+    return ", ".join([_BASES[plan.memory.basis], *assumed])
+
+
+def print_other_findings(plan: "Plan", stream: TextIO) -> None:
+    """Those that the settings and the evidence above have not told."""
+    if others := [each for each in plan.findings if each.code not in (*_ASSUMPTIONS, *_CHOICES)]:
         print(file=stream)
-        print_findings(plan.findings, stream)
+        print_findings(others, stream)
+
+
+def _context_remark(plan: "Plan") -> str:
+    context, longest = plan.settings.context, plan.max_context or 0
+    if longest > context:
+        return f" (up to {longest:,} would fit)"
+    if context == plan.decision.request.context_limit:
+        return " (the model's limit)"
+    return " (the longest that is sure to fit)" if longest == context else ""
 
 
 def _rows(plan: "Plan") -> list[tuple[str, str]]:
@@ -48,11 +79,10 @@ def _rows(plan: "Plan") -> list[tuple[str, str]]:
     blocks = f", blocks of {settings.block_size}" if settings.block_size else ""
     reuse = "on" if settings.prefix_caching else "off"
     fused = {True: "on", False: "off", None: "left to the engine"}[settings.flash_attention]
-    longest = f" (up to {plan.max_context:,} would fit)" if (plan.max_context or 0) > settings.context else ""
     rows = [
         ("cache", f"K {settings.k}, V {settings.v}{blocks}, prefix caching {reuse}"),
         ("attention", settings.attention_backend or f"flash attention {fused}"),
-        ("context", f"{settings.concurrency} x {settings.context:,} tokens{longest}"),
+        ("context", f"{settings.concurrency} x {settings.context:,} tokens{_context_remark(plan)}"),
     ]
     for heading, place in (
         ("memory", memory.place),
@@ -63,5 +93,5 @@ def _rows(plan: "Plan") -> list[tuple[str, str]]:
     if memory.budget_bytes is not None:
         held = f"; the cache holds {memory.capacity_tokens:,} tokens" if memory.capacity_tokens else ""
         rows.append(("budget", f"{format_size(memory.budget_bytes)}{held}"))
-    rows.append(("based on", _BASES[memory.basis]))
+    rows.append(("based on", describe_evidence(plan)))
     return rows

@@ -1,5 +1,6 @@
 """Rules that hold for every engine."""
 
+import math
 import shlex
 from collections.abc import Iterator
 
@@ -272,10 +273,12 @@ def review_options(backend: Backend, request: Request) -> Iterator[Finding]:
                 severity=Severity.ERROR if key in _PROMISES else None,
             )
     if isinstance(options.context, int) and limit and options.context > limit:
+        factor = math.ceil(options.context / (request.unscaled_context or limit))
         yield CONTEXT_ABOVE_LIMIT.found(
             f"A context of {options.context:,} is above the model's limit of {limit:,}.",
             field="context",
-            fix="Use the model's limit, or add model.rope_scaling if the model is made for it.",
+            fix="If the model is made for YaRN, add "
+            f"--set model.rope_scaling.factor={factor}. Otherwise use its limit.",
             set={"context": limit},
         )
     if options.max_requests and options.max_requests < options.concurrency:

@@ -154,6 +154,7 @@ def _best_settings(base: Plan) -> _Choice:
         {**split, **({"memory_fraction": share} if share else {})} for split, share in product(splits, shares)
     ]
     fallbacks: list[_Choice] = []
+    refused: list[Plan] = []
 
     def first_sound(changes: Changes) -> Plan | None:
         for plan in (planned({**changes, **spread}) for spread in spreads):
@@ -161,6 +162,8 @@ def _best_settings(base: Plan) -> _Choice:
                 return plan
             if plan.ok:
                 fallbacks.append(_Choice(_Cost.USEFULNESS if plan.memory.fits else _Cost.CERTAINTY, plan))
+            else:
+                refused.append(plan)
         return None
 
     best = None
@@ -176,8 +179,11 @@ def _best_settings(base: Plan) -> _Choice:
                 break
     if best or fallbacks:
         return best or min(fallbacks, key=lambda choice: choice.cost)
-    widest = max(map(planned, splits), key=lambda plan: (len(plan.decision.request.gpus), -len(plan.errors)))
-    return _Choice(_Cost.EVERYTHING, widest)
+    # An error that some trial does without is not the user's to solve.
+    tried = (*map(planned, splits), *refused)
+    return _Choice(
+        _Cost.EVERYTHING, max(tried, key=lambda plan: (len(plan.decision.request.gpus), -len(plan.errors)))
+    )
 
 
 def _usual_context(base: Plan) -> int:

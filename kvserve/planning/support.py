@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Engine
 from kvserve.core.findings import Finding
-from kvserve.hardware.machine import Machine
+from kvserve.hardware.machine import Gpu, Machine
 from kvserve.model.description import Attention, Layer, Model, Weights
 from kvserve.model.source import ModelFacts, source_for
 from kvserve.planning import cache_types, fit
@@ -29,6 +29,8 @@ class Support:
     """yes, no or unknown."""
     reason: str
     finding: Finding | None = None
+    gpus: tuple[Gpu, ...] = ()
+    """Those that the engine would use."""
 
 
 NO_SUCH_TYPE = Support("no", "no such type")
@@ -67,7 +69,7 @@ def support_in(plan: Plan, ignored: Collection[str] = ()) -> Support:
     if not cache_types.is_built(backend, request, request.options.wanted_types[0]):
         return NO_SUCH_TYPE
     if refusal := next((finding for finding in findings if finding in plan.errors), replaced):
-        return Support("no", refusal.message, refusal)
+        return Support("no", refusal.message, refusal, request.gpus)
     if doubt := next((finding for finding in findings if finding.unknown), None):
-        return Support("unknown", doubt.message, doubt)
-    return Support("yes", backend.remark(request, plan.settings.k))
+        return Support("unknown", doubt.message, doubt, request.gpus)
+    return Support("yes", backend.remark(request, plan.settings.k), gpus=request.gpus)
