@@ -10,7 +10,7 @@ from tests.tiny_models import sparse_32b
 
 # The modules that each engine's own server loads before it reads a model.
 _IMPORTS = {
-    "vllm": "vllm.entrypoints.cli.serve, vllm.v1.engine.core, vllm.v1.worker.gpu_worker",
+    "vllm": "vllm.entrypoints.common.cli_args, vllm.v1.engine.core, vllm.v1.worker.gpu_worker",
     "sglang": "sglang.srt.entrypoints.http_server",
 }
 
