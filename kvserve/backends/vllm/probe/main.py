@@ -14,7 +14,7 @@ from kvserve.backends.shared.probing.replies import Json, refusals_by, refuse
 from kvserve.backends.shared.probing.stand_ins import GUESSES
 from kvserve.backends.vllm.probe import device, pool, stages
 
-_PARSER_HOMES = ("common", "launchers", "openai")
+_PARSER_HOMES = ("common", "launchers")
 _NEEDED_BY_ALL = ("vllm.v1.worker.gpu_worker", "vllm.v1.engine.core", "vllm.v1.worker.gpu.model_runner")
 _NO_HEADERS = "a look at the weights' headers"
 
@@ -61,7 +61,7 @@ def _arguments_module() -> Any:
     for home in _PARSER_HOMES:
         with suppress(ModuleNotFoundError):
             return importlib.import_module(f"vllm.entrypoints.{home}.cli_args")
-    raise ModuleNotFoundError("vLLM's parser has moved")
+    return importlib.import_module("vllm.entrypoints.openai.cli_args")
 
 
 def _answer(parser: Any, question: Json) -> Json:
