@@ -35,7 +35,8 @@ class Stage:
             self.worker = new_worker(config, local_rank=0, rank=rank, distributed_init_method="env://")
             self.worker.init_device()
             self.worker.load_model()
-            getattr(current_platform, "update_block_size_for_backend", constant(None))(config)
+            if choose_block_size := getattr(current_platform, "update_block_size_for_backend", None):
+                choose_block_size(config)
 
     def _construct(self, vllm_config: Any, model_config: Any, **options: object) -> Any:
         from vllm.model_executor.model_loader.utils import initialize_model
