@@ -99,7 +99,7 @@ def run(
     print("", *lines, sep="\n", file=sys.stderr)
     if interrupted:
         raise typer.Exit(_INTERRUPTED)
-    if comparison.baseline is None:
+    if not comparison.is_measured:
         raise typer.Exit(ExitCode.ENGINE_FAILED if session.engine_failed else ExitCode.NO)
     raise typer.Exit(ExitCode.OK if comparison.ok and (session.best or not best_path) else ExitCode.NO)
 

@@ -90,5 +90,6 @@ def _dispatch(arguments: list[str]) -> None:
         if isinstance(run, typer.Typer):
             app.add_typer(run, name=name)
         else:
-            app.command(name)(run)
+            # A help text that is given is wrapped in the list of commands, and not cut short.
+            app.command(name, short_help=(run.__doc__ or "").partition(". ")[0].rstrip(".") + ".")(run)
     app(prog_name="kvserve")

@@ -186,10 +186,14 @@ class Comparison:
         return next((variant for variant in self.variants if variant.label == self.baseline), None)
 
     @property
+    def is_measured(self) -> bool:
+        return bool(self.reference and self.reference.finished)
+
+    @property
     def ok(self) -> bool:
-        """It ran to the end; and with a KL limit, every variant met it."""
+        """It ran to the end and measured its baseline; and with a KL limit, every variant met it."""
         gate = self.max_kl is None or all(variant.passed for variant in self.variants)
-        return self.complete and self.baseline is not None and gate
+        return self.complete and self.is_measured and gate
 
     def as_json(self) -> dict[str, Any]:
         return {"schema_version": SCHEMA_VERSION, "ok": self.ok, **asdict(self)}

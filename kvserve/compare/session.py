@@ -10,7 +10,7 @@ from pathlib import Path
 from kvserve.backends.contract.sampler import get_sampler
 from kvserve.compare import drift, hosting, provenance, recall, saving, speed
 from kvserve.compare.client import Client, RequestFailed, transcript
-from kvserve.compare.peak import watching_memory
+from kvserve.compare.peak import watching_cpu, watching_memory
 from kvserve.compare.results import Comparison, NoiseFloor, Outcome
 from kvserve.compare.texts import Question
 from kvserve.compare.variants import Variant, choose_variants
@@ -131,9 +131,12 @@ class Session:
                     if not scoring:
                         self._measure_drift(host.client, outcome)
                     self._measure_recall(host.client, material, outcome)
-                    self._measure_speed(host.client, material, outcome)
+                    with watching_cpu(host.server.engine_pid, outcome):
+                        self._measure_speed(host.client, material, outcome)
             if scoring:
                 self._score_apart(variant, outcome)
+            if {"kl", "speed"} <= outcome.unavailable.keys() and not outcome.answers:
+                raise RequestFailed(f"Every measure failed: {outcome.unavailable['speed']}")
             outcome.finished = True
         except (hosting.NotServed, RequestFailed) as error:
             self.engine_failed |= not getattr(error, "refused", False)
