@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kvserve.cli import options as shared
-from kvserve.cli.output import print_json, print_table, wrap
+from kvserve.cli.output import columns, print_json, wrap
 from kvserve.core.engines import BACKENDS, parse_backend
 from kvserve.core.errors import EngineFailed, UsageError
 
@@ -77,7 +77,7 @@ def list_engines(context: typer.Context, as_json: shared.JsonOption = False) -> 
         print_json({"schema_version": 1, "folder": str(engines_dir()), "engines": engines})
     elif rows:
         cells = [[row[0], row[1] or "?", row[2] or "?", row[3] or "your own", row[4]] for row in rows]
-        print_table(["engine", "release", "variant", "source", "program"], cells)
+        print(*columns([["engine", "release", "variant", "source", "program"], *cells], ""), sep="\n")
     else:
         print(f"No engine was found. Install one with:\n  {install_command('llamacpp')}")
 

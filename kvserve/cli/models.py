@@ -34,9 +34,9 @@ def run(gpu: shared.GpuOption = None, as_json: shared.JsonOption = False) -> Non
             end="\n\n",
         )
         print_table(["store", "model", "weights", *_PRECISIONS], map(_cells, models))
-        for model in models:
-            if model["problem"]:
-                print(wrap(f"{model['model']}: {model['problem']}", "* "))
+        for name, problem in ((model["model"], model["problem"]) for model in models):
+            if problem:
+                print("", wrap(problem if name in problem else f"{name}: {problem}"), sep="\n")
 
 
 def _describe(stored: "Stored", gatherer: "Gatherer") -> dict[str, Any]:
@@ -62,4 +62,5 @@ def _cells(model: dict[str, Any]) -> list[str]:
     contexts = (
         "?" if each is None else f"{each:,}" if each else "no" for each in model["max_context"].values()
     )
-    return [model["store"], model["model"], format_size(model["weights_bytes"] or 0), *contexts]
+    weights = format_size(model["weights_bytes"]) if model["weights_bytes"] else "?"
+    return [model["store"], model["model"], weights, *contexts]

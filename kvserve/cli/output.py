@@ -50,6 +50,13 @@ def wrap(text: str, first: str = "", rest: str | None = None) -> str:
     ).replace("\0", " ")
 
 
+def columns(rows: Sequence[Sequence[str]], indent: str = "  ", stream: TextIO | None = None) -> list[str]:
+    """No cell is broken, so that each can be copied. Only the last cell of a row may hold colour."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [(indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
+    return [paint(lines[0], "dim", stream), *lines[1:]]
+
+
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, numbers: bool = False) -> None:
     """Cells that start with yes, no or unknown get that word in colour."""
     from rich import box

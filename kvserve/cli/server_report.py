@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, TextIO
 
-from kvserve.cli.output import paint, printable, wrap
+from kvserve.cli.output import columns, paint, printable, wrap
 from kvserve.core.units import format_size
 from kvserve.runstate.record import Folder, Record, State
 from kvserve.supervise.verify import shown
@@ -19,13 +19,6 @@ _TERMS = {
     "capacity_tokens": "tokens",
     "gpu_bytes": "whole GPU",
 }
-
-
-def _columns(rows: Sequence[Sequence[str]], indent: str = "  ", stream: TextIO | None = None) -> list[str]:
-    """Only the last cell of a row may hold colour."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [(indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
-    return [paint(lines[0], "dim", stream), *lines[1:]]
 
 
 def _figure(name: str, value: Any) -> str:
@@ -53,8 +46,8 @@ def verification(record: Record, stream: TextIO | None = None) -> list[str]:
         for row in record.memory
     ]
     return [
-        *("", *_columns([("setting", "requested", "effective", ""), *settings], stream=stream)),
-        *("", *_columns([("memory", "predicted", "actual"), *memory], stream=stream)),
+        *("", *columns([("setting", "requested", "effective", ""), *settings], stream=stream)),
+        *("", *columns([("memory", "predicted", "actual"), *memory], stream=stream)),
     ]
 
 
@@ -85,11 +78,12 @@ def details(record: Record) -> list[str]:
     for heading, text in facts.items():
         lines += [wrap(line, f"  {heading:<10}" if heading else "  ") for line in (text or "").splitlines()]
     if record.state in (State.READY, State.UNHEALTHY):
-        health = [(name, _figure(name, value)) for name, value in record.metrics.items() if value is not None]
-        lines += [
-            "",
-            *_columns([("cache health", ""), *(row for row in health if row[0] != "restarts_total")]),
+        health = [
+            (name.removesuffix("_total").replace("_", " "), _figure(name, value))
+            for name, value in record.metrics.items()
+            if value is not None and name != "restarts_total"
         ]
+        lines += ["", *columns([("cache health", ""), *health])]
     return [*lines, *verification(record), *_advice([record], named=False)]
 
 
@@ -104,7 +98,7 @@ def overview(records: Sequence[Record]) -> list[str]:
         for record in records
     ]
     headings = ("name", "state", "url", "cache", "hits", "run", "wait", "restarts")
-    return [*_columns([headings, *rows], ""), *_advice(records, named=True)]
+    return [*columns([headings, *rows], ""), *_advice(records, named=True)]
 
 
 def _advice(records: Sequence[Record], *, named: bool) -> list[str]:

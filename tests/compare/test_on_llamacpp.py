@@ -10,7 +10,10 @@ import sys
 
 import psutil
 import pytest
+import typer
 
+from kvserve.cli import compare
+from kvserve.compare.client import Client, RequestFailed
 from kvserve.compare.results import Verdict
 from kvserve.compare.texts import sentences
 from kvserve.profile.loading import load_profile
@@ -215,3 +218,17 @@ def test_an_engine_that_dies_ends_only_its_own_variant(tmp_path, tiny):
         (True, True),
     ]
     assert "stopped answering" in variants[1]["cause"]
+
+
+def test_a_comparison_that_measures_nothing_fails(tmp_path, tiny, monkeypatch):
+    def refuse(*_, **__):
+        raise RequestFailed("HTTP 401")
+
+    for request in ("score", "complete", "chat", "time"):
+        monkeypatch.setattr(Client, request, refuse)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    with pytest.raises(typer.Exit) as stop:
+        compare.run([str(written(tmp_path, tiny))], quick=True, out=str(tmp_path / "out"))
+    stored = json.loads((tmp_path / "out/results.json").read_text())
+    assert (stop.value.exit_code, stored["ok"], stored["best"]) == (3, False, None)
+    assert stored["variants"][0]["cause"] == "Every measure failed: HTTP 401"
