@@ -160,13 +160,12 @@ def _tune_server(record: "Record", plan: "Plan | None", least_bits: int) -> "Tun
 
 
 def _write_chart(tuning: "Tuning", plan: "Plan", path: Path) -> None:
+    from kvserve.export.chart import chart_page
     from kvserve.tune.chart import TITLE, as_svg
 
     assert tuning.curve
     subtitle = (
         f"{plan.profile.name} on {plan.backend.title}, for a context of {plan.settings.context:,} tokens"
     )
-    page = f'<!doctype html>\n<meta charset="utf-8">\n<title>{TITLE}</title>\n'
-    shared.write_file(
-        path, page * (path.suffix.lower() == ".html") + as_svg(tuning.curve, printable(subtitle))
-    )
+    svg = as_svg(tuning.curve, printable(subtitle))
+    shared.write_file(path, chart_page(svg, TITLE) if path.suffix.lower() == ".html" else svg)

@@ -15,6 +15,15 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 776, 84, 424
 _LINE, _NOTE_LENGTH = 17, 108
 _CURVE = 'fill="none" stroke-width="2.5" clip-path="url(#plot)"'
 _COLOURS = ("#0072b2", "#009e73", "#e69f00", "#cc79a7", "#56b4e9")
+# On a narrow screen the chart scrolls, since its text would shrink beyond reading.
+_PAGE_STYLE = """
+body { max-width: 60rem; margin: 2rem auto }
+svg { width: 100%; min-width: 36rem; height: auto }
+@media (prefers-color-scheme: dark) {
+  html { background: #1a1a1a }
+  svg { filter: invert(.9) hue-rotate(180deg) }
+}
+"""
 
 
 def memory_chart(options: list[PrecisionOption], title: str) -> str | None:
@@ -82,11 +91,15 @@ def memory_chart(options: list[PrecisionOption], title: str) -> str | None:
 
 
 def _notes(options: list[PrecisionOption]) -> list[str]:
-    """What one point is made of: the widest precision that fits."""
+    """What is certain, and the parts for the widest precision that fits."""
     option = next((each for each in options if each.plan.memory.fits), options[0])
     memory, request = option.plan.memory, option.plan.decision.request
     where = f"With {describe_pair(option.pair)} at {option.plan.settings.context:,} tokens"
-    notes = [f"{where}: {describe_parts(known_parts(memory, memory.place))}."]
+    sure = [f"{each.max_context:,} with {describe_pair(each.pair)}" for each in options if each.max_context]
+    notes = [
+        "The lines are the likely need." + f" The longest context sure to fit: {'; '.join(sure)}." * bool(sure),
+        f"{where}, the engine takes {describe_parts(known_parts(memory, memory.place))}.",
+    ]
     if request.gpus and (on_host := known_parts(memory, Place.HOST)):
         notes.append(f"In host RAM: {describe_parts(on_host)}.")
     if request.placement:
@@ -100,7 +113,7 @@ def chart_page(svg: str, title: str) -> str:
     return (
         '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
         f'<meta name="viewport" content="width=device-width"><title>{escape(title)}</title>\n'
-        f'<body style="max-width: 60rem; margin: 2rem auto">\n{svg}</body></html>\n'
+        f"<style>{_PAGE_STYLE}</style>\n<body>\n{svg}</body></html>\n"
     )
 
 
