@@ -63,11 +63,14 @@ def run(
         release = imported.release and str(imported.release)
         print_json({"schema_version": 1, "engine_version": release, "profile": imported.tree, "notes": notes})
     else:
-        for note in imported.notes:
+        print(imported.text(), end="", flush=True)
+        for note in sorted(imported.notes, key=lambda note: note.severity == "warning"):
+            # The profile has every note as a comment. One that explains a key belongs only there.
+            if note.severity == "info" and (note.field or sys.stdout.isatty()):
+                continue
             label, style = f"{note.severity.value}:", "yellow" if note.severity == "warning" else "dim"
             text = wrap(note.message, f"{label} ", "  ")
             print(text.replace(label, paint(label, style, sys.stderr), 1), file=sys.stderr)
-        print(imported.text(), end="")
     if strict and any(note.severity == "warning" for note in imported.notes):
         raise typer.Exit(ExitCode.NO)
 

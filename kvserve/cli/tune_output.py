@@ -28,7 +28,9 @@ def print_tuning(tuning: Tuning, plan: Plan | None, *, is_measured: bool) -> Non
     _print_settings(tuning, "measured" if is_measured else "present")
     if tuning.best_hit_rate is not None:
         best = percent(tuning.best_hit_rate)
-        print("", wrap(f"With an endless cache and no request refused, the hit rate would be {best}."), sep="\n")
+        print(
+            "", wrap(f"With an endless cache and no request refused, the hit rate would be {best}."), sep="\n"
+        )
     if tuning.curve:
         print(
             "", paint(f"{TITLE}, at the present context", "bold"), *as_text(tuning.curve, width()), sep="\n"

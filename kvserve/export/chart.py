@@ -97,8 +97,9 @@ def _notes(options: list[PrecisionOption]) -> list[str]:
     where = f"With {describe_pair(option.pair)} at {option.plan.settings.context:,} tokens"
     sure = [f"{each.max_context:,} with {describe_pair(each.pair)}" for each in options if each.max_context]
     notes = [
-        "The lines are the likely need." + f" The longest context sure to fit: {'; '.join(sure)}." * bool(sure),
-        f"{where}, the engine takes {describe_parts(known_parts(memory, memory.place))}.",
+        "The lines are the likely need."
+        + f" The longest context sure to fit: {'; '.join(sure)}." * bool(sure),
+        f"{where}: {describe_parts(known_parts(memory, memory.place))}.",
     ]
     if request.gpus and (on_host := known_parts(memory, Place.HOST)):
         notes.append(f"In host RAM: {describe_parts(on_host)}.")

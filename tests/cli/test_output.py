@@ -10,16 +10,18 @@ import pytest
 import typer
 
 import kvserve as package
-from kvserve.cli import init, plan
+from kvserve.cli import import_, init, plan
 from kvserve.cli.cache_support import fp8_answer
 from kvserve.cli.machine_report import report_machine
 from kvserve.cli.output import ROUTINE_CODES, wrap
 from kvserve.cli.rulebook import rules_by_code
 from kvserve.cli.summary import print_plan
+from kvserve.hardware.catalogue import named_machine
 from kvserve.planning.answers import ASK_SUGGESTED
 from kvserve.planning.support import USUAL_TYPES, Support
 from tests.cli.test_commands import QWEN
 from tests.support import kvserve, planned
+from tests.tiny_models import tiny_model
 
 
 @pytest.fixture
@@ -151,3 +153,29 @@ def test_init_above_the_limit_gives_one_error_and_the_set_for_yarn(qwen, capsys)
     assert re.findall(r"(?m)^error (\S+)", text) == ["context-above-model"]
     yarn = shlex.split(re.search(r"--set model.rope_scaling.factor=\d+", text)[0])[1:]
     assert exit_code(init, qwen, assignments=yarn, **question) == 0
+
+
+def test_plan_takes_a_gguf_with_no_suffix_for_a_model(tmp_path, capsys):
+    blob = tiny_model("dense", tmp_path).rename(tmp_path / "sha256-0a1b")
+    assert exit_code(plan, str(blob), gpu="rtx4090") == 0
+    assert "q8_0" in capsys.readouterr().out
+
+
+def test_import_ends_with_its_warnings_and_leaves_explanations_in_the_profile(capsys):
+    import_.run(["vllm", "serve", "org/model", "--no-such-flag"])
+    profile, notes = capsys.readouterr()
+    assert "# Without --host" in profile
+    assert re.findall(r"(?m)^(\w+):", notes) == ["warning"]
+
+
+@pytest.mark.parametrize(
+    "name", ["rtx3080ti", "rtx5060", "a2000", "a4000", "a800", "l20", "p40", "7900xt", "9070xt", "r9700"]
+)
+def test_a_named_gpu_is_shown_as_that_card(name):
+    (gpu,) = named_machine(name).gpus
+    assert name in gpu.name.lower().replace(" ", "")
+
+
+@pytest.mark.slow
+def test_no_command_is_cut_short_in_the_help():
+    assert "..." not in kvserve("--help", env={"COLUMNS": "60"}).stdout.partition("Commands:")[2]

@@ -226,6 +226,7 @@ def test_a_comparison_that_measures_nothing_fails(tmp_path, tiny, monkeypatch):
 
     for request in ("score", "complete", "chat", "time"):
         monkeypatch.setattr(Client, request, refuse)
+    monkeypatch.setattr(Client, "expect_alive", lambda _: None)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     with pytest.raises(typer.Exit) as stop:
         compare.run([str(written(tmp_path, tiny))], quick=True, out=str(tmp_path / "out"))
