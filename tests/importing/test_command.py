@@ -15,7 +15,7 @@ SHAPE = f"model.shape={json.dumps(LLAMA_8B)}"
 def test_one_pipe_moves_a_command_to_another_engine():
     profile = kvserve("import", "--", *COMMAND.split())
     assert profile.returncode == 0
-    assert "vLLM listens on every interface" in profile.stderr
+    assert "vLLM listens on every interface" in profile.stdout
     moving = ("--backend", "llamacpp", "--set", "model.gguf=/m.gguf", "--set", SHAPE, "--gpu", "h100")
     rendered = kvserve("render", "-", *moving, input=profile.stdout)
     assert rendered.returncode == 0, rendered.stderr
