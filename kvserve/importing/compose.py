@@ -1,5 +1,7 @@
 """The services of a compose file."""
 
+import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -7,7 +9,7 @@ from kvserve.core.errors import UsageError
 from kvserve.importing import docker
 from kvserve.importing.documents import items, map_text, mapping, mappings, text_of, texts
 from kvserve.importing.lexer import split_words
-from kvserve.importing.records import MAX_NESTING, Container, Place, Reading, Server, warning
+from kvserve.importing.records import MAX_NESTING, Container, Note, Place, Reading, Server, warning
 from kvserve.importing.scripts import container_servers
 from kvserve.importing.variables import Variables, env_file_values, passed_variable, unresolved
 
@@ -20,7 +22,13 @@ _READ = (
 def compose_servers(
     document: Mapping[str, Any], services: Mapping[str, Any], reading: Reading
 ) -> Iterator[Server]:
-    variables = Variables(reading, env_file_values(reading.neighbour(".env") or ""), is_shell=False)
+    variables = Variables(reading)
+    for line in (reading.neighbour(".env") or "").splitlines():
+        is_literal = line.partition("=")[2].startswith("'")
+        variables.values |= {
+            name: value if is_literal else variables.expand(value)
+            for name, value in env_file_values(line).items()
+        }
     configs = map_text(mapping(document, "configs"), variables.expand)
     for name in services:
         service = map_text(_with_base(services, name), variables.expand)
@@ -52,6 +60,7 @@ def _launch(
     env |= dict(passed_variable(entry, variables.values) for entry in _entries(service.get("environment")))
     if "extends" in service:
         notes.append(warning("What the service extends is in another file, which is not imported."))
+    notes += _overrides(name, variables.reading)
     notes += docker.left_behind(key for key in service if key not in _READ)
     ports = [text_of(entry) or _short_port(mapping(entry)) for entry in items(service.get("ports"))]
     volumes = [text_of(entry) or _short_volume(mapping(entry)) for entry in items(service.get("volumes"))]
@@ -62,6 +71,7 @@ def _launch(
         mounts={target: _beside(source, variables.reading) for target, source in docker.bind_mounts(volumes)},
         gpus=",".join(each for device in mappings(devices) for each in texts(device.get("device_ids")))
         or None,
+        inherits=True,
     )
     files = {
         text_of(entry.get("target")): content
@@ -73,9 +83,18 @@ def _launch(
     return docker.Launch(place, entrypoint, _words(service.get("command")))
 
 
+def _overrides(name: str, reading: Reading) -> Iterator[Note]:
+    """Compose merges an override file into a file of a standard name."""
+    if standard := re.search(r"(?:^|/)((?:docker-)?compose)\.ya?ml$", reading.source):
+        for path in (f"{standard[1]}.override.yaml", f"{standard[1]}.override.yml"):
+            if f"{name}:" in (reading.neighbour(path) or ""):
+                yield warning(f"{path} is not imported. Import what `docker compose config` prints.")
+
+
 def _beside(source: str, reading: Reading) -> str:
     """A relative volume starts from the compose file's folder."""
-    return str(reading.folder / source) if source.startswith(".") and reading.folder.parts else source
+    is_elsewhere = source.startswith(".") and reading.folder.parts
+    return os.path.normpath(reading.folder.absolute() / source) if is_elsewhere else source
 
 
 def _words(command: Any) -> list[str]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from kvserve.importing.paths import on_host
 from kvserve.importing.records import Container, Note, Place, PublishedPort, Reading, info, warning
 from kvserve.importing.variables import env_file_values, is_unresolved, passed_variable, shown
 
@@ -50,11 +51,13 @@ def read_run(words: Sequence[str], place: Place, reading: Reading) -> Launch | N
     env |= dict(passed_variable(entry, place.env) for entry in given("--env"))
     notes += [warning(f"{shown(word)} has no value, so its options are unknown.") for word in given("")]
     notes += left_behind(name for name in options if name and name not in (*_READ, "--entrypoint"))
+    volumes = bind_mounts([*given("--volume"), *map(_as_volume, given("--mount"))])
     container = Container(
         image=rest[0],
         ports=None if "host" in given("--network") else tuple(published_ports(given("--publish"))),
-        mounts=dict(bind_mounts([*given("--volume"), *map(_as_volume, given("--mount"))])),
+        mounts={target: on_host(source, place) or source for target, source in volumes},
         gpus=_devices(given("--gpus"), given("--device")),
+        inherits=True,
     )
     name = next(iter(given("--name")), place.name)
     inside = replace(
@@ -97,11 +100,17 @@ def left_behind(settings: Iterable[str]) -> list[Note]:
     return [info(f"A profile has no place for these settings of the container: {names}.")] if names else []
 
 
+def file_text(path: str, place: Place, reading: Reading) -> str | None:
+    """A file that a command names, if the text gives it or it is here."""
+    outside = on_host(path, place)
+    return place.files.get(path) or (reading.neighbour(outside) if outside else None)
+
+
 def env_files(paths: Iterable[str], place: Place, reading: Reading) -> tuple[dict[str, str], list[Note]]:
     env: dict[str, str] = {}
     notes = []
     for path in paths:
-        text = place.files.get(path) or reading.neighbour(path)
+        text = file_text(path, place, reading)
         if text is None:
             notes.append(warning(f"{shown(path)} is not here, so the variables in it are not imported."))
         else:

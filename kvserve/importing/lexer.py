@@ -6,10 +6,11 @@ shlex has no variables, continuations or here-documents, and shell parsers refus
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kvserve.core.errors import UsageError
-from kvserve.importing.records import STEP, Note, warning
-from kvserve.importing.variables import ASSIGNMENT, NAME, Variables
+from kvserve.importing.records import STEP, Note, Reading, warning
+from kvserve.importing.variables import NAME, closing_bracket, reference_end
 
 _BLANKS = " \t\v\f\xa0\u2002\u2003\u2007\u2009\u202f\u3000"
 _INVISIBLE = "\u200b\ufeff"
@@ -20,8 +21,12 @@ _ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
 
 _BLANK = f"[{_BLANKS}{_INVISIBLE}]"
 _SPACE = re.compile(f"{_BLANK}*+")
-_PLAIN = re.compile(r"[\w./:,+@-]+|.", re.DOTALL)
-_QUOTED_PLAIN = re.compile(r"[\w ./:,+@-]+|.", re.DOTALL)
+_PLAIN = re.compile(r"[\w./:,+@=-]+|\0[^\0]*\0|.", re.DOTALL)
+_QUOTED_PLAIN = re.compile(r"[\w ./:,+@=-]+|\0[^\0]*\0|.", re.DOTALL)
+_WORD_ENDS = f"{_BLANKS}\n;&|()<>"
+_OPERATOR = re.compile(r"&&|\|[|&]?|;;?&?|[&()]")
+_TEST_OPERATOR = re.compile(r"\]\]|&&|\|\||[()<>]")
+_KEYWORD = re.compile(r"(?:if|then|elif|else|fi|while|until|do|done|esac|[{}!])(?![^\s;&|()<>])")
 _PROMPT = re.compile(
     rf"{_BLANK}*+(?:\([\w .-]{{1,40}}\) ?){{0,3}}"
     rf"(?:(?:\[?[\w.-]{{1,40}}@[^\n$#%]{{1,200}}?|[~/][\w./-]{{0,200}} ?|bash-[\d.]{{1,8}})[$#%]{_BLANK}"
@@ -36,8 +41,7 @@ _GAP = re.compile(rf"(?:{_BLANK}*+(?:#[^\n]*+)?\n)*+{_BLANK}*+")
 _FLAG = re.compile(rf"(?:--?|[{_DASHES}])[A-Za-z]")
 # As in "here's my command", above the command.
 _APOSTROPHE = re.compile(r"(?<=[A-Za-z])['\u2019](?:s|t|m|d|re|ve|ll)(?=[\s,.:])")
-_ARRAY = re.compile(rf"({NAME})(\+?)=\(")
-_WHOLE_ARRAY = re.compile(rf'("?)\$(?:\{{({NAME})\[@\]\}}|@|\{{@\}})\1')
+_ARRAY = re.compile(rf"({NAME}\+?=)\(")
 _PERCENT = re.compile(rf"%({NAME}|~\w+(?=\W)|[\d*](?!\w))%?")
 _PS_ASSIGNMENT = re.compile(rf"{_BLANK}*+\$((?i:env):)?({NAME}) *= *")
 
@@ -55,18 +59,42 @@ class Dialect:
 POSIX, CMD, POWERSHELL = Dialect("\\", is_windows=False), Dialect("^"), Dialect("`")
 
 
+class Part(NamedTuple):
+    text: str
+    is_quoted: bool = False
+    is_reference: bool = False
+
+
+@dataclass
+class Word:
+    """As it was written, before its variables are filled in."""
+
+    parts: list[Part]
+    items: "list[Word] | None" = None
+    """What stands in the brackets of NAME=(...)."""
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.parts)
+
+
 @dataclass
 class Command:
+    """Or, if it has a mark, a keyword or an operator between commands."""
+
     line: int
-    words: list[str] = field(default_factory=list)
-    output: str | None = None
-    """The file that it writes to."""
-    here_text: str | None = None
+    words: list[Word] = field(default_factory=list)
+    mark: str = ""
+    output: Word | None = None
+    """Where it writes to."""
+    here_text: Part | None = None
     notes: list[Note] = field(default_factory=list)
 
 
 def dialect_of(text: str) -> Dialect:
-    bare = re.sub(r"""(?m)'[^']*+'|"(?:[^"\\\n]|\\.)*+"?|^[ \t]*+#.*""", "''", text)
+    if re.match(r"\s*#!.*\b(ba|da|z)?sh\b", text[:200]):
+        return POSIX
+    bare = re.sub(r"""(?m)'[^']*+'|"(?:[^"\\\n]|\\.)*+"?|^[ \t]*+#.*|\bdate \+\S+""", "''", text)
     if re.search(rf"(?im)\s`{_BLANK}*+$|\$env:|^PS [A-Z]:", bare):
         return POWERSHELL
     marks = rf"\^{_BLANK}*+$|^@echo|^set +(?:\w+=|'')|%[A-Z_]\w+%|\.exe\b|(?<!\S)(?:[A-Z]:|\.\.?)\\\w"
@@ -74,10 +102,8 @@ def dialect_of(text: str) -> Dialect:
 
 
 class Lexer:
-    """Variables are read as each command is reached, so the caller's assignments take effect."""
-
-    def __init__(self, text: str, variables: Variables, dialect: Dialect, *, root_prompts: bool = False):
-        self._text, self._variables, self._dialect = text, variables, dialect
+    def __init__(self, text: str, reading: Reading, dialect: Dialect = POSIX, *, root_prompts: bool = False):
+        self._text, self._reading, self._dialect = text, reading, dialect
         self._root_prompts = root_prompts
         self._at = self._counted = 0
         self._line = 1
@@ -91,13 +117,22 @@ class Lexer:
 
     def commands(self) -> Iterator[Command]:
         while self._at < len(self._text):
-            self._variables.reading.spend(STEP)
+            self._reading.spend(STEP)
             if self._at == 0 or self._text[self._at - 1] == "\n":
                 prompt = self._take(_PROMPT) or (self._root_prompts and self._take(_ROOT_PROMPT))
                 self._had_prompt = bool(prompt)
-            command = self._command()
+            self._skip_blanks()
+            if keyword := self._take(_KEYWORD):
+                yield Command(self._line_now(), mark=keyword[0])
+                continue
+            command, end = self._command()
             if command.words:
                 yield command
+            yield Command(self._line_now(), mark=end)
+
+    def operand(self, *, is_quoted: bool) -> list[Part]:
+        """The whole text as what follows the operator in ${NAME:-...}."""
+        return self._quoted(None) if is_quoted else self._word(ends="").parts
 
     def _take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
         match = pattern.match(self._text, self._at)
@@ -126,29 +161,68 @@ class Lexer:
             else:
                 return
 
-    def _command(self) -> Command:
+    def _command(self) -> tuple[Command, str]:
+        """With the operator that ends it."""
         command = Command(self._line_now())
+        words = command.words
         if self._dialect is POWERSHELL and (assigned := self._take(_PS_ASSIGNMENT)):
-            command.words += ["export" if assigned[1] else "local", f"{assigned[2]}={''.join(self._word())}"]
+            words.append(_plain("export" if assigned[1] else "local"))
+            words.append(Word([Part(f"{assigned[2]}="), *self._word().parts]))
         while True:
             self._skip_blanks()
             character = self._next()
-            if character == "#" or (self._dialect is CMD and not command.words and self._is_remark()):
+            if _is_header(words):
+                return command, ";"
+            if character == "#" or (self._dialect is CMD and not words and self._is_remark()):
                 self._skip_line()
             elif character in ("\n", ""):
                 self._at += 1
                 self._read_here_documents()
-                if not (command.words and self._joins_next_line(command)):
-                    return command
-            elif not _PLACEHOLDER.match(self._text, self._at) and (redirect := self._take(_REDIRECT)):
+                if not (words and self._joins_next_line(command)):
+                    return command, ";"
+            elif not words and self._text.startswith("[[ ", self._at):
+                self._read_test(words)
+            elif self._text.startswith("((", self._at) and (inner := self._bracketed(self._at)):
+                words += [_plain("(("), Word([Part(f"${inner}", is_reference=True)])]
+            elif not self._is_word_in_angles() and (redirect := self._take(_REDIRECT)):
                 self._redirect(command, redirect[0])
-            elif character in ";&|()" and not (command.words and _GROUP.match(self._text, self._at)):
-                self._at += 1
-                return command
+            elif not (words and _GROUP.match(self._text, self._at)) and (end := self._take(_OPERATOR)):
+                return command, end[0]
             elif array := self._take(_ARRAY):
-                self._read_array(array[1], appends=bool(array[2]))
+                words.append(Word([Part(array[1])], self._array_items()))
             else:
-                command.words += self._word()
+                words.append(self._word())
+
+    def _is_word_in_angles(self) -> bool:
+        return bool(_PLACEHOLDER.match(self._text, self._at)) or self._text.startswith(("<(", ">("), self._at)
+
+    def _bracketed(self, opening: int) -> str | None:
+        end = closing_bracket(self._text, opening, self._reading)
+        if end is None:
+            return None
+        self._at = end + 1
+        return self._text[opening : self._at]
+
+    def _read_test(self, words: list[Word]) -> None:
+        """Between [[ and ]] the operators are words."""
+        last = ""
+        while last != "]]" and self._next() not in ("", "\n", ";"):
+            if last == "=~":
+                words.append(self._word(ends=f"{_BLANKS}\n"))
+            else:
+                words.append(
+                    _plain(operator[0]) if (operator := self._take(_TEST_OPERATOR)) else self._step()
+                )
+            last = words[-1].text
+            if last in ("&&", "||"):
+                self._take(_GAP)
+            self._skip_blanks()
+
+    def _step(self) -> Word:
+        """A word, or nothing for a character that cannot begin one."""
+        start, word = self._at, self._word()
+        self._at = max(self._at, start + 1)
+        return word
 
     def _is_remark(self) -> bool:
         return bool(re.match(r"(?i)@?rem\s|::", self._text[self._at : self._at + 5]))
@@ -170,11 +244,10 @@ class Lexer:
     def _redirect(self, command: Command, operator: str) -> None:
         self._skip_blanks()
         is_quoted = self._next() in ("'", '"', "\\")
-        target = "".join(self._word())
+        target = self._word()
         if operator in ("<<", "<<-"):
-            self._here.append((command, target, is_quoted))
-            command.here_text = ""
-        elif operator in (">", "1>"):
+            self._here.append((command, target.text, is_quoted))
+        elif operator.removeprefix("1") in (">", ">&"):
             command.output = target
 
     def _read_here_documents(self) -> None:
@@ -187,108 +260,99 @@ class Lexer:
                 if (line := self._text[start : self._at - 1]).strip() == end:
                     break
                 lines.append(f"{line}\n")
-            command.here_text = "".join(lines) if is_quoted else self._variables.expand("".join(lines))
+            command.here_text = Part("".join(lines), is_quoted)
         self._here.clear()
 
-    def _read_array(self, name: str, *, appends: bool) -> None:
-        items = self._variables.arrays.get(name, []) if appends else []
+    def _array_items(self) -> list[Word]:
+        items = []
         while self._take(_GAP) and self._next() not in (")", ""):
             start = self._at
             self._skip_blanks()
             if self._at == start and self._next() == "#":
                 self._skip_line()
             elif self._at == start:
-                items += self._word()
-                self._at = max(self._at, start + 1)
+                items.append(self._step())
         self._at += 1
-        self._variables.arrays[name] = items
+        return items
 
-    def _word(self) -> list[str]:
-        """One written word. An unquoted variable may make it none, or several."""
-        self._variables.reading.spend(STEP)
-        whole = _WHOLE_ARRAY.match(self._text, self._at)
-        if whole and (array := whole[2] or "@") in self._variables.arrays:
-            self._at = whole.end()
-            self._variables.reading.spend(len(self._variables.arrays[array]))
-            return list(self._variables.arrays[array])
-        words: list[list[str]] = [[]]
-        splits = self._dialect is not POWERSHELL and not ASSIGNMENT.match(
-            self._text, self._at, self._at + 200
-        )
+    def _word(self, ends: str = _WORD_ENDS) -> Word:
+        self._reading.spend(STEP)
+        parts: list[Part] = []
         if self._next() and self._next() in _DASHES and _FLAG.match(self._text, self._at):
-            words[-1].append("--")
+            parts.append(Part("--"))
             self._at += 1
         while character := self._next():
             if placeholder := self._take(_PLACEHOLDER):
-                words[-1].append(f"\0{placeholder[0]}\0")
+                parts.append(Part(f"\0{placeholder[0]}\0"))
             elif character == "(" and (group := self._take(_GROUP)):
-                words[-1].append(group[0])
-            elif character in _BLANKS or character in "\n;&|()<>":
+                parts.append(Part(group[0]))
+            elif self._is_word_in_angles():
+                self._at += 2
+                self._bracketed(self._at - 1)
+                parts.append(Part(f"\0{character}(...)\0"))
+            elif character in ends:
                 break
-            elif (value := self._expansion()) is not None:
-                first, *rest = _fields(value) if splits else [value]
-                words[-1] += [first] if first else []
-                words += [[field] if field else [] for field in rest]
+            elif reference := self._reference():
+                parts.append(Part(reference, is_reference=True))
             elif continuation := self._continuation.match(self._text, self._at):
                 # Glued to a word, the mark joins two lines; but nobody splits a word before a flag.
-                if (
-                    self._had_prompt
-                    or continuation.end() - self._at > 2
-                    or _FLAG.match(self._text, continuation.end())
-                ):
+                is_gap = continuation.end() - self._at > 2 or _FLAG.match(self._text, continuation.end())
+                if ends and (self._had_prompt or is_gap):
                     break
                 self._at = continuation.end()
             elif character in _INVISIBLE:
                 self._at += 1
             else:
-                words[-1].append(self._literal(character))
-        return ["".join(parts) for parts in words if parts]
+                parts += self._literal(character)
+        return Word(parts)
 
-    def _expansion(self) -> str | None:
-        character = self._next()
+    def _reference(self) -> str | None:
+        """A variable or a command's output, as a POSIX shell spells it."""
+        character, start = self._next(), self._at
         if character == "%" and self._dialect is CMD and (percent := self._take(_PERCENT)):
-            return self._variables.value_or_gap(percent[1])
-        if character == "$" and not self._text.startswith("$'", self._at):
-            value, self._at = self._variables.reference(self._text, self._at)
-            return value
-        if character == "`" and self._dialect is POSIX and (end := self._text.find("`", self._at + 1)) > 0:
-            inner, self._at = self._text[self._at + 1 : end], end + 1
-            return self._variables.output_of(inner)
+            return f"${percent[1]}"
+        if character == "$" and (end := reference_end(self._text, start, self._reading)):
+            self._at = end
+            return self._text[start:end]
+        if character == "`" and self._dialect is POSIX and (tick := self._text.find("`", start + 1)) > 0:
+            self._at = tick + 1
+            return f"$( {self._text[start + 1 : tick]})"
         return None
 
-    def _literal(self, character: str) -> str:
+    def _literal(self, character: str) -> list[Part]:
         if character == self._dialect.escape:
             self._at += 2
-            return self._text[self._at - 1]
+            return [Part(self._text[self._at - 1], is_quoted=True)]
         if character in _DOUBLE:
-            return self._quoted(_DOUBLE[character], expands=True)
-        if character == "$":
+            return self._quoted(_DOUBLE[character])
+        if self._text.startswith("$'", self._at):
             self._at += 1
-            return self._quoted("'", escapes=True)
+            return self._quoted("'", expands=False, escapes=True)
         if character in _SINGLE and not _APOSTROPHE.match(self._text, self._at):
-            return self._quoted(_SINGLE[character])
+            return self._quoted(_SINGLE[character], expands=False)
         plain = self._take(_PLAIN)
-        return plain[0] if plain else ""
+        return [Part(plain[0])] if plain else []
 
-    def _quoted(self, closers: str, *, expands: bool = False, escapes: bool = False) -> str:
+    def _quoted(self, closers: str | None, *, expands: bool = True, escapes: bool = False) -> list[Part]:
+        """With no closers, the quotes stand around the whole text."""
         line, parts = self._line_now(), []
-        self._at += 1
-        while (character := self._next()) not in closers:
+        self._at += bool(closers)
+        while (character := self._next()) not in (closers or ""):
             following = self._text[self._at + 1 : self._at + 2]
             if escapes and character == "\\":
-                parts.append(_ESCAPES.get(following, following))
+                parts.append(Part(_ESCAPES.get(following, following), is_quoted=True))
                 self._at += 2
             elif expands and self._escapes_in_quotes(character, following):
-                parts.append(following.strip("\n"))
+                parts.append(Part(following.strip("\n"), is_quoted=True))
                 self._at += 2
-            elif expands and (value := self._expansion()) is not None:
-                parts.append(value)
-            elif plain := self._take(_QUOTED_PLAIN):
-                parts.append(plain[0])
-        if not character:
+            elif expands and (reference := self._reference()):
+                parts.append(Part(reference, is_quoted=True, is_reference=True))
+            elif (plain := self._take(_QUOTED_PLAIN)) and (closers or character != '"'):
+                parts.append(Part(plain[0], is_quoted=True))
+        if closers and not character:
             raise ShellError(f"line {line}: a quote is opened and never closed; paste the whole command")
         self._at += 1
-        return "".join(parts)
+        return parts or [Part("", is_quoted=True)]
 
     def _escapes_in_quotes(self, character: str, following: str) -> bool:
         if self._dialect.is_windows:
@@ -296,15 +360,15 @@ class Lexer:
         return character == "\\" and following in ('"', "\\", "$", "`", "\n")
 
 
-def _fields(value: str) -> list[str]:
-    """Split at blanks, but not inside an unresolved reference."""
-    fields = [""]
-    for piece in re.findall(r"\0[^\0]*\0|\s+|[^\s\0]+", value):
-        if piece.isspace():
-            fields.append("")
-        else:
-            fields[-1] += piece
-    return fields
+def _plain(text: str) -> Word:
+    return Word([Part(text)])
+
+
+def _is_header(words: list[Word]) -> bool:
+    """What follows `case WORD in` or `function NAME` may stand on the same line."""
+    return (len(words) == 3 and (words[0].text, words[2].text) == ("case", "in")) or (
+        len(words) == 2 and words[0].text == "function"
+    )
 
 
 def split_words(text: str) -> list[str]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from kvserve.core.errors import UsageError
@@ -50,6 +51,8 @@ class Container:
     """The path inside -> the path on the host."""
     gpus: str | None = None
     """The devices that it was given, where they are named."""
+    inherits: bool = False
+    """Its variables with no value come from the user's shell, which by default does not set them."""
 
 
 @dataclass(frozen=True)
@@ -97,10 +100,21 @@ class Reading:
     backend: str | None = None
     """The engine that the user named."""
     _allowance: int = _MAX_EXPANDED
+    is_trial: bool = False
+    """A script is followed down a branch that it would not take by default."""
+
+    @cached_property
+    def trials(self) -> "Reading":
+        """All trials share an allowance of their own, so that its end does not end the import."""
+        return self if self.is_trial else replace(self, _allowance=2 * _MAX_EXPANDED, is_trial=True)
+
+    @property
+    def is_spent(self) -> bool:
+        return self._allowance < 0
 
     def spend(self, characters: int) -> None:
         self._allowance -= characters
-        if self._allowance < 0:
+        if self.is_spent:
             raise UsageError(f"{self.source} is too large, or grows too large; paste just the server's part")
 
     def neighbour(self, path: str) -> str | None:

@@ -29,7 +29,7 @@ def unit_servers(text: str, reading: Reading) -> Iterator[Server]:
     if "ExecStartPre" in settings:
         notes.append(warning("The unit's ExecStartPre steps are not imported."))
     place = Place("ExecStart", None, env, settings.get("WorkingDirectory", [""])[-1], notes=tuple(notes))
-    variables = Variables(reading, dict(env), is_shell=False)
+    variables = Variables(reading, dict(env))
     for line in settings.get("ExecStart", []):
         words: list[str] = []
         for word in split_words(line.lstrip("-@+!:")):
@@ -42,7 +42,7 @@ def unit_servers(text: str, reading: Reading) -> Iterator[Server]:
 
 
 def dockerfile_servers(text: str, reading: Reading) -> list[Server]:
-    variables = Variables(reading, is_shell=False)
+    variables = Variables(reading)
     env: dict[str, str] = {}
     last: dict[str, str] = {}
     for line in _lines(text):

@@ -22,6 +22,7 @@ from kvserve.importing.variables import shown
 from kvserve.profile.writing import profile_text
 
 _NO_MODEL = "$MODEL"
+_RELATIVE_FILE = re.compile(r"\.\.?/.*|[\w./-]+\.(gguf|jinja|json|ya?ml)")
 
 
 @dataclass(frozen=True)
@@ -109,10 +110,18 @@ def _read_model(draft: Draft, passed: Passed, line: CommandLine, place: Place) -
 
 
 def _on_host(flag: PassedFlag, place: Place) -> PassedFlag:
-    """A file that the container had mounted, under its path on the host."""
+    """A file in a mounted folder, or in the folder that a script changed to, under its whole path."""
     outside = mounted(flag.value, place) if flag.name and len(flag.values) == 1 else None
-    is_name = "name" in flag.name or "alias" in flag.name
-    return replace(flag, values=(outside,), words=(flag.name, outside)) if outside and not is_name else flag
+    if (
+        place.folder
+        and not place.container
+        and len(flag.values) == 1
+        and _RELATIVE_FILE.fullmatch(flag.value)
+    ):
+        outside = on_host(flag.value, place)
+    if not outside or not flag.name or re.search("name|alias|hf", flag.name):
+        return flag
+    return replace(flag, values=(outside,), words=(flag.name, outside))
 
 
 def _without_rank(draft: Draft, passed: Passed, line: CommandLine) -> Passed:

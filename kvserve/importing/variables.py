@@ -13,9 +13,10 @@ from kvserve.importing.records import MAX_NESTING, Reading
 NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 ASSIGNMENT = re.compile(rf"({NAME})(\+?)=(.*)", re.DOTALL)
 
-_HOME = {"HOME": "~", "USERPROFILE": "~"}
+HOME = {"HOME": "~", "USERPROFILE": "~"}
 _PLAIN = re.compile(rf"\$(?:(?i:env):)?({NAME}|[0-9@*#?$!])")
-_BRACED = re.compile(rf"(?:(?i:env):)?({NAME}|\d+|[@*])(?:\[[@*]\])?(?:(:?)([-=?+])(.*))?", re.DOTALL)
+_BRACED = re.compile(rf"({NAME})(?:(:?)([-=?+])(.*))?", re.DOTALL)
+_OPENING = re.compile(r"\$[{$A-Za-z_]")
 _BRACKETS = {"{": re.compile("[{}]"), "(": re.compile("[()]")}
 
 
@@ -43,85 +44,59 @@ def variable_in(word: str) -> str | None:
     return match[1] if match else None
 
 
-def closing_bracket(text: str, opening: int) -> int | None:
+def closing_bracket(text: str, opening: int, reading: Reading) -> int | None:
     depth = 0
     for bracket in _BRACKETS[text[opening]].finditer(text, opening):
         depth += 1 if bracket[0] == text[opening] else -1
         if depth == 0:
             return bracket.start()
+    reading.spend(10 * (len(text) - opening))  # the search, which each such bracket repeats
     return None
+
+
+def reference_end(text: str, at: int, reading: Reading) -> int | None:
+    """Where the reference ends that begins with the dollar sign at `at`, if it is one."""
+    if text[at + 1 : at + 2] in _BRACKETS:
+        end = closing_bracket(text, at + 1, reading)
+        return end and end + 1
+    plain = _PLAIN.match(text, at)
+    return plain.end() if plain else None
+
+
+def check_depth(depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise UsageError(f"variables are nested more than {MAX_NESTING} deep; write their values out")
 
 
 @dataclass
 class Variables:
+    """Those of a compose file, a unit or a Dockerfile, where $$ is a dollar sign and quotes are text."""
+
     reading: Reading
     values: dict[str, str] = field(default_factory=dict)
-    arrays: dict[str, list[str]] = field(default_factory=dict)
-    is_shell: bool = True
-    """False in a compose file, where $$ is a dollar sign and quotes are text."""
-
-    def value(self, name: str) -> str | None:
-        found = " ".join(self.arrays[name]) if name in self.arrays else self.values.get(name, _HOME.get(name))
-        self.reading.spend(len(found or ""))
-        return found
-
-    def value_or_gap(self, name: str) -> str:
-        found = self.value(name)
-        return unresolved(f"${name}") if found is None else found
 
     def expand(self, text: str, depth: int = 0) -> str:
+        check_depth(depth)
         parts, at = [], 0
         while (dollar := text.find("$", at)) >= 0:
-            value, end = self.reference(text, dollar, depth)
-            parts += [text[at:dollar], value]
-            at = end
+            end = reference_end(text, dollar, self.reading) if _OPENING.match(text, dollar) else None
+            parts += [text[at:dollar], self._reference(text[dollar + 1 : end], depth) if end else "$"]
+            self.reading.spend(len(parts[-1]))
+            at = end or dollar + 1
         return "".join(parts) + text[at:]
 
-    def reference(self, text: str, at: int, depth: int = 0) -> tuple[str, int]:
-        """The value of what starts with the dollar sign at `at`, and where it ends."""
-        following = text[at + 1 : at + 2]
-        if following == "$" and not self.is_shell:
-            return "$", at + 2
-        if following == "{" or (following == "(" and self.is_shell):
-            end = closing_bracket(text, at + 1)
-            if end is None:
-                self.reading.spend(10 * (len(text) - at))  # the search, which each such bracket repeats
-                return "$", at + 1
-            inner = text[at + 2 : end]
-            return (self._braced(inner, depth) if following == "{" else self.output_of(inner)), end + 1
-        plain = _PLAIN.match(text, at)
-        if not plain or not (self.is_shell or re.fullmatch(NAME, plain[1])):
-            return "$", at + 1
-        return self.value_or_gap(plain[1]), plain.end()
-
-    def output_of(self, command: str) -> str:
-        """Only the program is kept for messages, since its arguments may hold a secret."""
-        program, *arguments = command.split() or [""]
-        return (
-            self.value_or_gap("PWD")
-            if program == "pwd"
-            else unresolved(f"$({program}{' ...' * bool(arguments)})")
-        )
-
-    def _braced(self, inner: str, depth: int) -> str:
-        if depth > MAX_NESTING:
-            raise UsageError(f"variables are nested more than {MAX_NESTING} deep; write their values out")
-        match = _BRACED.fullmatch(inner)
+    def _reference(self, written: str, depth: int) -> str:
+        if written == "$":
+            return written
+        match = _BRACED.fullmatch(written[1:-1] if written.startswith("{") else written)
         if not match:
-            return unresolved(f"${{{inner[:40]}}}")
+            return unresolved(f"${written[:40]}")
         name, colon, operator, operand = match.groups()
-        value = self.value(name)
+        value = self.values.get(name, HOME.get(name))
         is_set = value is not None and not (colon and not value)
         if operator in (None, "?") or (is_set and operator != "+"):
             return unresolved(f"${name}") if value is None else value
-        if operator == "+" and not is_set:
-            return ""
-        if self.is_shell and (quoted := re.fullmatch(r"""(["'])(.*)\1""", operand, re.DOTALL)):
-            operand = quoted[2]
-        other = self.expand(operand, depth + 1)
-        if operator == "=":
-            self.values[name] = other
-        return other
+        return "" if operator == "+" and not is_set else self.expand(operand, depth + 1)
 
 
 def env_file_values(text: str) -> dict[str, str]:

@@ -106,7 +106,7 @@ def test_nothing_is_run_and_the_own_environment_is_not_read(tmp_path, monkeypatc
     [
         (SAME["no marks"], "A shell would end the command before line 2"),
         (f"source venv/bin/activate\n{PLAIN}", "not imported: source venv/bin/activate"),
-        ("if [ -n x ]; then L=1; else L=2; fi\nvllm serve org/m --seed $L", "check what comes from L"),
+        ("set L=1\nif exist x (\nset L=2\n)\nvllm serve org/m --seed %L%", "check what comes from L"),
         (f"{PLAIN} $EXTRA", "$EXTRA has no value"),
         (f"{PLAIN} --seed", "--seed is left out: its value is missing"),
         (f"{PLAIN} --enforce-eagre", "has --enforce-eagre (did you mean --enforce-eager?)"),

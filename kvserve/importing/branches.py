@@ -1,0 +1,154 @@
+"""Branches of one start are one server: follow a script's defaults, and try the rest to tell what differs."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from kvserve.backends import get_backend
+from kvserve.backends.contract.effects import Kind
+from kvserve.core.errors import KvserveError
+from kvserve.importing.flags import flags_of
+from kvserve.importing.records import Note, Reading, Server, info, warning
+
+Key = tuple[str, int]
+"""A place in the script, and how often it was passed before."""
+
+_CACHE_VARIABLE = re.compile("KV|ATTENTION|VISIBLE_DEVICES")
+_MOST_NAMED = 8
+
+
+@dataclass(frozen=True)
+class Fork:
+    where: str
+    outcomes: Sequence[str]
+    """Each completes a sentence that begins with `where`."""
+    taken: int
+    is_sure: bool
+    variables: Sequence[str]
+    names: Sequence[str | None] = ()
+    """The value that selects each outcome, where there is one."""
+
+
+@dataclass
+class Run:
+    """One way through a script."""
+
+    forced: Mapping[Key, int]
+    forks: dict[Key, Fork] = field(default_factory=dict)
+    servers: list[Server] = field(default_factory=list)
+    has_exited: bool = False
+    passes: Counter[str] = field(default_factory=Counter)
+
+    def take(self, fork: Fork) -> int:
+        key = (fork.where, self.passes[fork.where])
+        self.passes[fork.where] += 1
+        self.forks[key] = fork
+        return min(self.forced.get(key, fork.taken), len(fork.outcomes) - 1)
+
+
+Play = Callable[[Run, Reading], Run]
+
+
+def default_servers(play: Play, reading: Reading) -> list[Server]:
+    """Where the defaults start nothing, each branch that does is a server to choose."""
+    first = play(Run({}), reading)
+    runs = [first] if first.servers else list(_ways(first, play, reading.trials))
+    servers: dict[object, Server] = {}
+    for run in runs:
+        notes = [] if reading.is_trial else list(_notes(run, play, reading.trials))
+        for server in run.servers:
+            place = server.place.noting(*notes)
+            if len(runs) > 1 and (name := _name_of(run)):
+                place = replace(place, label=f"{place.label}, for {name}", name=name)
+            identity = (server.backend, server.words, str(place.env), str(place.container))
+            servers.setdefault(identity, replace(server, place=place))
+    return list(servers.values())
+
+
+def _trials(run: Run, key: Key, play: Play, trials: Reading) -> Iterator[Run]:
+    fork = run.forks[key]
+    for outcome in range(len(fork.outcomes)):
+        if outcome != fork.taken and not trials.is_spent:
+            try:
+                yield play(Run({**run.forced, key: outcome}), trials)
+            except KvserveError:
+                continue
+
+
+def _ways(run: Run, play: Play, trials: Reading, *, has_ended: bool = False) -> Iterator[Run]:
+    """Go back to the last fork that leads to a server. Past a run that does not exit, once is enough."""
+    if run.servers:
+        yield run
+    elif run.has_exited or not has_ended:
+        for key in reversed(run.forks):
+            if key in run.forced:
+                return
+            others = _trials(run, key, play, trials)
+            has_ended |= not run.has_exited
+            if found := [way for other in others for way in _ways(other, play, trials, has_ended=has_ended)]:
+                yield from found
+                return
+
+
+def _name_of(run: Run) -> str:
+    forks = ((run.forks[key], outcome) for key, outcome in run.forced.items() if key in run.forks)
+    return "-".join(name for fork, at in forks for name in fork.names[at : at + 1] if name)
+
+
+def _notes(run: Run, play: Play, trials: Reading) -> Iterator[Note]:
+    for key, fork in sorted(run.forks.items(), key=lambda item: item[1].is_sure):
+        variables = " or ".join(fork.variables[:_MOST_NAMED])
+        if key in run.forced:
+            if fork.is_sure and variables:
+                outcome = fork.outcomes[min(run.forced[key], len(fork.outcomes) - 1)]
+                yield info(
+                    f"The script starts no server without {variables}, so {fork.where} {outcome} here."
+                )
+            continue
+        if fork.is_sure and not variables:
+            continue
+        changes: dict[str, bool] = {}
+        for other in _trials(run, key, play, trials):
+            changes |= _changes(run.servers, other.servers)
+        changes = {name: matters for name, matters in changes.items() if name not in fork.variables}
+        if trials.is_spent:
+            yield warning("The script has too many branches to compare them all, so check its settings.")
+            return
+        listed = ", ".join(sorted(changes, key=lambda name: not changes[name])[:_MOST_NAMED])
+        listed += " and more" * (len(changes) > _MOST_NAMED)
+        taken = f"{fork.where} {fork.outcomes[fork.taken]}"
+        if changes and fork.is_sure:
+            yield info(f"By default, {taken}. Another value of {variables} would change {listed}.")
+        elif changes:
+            note = warning if any(changes.values()) else info
+            yield note(
+                f"Only a run can tell, so kvserve assumed that {taken}. Otherwise {listed} would differ."
+            )
+
+
+def _changes(ours: Sequence[Server], others: Sequence[Server]) -> dict[str, bool]:
+    """What differs, and whether each bears on the cache. A branch that starts nothing is a guard."""
+    if not others:
+        return {}
+    if len(ours) != len(others):
+        return {"the number of servers": True}
+    changes: dict[str, bool] = {}
+    for one, other in zip(ours, others, strict=True):
+        if one.backend != other.backend:
+            return {"the engine": True}
+        changes |= {name: matters for name, _, matters in sorted(_settings(one) ^ _settings(other))}
+    return changes
+
+
+def _settings(server: Server) -> set[tuple[str, str, bool]]:
+    backend, flags, container = get_backend(server.backend), flags_of(server), server.place.container
+    settings = {(name, value, bool(_CACHE_VARIABLE.search(name))) for name, value in flags.env.items()}
+    settings |= {("the engine's path", server.program or "", False), ("the container", str(container), False)}
+    for flag in {flag.name or flag.value: flag for flag in flags.passed}.values():
+        effect = backend.effect(flag)
+        keys = [row.key or "" for row in backend.table if flag.is_called(row.name)]
+        is_address = any(key.startswith(("server.", "model.served_name")) for key in keys)
+        matters = not is_address and not (effect and effect.kind in (Kind.NEUTRAL, Kind.SECRET))
+        settings.add((flag.name or "the arguments", " ".join(flag.values), matters))
+    return settings

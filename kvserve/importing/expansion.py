@@ -1,0 +1,214 @@
+"""A script's variables, and its words with their values filled in."""
+
+import glob
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from kvserve.importing.arithmetic import calculate
+from kvserve.importing.lexer import Lexer, Part, Word
+from kvserve.importing.records import STEP, Reading
+from kvserve.importing.variables import ASSIGNMENT, HOME, NAME, check_depth, reference_end, unresolved
+
+_BRACED = re.compile(
+    rf"(?P<prefix>[#!](?=.))?(?:(?i:env):)?(?P<name>{NAME}|\d+|[@*#?$!]|~\w+)(?:\[(?P<index>[^]]*)\])?"
+    r"(?P<operator>:?[-=?+]|##?|%%?|//?|,,|\^\^|:|$)(?P<operand>.*)",
+    re.DOTALL,
+)
+_GAP = re.compile(rf"\0(\$(?:{NAME}|\d+))\0")
+# These have a value wherever a script runs.
+_ALWAYS_SET = re.compile(
+    r"\$(E?UID|USER|HOSTNAME|OSTYPE|MACHTYPE|PWD|PATH|SHELL|RANDOM|SECONDS|BASH_\w+|REPLY)"
+)
+_Piece = tuple[str, bool] | None
+"""Text, and whether it is quoted; or the gap between two items of an array."""
+
+
+@dataclass
+class Scope:
+    reading: Reading
+    output_of: Callable[[str], str]
+    file_text: Callable[[str], str | None]
+    values: dict[str, str]
+    arrays: dict[str, list[str]]
+    unknown: set[str]
+    """References, such as $KEY, that will have a value which the text does not give."""
+    consulted: list[str] = field(default_factory=list)
+    """The variables behind each value that was read, in order."""
+    origins: dict[str, list[str]] = field(default_factory=dict)
+
+    def fields(self, word: Word, *, splits: bool = True, in_test: bool = False) -> list[str]:
+        """An unquoted variable may make a word none, or several."""
+        self.reading.spend(STEP)
+        splits = splits and not (word.parts and ASSIGNMENT.match(word.parts[0].text))
+        fields: list[list[str]] = [[]]
+        for piece in self._pieces(word.parts):
+            text, is_quoted = piece or ("", False)
+            text = self.by_default(text) if in_test else text
+            if piece is None:
+                fields.append([])
+            elif is_quoted or not splits:
+                fields[-1].append(text)
+            else:
+                for run in re.findall(r"\0[^\0]*\0|\s+|[^\s\0]+", text):
+                    fields += [[]] if run.isspace() else []
+                    fields[-1] += [] if run.isspace() else [run]
+        return ["".join(parts) for parts in fields if parts]
+
+    def text(self, word: Word) -> str:
+        return " ".join(self.fields(word, splits=False))
+
+    def pattern(self, parts: list[Part], escape: Callable[[str], str] = glob.escape) -> str:
+        pieces = ((self.by_default(text), is_quoted) for text, is_quoted in filter(None, self._pieces(parts)))
+        return "".join(escape(text) if is_quoted else text for text, is_quoted in pieces)
+
+    def here_text(self, text: str, depth: int = 0) -> str:
+        """Quotes are text here."""
+        check_depth(depth)
+        parts, at = [], 0
+        while mark := re.compile(r"\\[$\\\n]|\0[^\0]*\0|\$").search(text, at):
+            end = reference_end(text, mark.start(), self.reading) if mark[0] == "$" else None
+            pieces = self._reference(Part(text[mark.start() : end], True), depth) if end else []
+            value = "".join(piece[0] if piece else " " for piece in pieces)
+            parts += [text[at : mark.start()], value if end else mark[0].removeprefix("\\").strip("\n")]
+            at = end or mark.end()
+        return "".join(parts) + text[at:]
+
+    def by_default(self, text: str) -> str:
+        """Without the variables that nothing sets. What is still missing then cannot be known."""
+        return _GAP.sub(
+            lambda gap: gap[0] * bool(gap[1] in self.unknown or _ALWAYS_SET.fullmatch(gap[1])), text
+        )
+
+    def value(self, name: str) -> str:
+        found = self._items(name, None)
+        return found[0] if found else unresolved(f"${name}")
+
+    def number(self, expression: str) -> int | None:
+        """The value of $((expression)), where it can be known."""
+        expression = self.by_default(expression).strip()
+        if step := re.fullmatch(rf"({NAME}) *(?:(\+\+|--)|([-+*/]?)=(?!=)(.+))", expression):
+            name, twice, operator, operand = step.groups()
+            number = self.number(
+                f"{name}{twice[0]}1" if twice else f"{name * bool(operator)}{operator}({operand})"
+            )
+            self.assign(name, unresolved(f"${{{name}}}") if number is None else str(number))
+            return number
+        return calculate(re.sub(NAME, lambda name: self.by_default(self.value(name[0])) or "0", expression))
+
+    def assign(self, name: str, value: str, origins: Iterable[str] = ()) -> None:
+        self.values[name] = value
+        self.origins[name] = list(dict.fromkeys(origins)) or [name]
+
+    def forget(self, name: str) -> None:
+        """It gets a value when the script runs."""
+        self.arrays.pop(name, None)
+        self.values[name] = unresolved(f"${name}")
+        self.unknown.add(f"${name}")
+
+    def _items(self, name: str, index: str | None) -> list[str] | None:
+        """None where it is not set."""
+        if name.isdecimal() and name != "0":
+            name, index = "@", str(int(name[:9]) - 1)
+            self.consulted.append(f"${int(index) + 1}")
+        else:
+            self.consulted += self.origins.get(name, ["$1" if name in ("@", "*", "#") else name])
+        if name in ("@", "*", "#"):
+            if name == "#":
+                return [str(len(self.arrays["@"]))]
+            name, index = "@", index or name
+        scalar = self.values.get(f"{name}[{index}]", self.values.get(name, HOME.get(name)))
+        items = self.arrays.get(name, None if scalar is None else [scalar])
+        if items and index not in ("@", "*") and f"{name}[{index}]" not in self.values:
+            at = self.number(index or "0")
+            items = [items[at]] if at is not None and -len(items) <= at < len(items) else None
+        elif index not in ("@", "*"):
+            items = None if scalar is None else [scalar]
+        self.reading.spend(sum(len(item) + 1 for item in items or ()))
+        return items
+
+    def _pieces(self, parts: list[Part], depth: int = 0) -> Iterator[_Piece]:
+        check_depth(depth)
+        for part in parts:
+            yield from self._reference(part, depth) if part.is_reference else [(part.text, part.is_quoted)]
+
+    def _reference(self, part: Part, depth: int) -> list[_Piece]:
+        written, is_quoted = part.text[1:], part.is_quoted
+        if written.startswith("(("):
+            number = self.number(self.here_text(written[2:-2], depth + 1))
+            return [(unresolved("$((...))") if number is None else str(number), is_quoted)]
+        if written.startswith("("):
+            return [(self.output_of(written[1:-1]), is_quoted)]
+        gap: list[_Piece] = [(unresolved(f"${written[:40]}"), is_quoted)]
+        match = _BRACED.fullmatch(written[1:-1] if written.startswith("{") else written)
+        if not match or (match["prefix"] == "!" and match["index"]):
+            return gap
+        prefix, name, index, operator, operand = match.groups()
+        name = self.value(name) if prefix == "!" else name
+        index = index and self.here_text(index, depth + 1).strip("\"'")
+        items, is_list = self._items(name, index), bool({name, index} & {"@", "*"})
+        if operator[-1:] in ("-", "=", "+"):
+            value = "".join(items or ())
+            is_set = bool(self.by_default(value) or (items and ":" not in operator and "\0" not in value))
+            if is_set == (operator[-1] == "+"):
+                pieces = list(self._pieces(self._operand(operand, is_quoted), depth + 1))
+                if operator[-1] == "=":
+                    self.assign(name, "".join(piece[0] if piece else " " for piece in pieces))
+                return pieces
+            if not is_set:
+                return [("", is_quoted)] * (not is_list)
+        elif items is None:
+            missing: list[_Piece] = gap if index and not is_list else [(unresolved(f"${name}"), is_quoted)]
+            return [("0", is_quoted)] if prefix == "#" else missing
+        elif prefix == "#":
+            return (
+                [(str(len(items if is_list else items[0])), is_quoted)]
+                if is_list or "\0" not in items[0]
+                else gap
+            )
+        elif operator == ":" and is_list:
+            cut = self._slice(operand, len(items) + (name == "@"))
+            items = cut and ([self.value("0")] * (name == "@") + items)[cut]
+        elif operator and operator[-1] != "?":
+            edited = [self._edited(item, operator, operand) for item in items]
+            items = None if None in edited else [item or "" for item in edited]
+        if items is None:
+            return gap
+        if "*" in (name, index):
+            return [(" ".join(items), is_quoted)]
+        return [piece for item in items for piece in (None, (item, is_quoted))][1:]
+
+    def _operand(self, text: str, is_quoted: bool = False) -> list[Part]:
+        return Lexer(text, self.reading).operand(is_quoted=is_quoted)
+
+    def _slice(self, operand: str, size: int) -> slice | None:
+        first, _, count = self.here_text(operand).partition(":")
+        start, length = self.number(first), self.number(count or str(size))
+        if start is None or length is None:
+            return None
+        start += size * (start < 0)
+        return slice(start, length if length < 0 else start + length)
+
+    def _edited(self, value: str, operator: str, operand: str) -> str | None:
+        """As by ${NAME%pattern} and its likes."""
+        self.reading.spend(len(value) ** 2 // 10)
+        if "\0" in value or "[:" in operand:
+            return None if self.by_default(value) else value
+        if operator in (",,", "^^"):
+            return value.lower() if operator == ",," else value.upper()
+        if operator == ":":
+            cut = self._slice(operand, len(value))
+            return cut and value[cut]
+        if operator[0] == "/":
+            old, new, *_ = [*re.split(r"(?<!\\)/", operand, maxsplit=1), ""]
+            old, new = self.pattern(self._operand(old)), self.text(Word(self._operand(new)))
+            is_plain = re.fullmatch(r"[^*?[#%\0]+", old)
+            return value.replace(old, new, 1 if operator == "/" else -1) if is_plain else None
+        pattern = self.pattern(self._operand(operand))
+        if "\0" in pattern:
+            return None
+        cuts = range(len(value) + 1)[:: 1 if operator in ("#", "%%") else -1]
+        if operator[0] == "#":
+            return next((value[cut:] for cut in cuts if fnmatchcase(value[:cut], pattern)), value)
+        return next((value[:cut] for cut in cuts if fnmatchcase(value[cut:], pattern)), value)
