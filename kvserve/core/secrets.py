@@ -40,10 +40,10 @@ _SHAPES = (
     r"https?://([\w.~%-]{12,}+)@",
     r"(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/([\w/-]++)",
 )
+_NAME = r"(?<![\w.-])(?P<name>[\w.-]++)(?P<sign>\\?[\"']\s*+:\s*+|=|: ?)"
 _NAMED_VALUE = (
-    r"(?<![\w.-])(?P<name>[\w.-]++)(?P<sign>\\?[\"']\s*+:\s*+|=|: ?)(?=\[?(?P<quote>\\?[\"'])?"
-    r"(?P<scheme>(?i:bearer|basic|token) )?"
-    r"(?P<value>(?(quote)(?:(?!(?P=quote))(?:\\.|.)){1,4096}+|[^\s\"',;&\]}]{1,4096}+)))"
+    rf"{_NAME}\[?(?P<quote>\\?[\"'])?(?P<scheme>(?i:bearer|basic|token) )?"
+    r"(?P<value>(?(quote)(?:(?!(?P=quote))(?:\\.|.)){1,4096}+|[^\s\"',;&\]}]{1,4096}+))"
 )
 _SHORTEST_SOUGHT = 4
 _SHORTEST_INSIDE_A_WORD = 8
@@ -108,11 +108,20 @@ def _spans(text: str) -> Iterator[tuple[int, int]]:
         yield from (
             found.span(1) for found in re.finditer(shape, text) if not re.fullmatch(_REFERENCE, found[1])
         )
-    for found in re.finditer(_NAMED_VALUE, text):
+    for named in re.finditer(_NAME, text):
+        # A value is read only after such a name, as it can hold thousands of further names.
+        is_hinted = _may_name_a_secret(named["name"])
+        if not (found := is_hinted and re.compile(_NAMED_VALUE).match(text, named.start())):
+            continue
         name, value = found.group("name", "value")
         may_be_prose = found["sign"][0] == ":" and not (found["quote"] or found["scheme"])
         if _is_spelt_out(name, value) and (not may_be_prose or _looks_random(value)):
             yield found.span("value")
+
+
+@lru_cache(maxsize=256)
+def _may_name_a_secret(name: str) -> bool:
+    return is_secret(name, "Rand0mEnough")
 
 
 def _is_spelt_out(name: str, value: str) -> bool:
@@ -151,8 +160,9 @@ class Mask:
         for form in self._forms:
             if len(form) >= _SHORTEST_INSIDE_A_WORD:
                 data = data.replace(form, MASK.encode())
-            elif form in data:
-                data = re.sub(rb"(?<![^\W_])%b(?![^\W_])" % re.escape(form), MASK.encode(), data)
+            else:
+                word = re.escape(form)  # at the pattern's start, it is found quickly
+                data = re.sub(rb"%b(?<![^\W_]%b)(?![^\W_])" % (word, word), MASK.encode(), data)
         return data
 
     def text(self, text: str) -> str:
