@@ -7,7 +7,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 
 from kvserve.core.secrets import Mask
 
@@ -15,20 +14,18 @@ _CHUNK_BYTES = 64 * 1024
 _RECENT_BYTES = 256 * 1024
 _RECENT_SECONDS = 15
 _CATCH_UP_SECONDS = 1
-_COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+_COLOUR = re.compile(rb"\x1b\[[\d;]*[A-Za-z]")
 
 
 def lines_of(data: bytes) -> list[str]:
-    return _COLOUR.sub("", data.decode(errors="replace")).splitlines()
+    return _COLOUR.sub(b"", data).decode(errors="replace").splitlines()
 
 
 class Drain:
-    """Passes on whole lines, with secrets masked for `store`. Memory stays flat whatever comes."""
+    """Passes on whole lines, with secrets masked for `store` and no colour for `read`. Memory stays flat."""
 
-    def __init__(self, mask: Mask, store: Callable[[bytes], None], read: Callable[[str], None]) -> None:
-        self.read: Callable[[str], None] | None = read
-        """Set it to None once the lines are of no more interest."""
-        self._mask, self._store = mask, store
+    def __init__(self, mask: Mask, store: Callable[[bytes], None], read: Callable[[bytes], None]) -> None:
+        self._mask, self._store, self._read = mask, store, read
         self._pipe, self.engine_end = os.pipe()
         self._poll = select.poll()
         self._poll.register(self._pipe, select.POLLIN)
@@ -66,11 +63,7 @@ class Drain:
         self._recent_bytes += len(masked) + 100
         while self._recent_bytes > _RECENT_BYTES:
             self._recent_bytes -= len(self._recent.popleft()[1]) + 100
-        if read := self.read:
-            for line in lines_of(data):
-                # A line that a parser trips over must not end the draining.
-                with suppress(ValueError, TypeError, RecursionError):
-                    read(line)
+        self._read(_COLOUR.sub(b"", data) if b"\x1b" in data else data)
 
     def catch_up(self) -> None:
         """Wait until what the engine has written so far is passed on."""

@@ -63,16 +63,22 @@ class Engine:
         finally:
             os.close(self.output.engine_end)
 
-    def _read(self, line: str) -> None:
-        self.tally.read(line)
-        self.monitor.read(line)
+    def _read(self, data: bytes) -> None:
+        if self.was_ready and not self.monitor.logs_requests:
+            return
+        for line in self.monitor.sift(data):
+            try:
+                self.tally.read(line)
+                if not self.was_ready:
+                    self.monitor.read(line)
+            except (ValueError, TypeError, RecursionError):
+                continue  # a line that a parser trips over must not end the draining
 
     def client(self, timeout: float | None, *, with_key: bool = True) -> Client:
         return Client(self._url, timeout, self._key if with_key else None)
 
     def mark_ready(self) -> None:
         self.was_ready = True
-        self.output.read = self.tally.read if self.monitor.logs_requests else None
         if self.job.serves_api:
             self._remove_files()
 

@@ -17,6 +17,7 @@ import pytest
 
 from tests.benchmarks import measuring as m
 from tests.benchmarks.asking import asking
+from tests.benchmarks.logs import log_speed
 from tests.benchmarks.measuring import KVSERVE
 from tests.benchmarks.tuning import tuning
 from tests.cli.test_commands import QWEN
@@ -25,7 +26,6 @@ from tests.support import SMOLLM2, environment, program
 from tests.tiny_models import sparse_32b, tiny_model, write_gguf
 from tests.tools.make_docs import table
 
-BARE_PYTHON = "import typer, pydantic\nclass Model(pydantic.BaseModel):\n    value: int"
 IDLE_SECONDS = 60
 
 
@@ -45,15 +45,14 @@ def checks(folder):
             "h100",
         ],
     }
-    ramalama, bare, *costs = m.side_by_side([peer, [sys.executable, "-c", BARE_PYTHON], *ours.values()], 21)
+    ramalama, *costs = m.side_by_side([peer, *ours.values()], 21)
     for name, cost in zip(ours, costs, strict=True):
-        to_peer, to_bare = cost.cpu / ramalama.cpu, cost.cpu / bare.cpu
+        to_peer = cost.cpu / ramalama.cpu
         yield (
             f"`check` of {name}",
-            "1.5x ramalama, 1.8x bare Python, 60 MiB",
-            f"{cost.cpu:.3f} CPU s: {to_peer:.2f}x ramalama ({ramalama.cpu:.3f}), "
-            f"{to_bare:.2f}x bare Python ({bare.cpu:.3f}); {cost.mib:.0f} MiB",
-            to_peer <= 1.5 and to_bare <= 1.8 and cost.mib < 60,
+            "1.0x ramalama, 60 MiB",
+            f"{cost.cpu:.3f} CPU s: {to_peer:.2f}x ramalama ({ramalama.cpu:.3f}); {cost.mib:.0f} MiB",
+            to_peer <= 1 and cost.mib < 60,
         )
 
 
@@ -70,7 +69,7 @@ def starts(folder):
             restarts.append(m.wait_until(lambda: not m.answers(port)) + m.wait_until(lambda: m.answers(port)))
     own = statistics.median(bare)
     for name, times, bar in (
-        ("`up` until the port answers", supervised, 1.0),
+        ("`up` until the port answers", supervised, 0.5),
         ("Killed until it serves again", restarts, 1.5),
     ):
         more = statistics.median(times) - own
@@ -161,7 +160,7 @@ def main(folder):
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ.update(KVSERVE_STATE_DIR=f"{folder}/state", KVSERVE_CACHE_DIR=f"{folder}/cache")
     rows = []
-    for benchmark in (checks, asking, starts, idling, refusal, scaling, log_volume, tuning):
+    for benchmark in (checks, asking, starts, idling, refusal, scaling, log_speed, log_volume, tuning):
         if sys.argv[1:] and benchmark.__name__ not in sys.argv[1:]:
             continue
         try:

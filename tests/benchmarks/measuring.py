@@ -53,7 +53,9 @@ def side_by_side(commands, rounds):
 def write_profile(folder, model, **keys):
     port = free_port()
     profile = Path(folder, f"bench-{port}.yaml")
-    profile.write_text(json.dumps({"model": str(model), "context": 4096, "server": {"port": port}} | keys))
+    profile.write_text(
+        json.dumps({"model": model, "context": 4096, "server": {"port": port}} | keys, default=str)
+    )
     return profile, port
 
 
@@ -81,8 +83,9 @@ def answers(port):
 
 
 @contextmanager
-def running(command):
-    process = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+def running(command, env=None):
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    process = psutil.Popen(list(map(str, command)), env=os.environ | (env or {}), **quiet)
     try:
         yield process
     finally:

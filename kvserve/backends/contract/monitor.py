@@ -7,23 +7,28 @@ import json
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from kvserve.backends import load_part
+from kvserve.backends.contract.sieve import Sieve, sieve_for
 from kvserve.core.observation import Counters, Histogram, LoggedRequest, Observed
 from kvserve.core.starts import Room, Shortage
 
 _LONGEST_QUOTE = 400
+_MOST_KEPT = 64
 _REFUSALS = (400, 404, 405, 422, 501)
 _PREFIX = re.compile(
     r"(?:\(\w+ pid=\d+\) ?)?(?:[A-Z]+ \d\d-\d\d [\d:]+ \[[^\]]*\] |\[\d{4}-[^\]]*\] |\d+(?:\.\d+){3} [A-Z] )?"
 )
 _WARNING = re.compile(r"(?:\(\w+ pid=\d+\) ?)?(?:WARNING|INFO) |\d+(?:\.\d+){3} W ")
 _SOME_ERROR = re.compile(r"[\w.]*(?:Error|Exception)(?::|$)|(?:\S+ ){0,4}?(?i:error|fatal)\b ?[:\w]")
+_ERROR_WORD = "(?i:error|fatal)|Exception"
+"""Every line that `_SOME_ERROR` matches has one."""
 _PASSED_OVER = ("Ignore import error", "[end of libtorchcodec loading traceback]")
 """SGLang goes on after these, so no error up to them was fatal."""
 _SAMPLE = re.compile(r'([\w:]+)(?:\{((?:[^"}]|"(?:[^"\\]|\\.)*+")*+)\})? (\S+)')
@@ -139,6 +144,15 @@ class Samples:
         return join(values) if values else None
 
 
+class _Leads(NamedTuple):
+    """What is worth trying on a line."""
+
+    patterns: list[tuple[str, re.Pattern[str]]]
+    phases: list[tuple[str, str]]
+    causes: list[tuple[re.Pattern[str], str]]
+    may_be_error: bool
+
+
 class Monitor(ABC):
     """Follows one start of an engine."""
 
@@ -156,6 +170,8 @@ class Monitor(ABC):
     """Text in the log -> what the engine is doing from then on."""
     causes: ClassVar[Mapping[str, str]]
     """Pattern of an error line -> its fix."""
+    cues: ClassVar[Sequence[str]] = ()
+    """Text in the other lines that its own `read` or `logged_request` acts on. `sift` drops the rest."""
     shortages: ClassVar[Sequence[str]] = ()
     """Those of `causes` that say that the model and its cache did not fit."""
     length_histograms: ClassVar[tuple[str, str] | None] = None
@@ -172,33 +188,64 @@ class Monitor(ABC):
         self.own_completions = 0
         self._prompt = "kvserve:"
         self._found: dict[str, list[re.Match[str]]] = {}
-        self._patterns = [(name, re.compile(pattern)) for name, pattern in self.patterns.items()]
-        self._causes = [(re.compile(text), fix) for text, fix in {**self.causes, **_COMMON_CAUSES}.items()]
+        self._causes = {**self.causes, **_COMMON_CAUSES}
+        words = map(re.escape, (*self.phases, *self.cues, *_PASSED_OVER))
+        self._sought = (*self.patterns.values(), *self._causes, *words, _ERROR_WORD)
+        self._leads_for = lru_cache(256)(self._leads)
         self._known: Diagnosis | None = None
         self._first_error: str | None = None
         self.last_line = ""
+        """The last that `sift` was given, apart from warnings."""
+
+    @cached_property
+    def _sieve(self) -> Sieve:
+        return sieve_for(*self._sought)
+
+    def sift(self, data: bytes) -> list[str]:
+        """The lines that `read` and `logged_request` need. Give them these before sifting more."""
+        data = data.replace(b"\r", b"\n")
+        self.last_line = next(filter(None, map(self._last_words, _backwards(data))), self.last_line)
+        # Each line of a traceback can have the word ERROR, and only the first error counts.
+        has_error = self._first_error and not any(text.encode() in data for text in _PASSED_OVER)
+        return (sieve_for(*self._sought[:-1]) if has_error else self._sieve).lines(data)
+
+    def _last_words(self, line: str) -> str:
+        return "" if _WARNING.match(line) else _quoted(_PREFIX.sub("", line, count=1))
+
+    def _leads(self, numbers: tuple[int, ...]) -> _Leads:
+        likely = {self._sought[number] for number in numbers}
+        causes = [(re.compile(text, re.ASCII), fix) for text, fix in self._causes.items() if text in likely]
+        return _Leads(
+            [(name, re.compile(text, re.ASCII)) for name, text in self.patterns.items() if text in likely],
+            [(text, phase) for text, phase in self.phases.items() if re.escape(text) in likely],
+            causes,
+            bool(causes or likely & {_ERROR_WORD, *map(re.escape, _PASSED_OVER)}),
+        )
 
     def read(self, line: str) -> None:
         """Take the next line of the engine's output."""
-        for name, pattern in self._patterns:
-            if (match := pattern.search(line)) and len(kept := self._found.setdefault(name, [])) < 64:
+        patterns, phases, _, may_be_error = self._leads_for(self._sieve.matching(line))
+        for name, pattern in patterns:
+            if len(kept := self._found.setdefault(name, [])) < _MOST_KEPT and (match := pattern.search(line)):
                 kept.append(match)
-        self.phase = next((phase for text, phase in self.phases.items() if text in line), self.phase)
-        if self._known is None and not _WARNING.match(line):
+        for text, phase in phases:
+            if text in line:
+                self.phase = phase
+                break
+        if may_be_error and self._known is None and not _WARNING.match(line):
             self._look_for_cause(_PREFIX.sub("", line, count=1))
 
     def _look_for_cause(self, text: str) -> None:
-        quote = " ".join(text[:_LONGEST_QUOTE].split()) + (" ..." if len(text) > _LONGEST_QUOTE else "")
-        self.last_line = quote or self.last_line
         # A traceback also quotes source lines, which hold messages that were never raised.
-        if text.startswith("    ") and not quote.startswith("assert "):
+        if text.startswith("    ") and not _quoted(text).startswith("assert "):
             return
+        causes = self._leads_for(self._sieve.matching(text)).causes
         if text.startswith(_PASSED_OVER):
             self._first_error = None
-        elif fix := next((fix for pattern, fix in self._causes if pattern.search(text)), None):
-            self._known = Diagnosis(quote, fix)
+        elif fix := next((fix for pattern, fix in causes if pattern.search(text)), None):
+            self._known = Diagnosis(_quoted(text), fix)
         elif self._first_error is None and _SOME_ERROR.match(text):
-            self._first_error = quote
+            self._first_error = _quoted(text)
 
     def diagnosis(self) -> Diagnosis | None:
         """The first error with a known cause, or else the first error of any kind."""
@@ -253,7 +300,7 @@ class Monitor(ABC):
         return replace(counters, prompt_lengths=prompts, output_lengths=outputs)
 
     def logged_request(self, line: str) -> LoggedRequest | None:
-        """Given every line in turn: the request that ends with this one, where the engine logs requests."""
+        """Given the lines in turn: the request that ends with this one, where the engine logs requests."""
         return None
 
     def may_probe(self, clients_wait: Callable[[], bool]) -> bool:
@@ -300,6 +347,18 @@ class Monitor(ABC):
 
     def _count(self, name: str) -> int | None:
         return whole(self._last(name))
+
+
+def _quoted(text: str) -> str:
+    return " ".join(text[:_LONGEST_QUOTE].split()) + (" ..." if len(text) > _LONGEST_QUOTE else "")
+
+
+def _backwards(data: bytes) -> Iterator[str]:
+    end = len(data)
+    while end > 0:
+        start = data.rfind(b"\n", 0, end - 1) + 1
+        yield from reversed(data[start:end].decode(errors="replace").splitlines())
+        end = start
 
 
 def whole(text: object) -> int | None:

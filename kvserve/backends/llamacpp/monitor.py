@@ -36,11 +36,14 @@ _REFETCH = "The file is damaged or no GGUF; download it again."
 _METAL_IS_FULL = "kIOGPUCommandBufferCallbackErrorOutOfMemory"
 _ALLOCATION_FAILED = "cudaMalloc failed|failed to allocate|insufficient memory|ErrorOutOfDeviceMemory"
 _IN_HOST_RAM = re.compile(r"ggml_aligned_malloc|ggml_backend_cpu|allocate (?:CPU|\w+_Host)|pinned memory")
+_DRAFT_LOADS, _MTP_LOADS, _ALL_LOADED = "loading draft model", "creating MTP draft context", "n_slots"
+_WEIGHTS_LOAD, _RETRIES = "loading model tensors", "retrying without pipeline parallelism"
+_OF_A_REQUEST = ("print_timing: id", "release: id", " eval time =", "stop processing: ", "send_error: ")
 _TASK = re.compile(r"(?:print_timing|release): id +\d+ \| task (\d+)")
 _TIMING = re.compile(r"(prompt)? eval time = +[\d.]+ ms / +(\d+) tokens")
 _RELEASED = re.compile(r"stop processing: n_(?:tokens|past) = (\d+), truncated = (\d)")
 _TOO_LONG = re.compile(
-    r"send_error: .*(?:request|input) (?:\((\d+) tokens\) )?"
+    r"send_error: .{0,200}(?:request|input) (?:\((\d+) tokens\) )?"
     r"(?:exceeds the available|is larger than the max) context"
 )
 
@@ -50,6 +53,7 @@ class LlamaServerMonitor(Monitor):
     logs_requests = True
     key_variable = "LLAMA_API_KEY"
     shortages = (_METAL_IS_FULL, _ALLOCATION_FAILED)
+    cues = (_DRAFT_LOADS, _MTP_LOADS, _ALL_LOADED, _WEIGHTS_LOAD, _RETRIES, *_OF_A_REQUEST)
     patterns: ClassVar = {
         "cache": r"size = +[\d.]+ MiB \( *(\d+) cells, +(\d+) layers, +\d+(?:/(\d+))? seqs\), "
         r"K \((\w+)\): +[\d.]+ MiB, V \((\w+)\)",
@@ -103,21 +107,22 @@ class LlamaServerMonitor(Monitor):
             self.metrics_path = None  # a scrape counts as work, and would keep it awake
 
     def read(self, line: str) -> None:
-        if line.startswith('{"type":"log"'):
-            with suppress(ValueError, KeyError):
-                line = str(json.loads(line)["msg"])
-        if "loading draft model" in line or "creating MTP draft context" in line:
+        line = _message(line)
+        if _DRAFT_LOADS in line or _MTP_LOADS in line:
             self._reads_draft = self._has_draft = True
-        elif "n_slots" in line:
+        elif _ALL_LOADED in line:
             self._reads_draft = False
         if self._reads_draft and "buffer size" not in line and "implementation" not in line:
             self._look_for_cause(line)
             return
-        if "loading model tensors" in line:
+        if _WEIGHTS_LOAD in line:
             self._found.clear()  # what came before was a trial run of --fit
-        elif "retrying without pipeline parallelism" in line:
+        elif _RETRIES in line:
             self._known = None  # it gets over that failure to allocate
         super().read(line)
+
+    def _last_words(self, line: str) -> str:
+        return super()._last_words(_message(line))
 
     def shortage(self, context: int, room: Room) -> Shortage | None:
         found = super().shortage(context, room)
@@ -229,15 +234,17 @@ class LlamaServerMonitor(Monitor):
 
     def logged_request(self, line: str) -> LoggedRequest | None:
         """One thread prints a request's timings and frees its slot, in an order that differs by release."""
-        if refusal := _TOO_LONG.search(line):
+        if "send_error" in line and (refusal := _TOO_LONG.search(line)):
             return LoggedRequest(int(refusal[1] or 0), is_refused=True)
-        if (task := _TASK.search(line)) and self._ending.get("task") != int(task[1]):
+        if ": id " in line and (task := _TASK.search(line)) and self._ending.get("task") != int(task[1]):
             self._ending = {"task": int(task[1])}
         ending = self._ending
-        ending |= {timing[1] or "output": int(timing[2]) for timing in _TIMING.finditer(line)}
-        if released := _RELEASED.search(line):
+        if "eval time" in line:
+            for timing in _TIMING.finditer(line):
+                ending[timing[1] or "output"] = int(timing[2])
+        if "stop processing" in line and (released := _RELEASED.search(line)):
             ending |= {"held": int(released[1]), "cut": int(released[2])}
-        if not ending.keys() >= {"prompt", "output", "held"}:
+        if not ("held" in ending and "prompt" in ending and "output" in ending):
             return None
         self._ending, computed = {}, ending["prompt"]
         # The last token of an answer is never computed, so the slot does not hold it.
@@ -254,6 +261,13 @@ class LlamaServerMonitor(Monitor):
             prefix_hits=cached,
             progress=(computed, samples.total("n_decode_total"), samples.total("tokens_predicted_total")),
         )
+
+
+def _message(line: str) -> str:
+    if line.startswith('{"type":"log"'):
+        with suppress(ValueError, KeyError):
+            return str(json.loads(line)["msg"])
+    return line
 
 
 MONITOR = LlamaServerMonitor
