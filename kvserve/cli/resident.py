@@ -99,7 +99,7 @@ class _Reporter(Observer):
             if console.style.json_log:
                 console.log(event.kind, event.message, verified=record.verified, memory=record.memory)
             else:
-                console.write(2, "\n".join([*server_report.verification(record, sys.stderr)[1:], ""]))
+                console.write(2, "\n".join([*server_report.verification(record, sys.stderr), ""]))
         elif event.kind != State.FAILED:
             console.log(event.kind, event.message, state=record.state, url=record.url)
         if event.kind == State.READY and not self._was_ready:
