@@ -50,6 +50,8 @@ def _options(
 def main() -> None:
     # Imports are most of a command's time, and they make no garbage worth collecting.
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    # httpx would load its own command line, and rich with it. It does without if this import fails.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     prepare_streams()
     try:
         _run(sys.argv[1:])

@@ -20,7 +20,7 @@ from kvserve.hardware.catalogue import named_machine
 from kvserve.planning.answers import ASK_SUGGESTED
 from kvserve.planning.support import USUAL_TYPES, Support
 from tests.cli.test_commands import QWEN
-from tests.support import kvserve, planned
+from tests.support import free_port, kvserve, planned, program, run_python
 from tests.tiny_models import tiny_model
 
 
@@ -179,3 +179,24 @@ def test_a_named_gpu_is_shown_as_that_card(name):
 @pytest.mark.slow
 def test_no_command_is_cut_short_in_the_help():
     assert "..." not in kvserve("--help", env={"COLUMNS": "60"}).stdout.partition("Commands:")[2]
+
+
+@pytest.mark.slow
+def test_a_check_that_asks_the_hub_does_without_rich():
+    hub = {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
+    result = run_python("-X", "importtime", "-m", "kvserve", "check", "llama8b-fp8", "--gpu", "h100", env=hub)
+    loaded = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert (result.returncode, "httpx" in loaded, "rich" in loaded) == (0, True, False)
+
+
+@pytest.mark.slow
+def test_up_takes_a_model_in_place_of_a_profile(tmp_path):
+    program("llama-server")
+    try:
+        result = kvserve(
+            "up", tiny_model("dense", tmp_path), "--detach", "--set", f"server.port={free_port()}"
+        )
+        assert (result.returncode, result.stderr.split(":")[0]) == (0, "YES"), result.stderr
+        assert kvserve("health").returncode == 0
+    finally:
+        kvserve("down")
