@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from kvserve.importing.records import Server
 
 _SOURCE_HELP = (
-    "A script, compose file, Kubernetes manifest, llama-swap config or engine's config file; "
-    "- or nothing for standard input; or, after --, the command itself."
+    "A script, compose file, Kubernetes manifest, production-stack values, Ollama Modelfile, "
+    "llama-swap config or engine's config file; - or nothing for standard input; "
+    "or, after --, the command itself."
 )
 
 

@@ -2,39 +2,48 @@
 
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from kvserve.core.errors import KvserveError, UsageError
 from kvserve.core.textfile import plain_spaces
 from kvserve.importing import documents
-from kvserve.importing.compose import compose_servers
 from kvserve.importing.configs import config_servers, with_config
-from kvserve.importing.documents import mapping, text_of, texts
-from kvserve.importing.kubernetes import kubernetes_servers
+from kvserve.importing.documents import UnknownKindError, mapping
+from kvserve.importing.engines import OLLAMA_PROGRAM
 from kvserve.importing.lexer import ShellError, dialect_of
-from kvserve.importing.llama_swap import swap_servers
-from kvserve.importing.records import Place, Reading, Server
+from kvserve.importing.manifests import RENDER_IT, document_servers, refuse_unknown
+from kvserve.importing.modelfile import is_modelfile
+from kvserve.importing.ollama import SERVER_FILES, ollama_servers
+from kvserve.importing.records import Place, Reading, Server, info
 from kvserve.importing.scripts import Script, servers_of
 from kvserve.importing.services import dockerfile_servers, unit_servers
-from kvserve.importing.variables import Variables, unresolved
 
 MAX_SERVERS = 1000
 
 _FENCED = re.compile(r"(?m)^[ \t]*+(?:```|~~~)[\w ]*+$")
 _MANIFEST_KEY = re.compile(r"(?m)^(services|apiVersion|kind|models|macros):")
-_PROFILE_KEYS = ("backend", "backends", "kv_cache", "extends", "context")
 
 
 def servers_in_text(text: str, reading: Reading) -> list[Server]:
     if not text.strip():
         raise UsageError(f"{reading.source} is empty; paste a launch command, or name a file that holds one")
     # Of a Markdown page only the code counts, and one block may set what the next one uses.
-    blocks = [textwrap.dedent(block) for block in _FENCED.split(text)[1::2]] or [text]
-    data = [block for block in blocks if _format_of(block) != "shell"]
-    script = "\n".join(block for block in blocks if _format_of(block) == "shell")
-    return _completed([server for block in (script, *data) for server in _servers(block, reading)], reading)
+    fenced = [] if is_modelfile(text) else _FENCED.split(text)[1::2]
+    blocks = [(_format_of(block), block) for block in list(map(textwrap.dedent, fenced)) or [text]]
+    script = "\n".join(block for kind, block in blocks if kind == "shell")
+    found, refusals = [], []
+    for block in (script, *(block for kind, block in blocks if kind not in ("shell", "modelfile"))):
+        try:
+            found += _servers(block, reading)
+        except UnknownKindError as refusal:
+            refusals.append(refusal)
+    modelfiles = [block for kind, block in blocks if kind == "modelfile"]
+    if refusals and not (found or modelfiles):
+        raise refusals[0]
+    return _completed(found, reading, modelfiles)
 
 
 def servers_in_words(words: Sequence[str], reading: Reading) -> list[Server]:
@@ -42,7 +51,25 @@ def servers_in_words(words: Sequence[str], reading: Reading) -> list[Server]:
     return _completed(list(servers_of(words, Place("command"), reading)), reading)
 
 
-def _completed(found: list[Server], reading: Reading) -> list[Server]:
+def _ollama_places(servers: list[Server]) -> list[Place]:
+    return [server.place for server in servers if server.program == OLLAMA_PROGRAM]
+
+
+def _ollama_beside(reading: Reading) -> list[Place]:
+    for name in SERVER_FILES:
+        with suppress(KvserveError):
+            places = _ollama_places(_servers(reading.neighbour(name) or "", replace(reading, source=name)))
+            if places:
+                note = info(f"The server's settings are those of {name} in the input's folder.")
+                return [place.noting(note) for place in places]
+    return []
+
+
+def _completed(found: list[Server], reading: Reading, modelfiles: Sequence[str] = ()) -> list[Server]:
+    daemons = _ollama_places(found)
+    found = [server for server in found if server.program != OLLAMA_PROGRAM]
+    if modelfiles or (daemons and not found):
+        found += ollama_servers(modelfiles, daemons or _ollama_beside(reading), reading)
     if not found:
         raise UsageError(
             f"{reading.source} starts no vLLM, SGLang, llama-server or llama-cpp-python server that kvserve "
@@ -67,22 +94,25 @@ def _format_of(text: str) -> str:
     first = meaningful[0][:200] if meaningful else ""
     if re.match(r"\[(Unit|Service)\]|ExecStart=", first):
         return "unit"
+    if is_modelfile(text):
+        return "modelfile"
     if re.match(r"(FROM|ARG|CMD|ENTRYPOINT) ", first):
         return "dockerfile"
-    if re.fullmatch(r"\[[^\s\]\"',]+\](\s*[;#].*)?|version *= *\d+", first):
+    if re.fullmatch(r"\[[^\s\]\"',]+\](\s*[;#].*)?|\[\w[^\]\"',]*\]|version *= *\d+", first):
         return "ini"
-    is_yaml = re.match(r"""---|%YAML|\{\s*("|$)|\[\s*("|$)|(- )?["']?[\w.-]+["']? ?:(\s|$)""", first)
+    is_yaml = re.match(r"""---|\{\{|%YAML|\{\s*("|$)|\[\s*("|$)|(- )?["']?[\w.-]+["']? ?:(\s|$)""", first)
     return "yaml" if is_yaml else "shell"
 
 
 def _servers(text: str, reading: Reading) -> list[Server]:
     match _format_of(text):
         case "unit":
-            return list(unit_servers(plain_spaces(text), reading))
+            is_drop_in = "OLLAMA_" in text and "ExecStart" not in text
+            return list(unit_servers(plain_spaces(text) + "\nExecStart=ollama serve" * is_drop_in, reading))
         case "dockerfile":
             return dockerfile_servers(plain_spaces(text), reading)
         case "ini":
-            return config_servers(documents.ini_sections(text, reading.source), reading, is_ini=True)
+            return config_servers(documents.ini_sections(text, reading.source, reading), reading, is_ini=True)
         case "shell":
             return _script_servers(text, reading)
     # "Command:" above a command looks like YAML too.
@@ -90,10 +120,26 @@ def _servers(text: str, reading: Reading) -> list[Server]:
     try:
         data = list(documents.yaml_documents(text, reading.source))
     except KvserveError:
+        if re.search(r"\{\{-?\s*(\$?\.Values|\.Release|include |if |range )", text):
+            raise UnknownKindError(f"{reading.source} is a Helm template; {RENDER_IT}") from None
         if is_manifest or not (found := _script_servers(text, reading)):
             raise
         return found
-    return list(_document_servers(data, reading)) or ([] if is_manifest else _script_servers(text, reading))
+    if found := list(document_servers(data, reading)):
+        return found
+    if not is_manifest and all(map(_is_labelled_text, data)):
+        return _script_servers(text, reading)
+    refuse_unknown(data, reading)
+    return []
+
+
+def _is_labelled_text(document: Any) -> bool:
+    """As in a bug report, whose labels begin with a capital or stand alone."""
+    top = mapping(document)
+    is_flat = not any(isinstance(value, dict | list) for value in top.values())
+    return isinstance(document, str) or (
+        bool(top) and is_flat and (len(top) == 1 or next(iter(top))[:1].isupper())
+    )
 
 
 def _script_servers(text: str, reading: Reading) -> list[Server]:
@@ -106,41 +152,3 @@ def _script_servers(text: str, reading: Reading) -> list[Server]:
         return Script(Place(""), reading).servers(text, dialect, root_prompts=True)
     except ShellError:
         return []
-
-
-def _document_servers(data: list[Any], reading: Reading) -> Iterator[Server]:
-    manifests = []
-    for document in data:
-        top = mapping(document)
-        entries = [mapping(entry) for entry in top.values()]
-        if "services" in top:
-            yield from compose_servers(top, mapping(top, "services"), reading)
-        elif any("cmd" in mapping(model) for model in mapping(top, "models").values()):
-            yield from swap_servers(top, reading)
-        elif any("cmd" in entry for entry in entries):
-            yield from swap_servers({"models": top}, reading)
-        elif "argv" in top:
-            yield from _rendered(top, reading)
-        elif texts(document) == document:
-            yield from servers_of(document, Place("command"), reading)
-        elif not top or top.keys() & {"kind", "items", "spec", "containers", "args", "env"}:
-            manifests.append(document)
-        elif top.keys() & {"image", "command", "entrypoint"}:
-            yield from compose_servers({}, {"server": top}, reading)
-        elif any(entry.keys() & {"image", "command"} for entry in entries):
-            yield from compose_servers({}, top, reading)
-        elif "model" in top and top.keys() & _PROFILE_KEYS:
-            raise UsageError(f"{reading.source} is already a profile; give it to `kvserve check`")
-        else:
-            yield from config_servers(top, reading)
-    yield from kubernetes_servers(manifests, reading)
-
-
-def _rendered(launch: dict[str, Any], reading: Reading) -> Iterator[Server]:
-    """What `kvserve render --json` prints."""
-    env = {name: text_of(value) for name, value in mapping(launch, "env").items()}
-    env |= {name: unresolved(f"${source}") for name, source in mapping(launch, "env_from").items()}
-    files = {
-        name: Variables(reading).expand(text_of(text)) for name, text in mapping(launch, "files").items()
-    }
-    return servers_of(texts(launch["argv"]), replace(Place("argv"), env=env, files=files), reading)

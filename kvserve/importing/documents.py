@@ -1,17 +1,21 @@
 """YAML and INI text as plain data, and safe ways into data of unknown shape."""
 
-import configparser
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from kvserve.core.errors import ProfileError, UsageError
 from kvserve.core.textfile import plain_spaces
+from kvserve.importing.records import STEP, Reading
 from kvserve.profile.yamltext import parse_yaml
 
 # YAML cannot hold the NUL that marks an unresolved reference.
 _STAND_IN = "\U000f0000"
 _MOST_DOCUMENTS = 1000
+
+
+class UnknownKindError(UsageError):
+    """A document holds no server that kvserve reads. On a page of several, another one still may."""
 
 
 def yaml_documents(text: str, source: str) -> Iterator[Any]:
@@ -30,18 +34,23 @@ def yaml_documents(text: str, source: str) -> Iterator[Any]:
             yield map_text(data, lambda scalar: scalar.replace("\0", "").replace(_STAND_IN, "\0"))
 
 
-def ini_sections(text: str, source: str) -> dict[str, dict[str, str]]:
-    """Keys above the first section say nothing of a server."""
-    parser = configparser.ConfigParser(
-        delimiters=("=",), inline_comment_prefixes=(";", "#"), interpolation=None, strict=False
-    )
-    parser.optionxform = str  # type: ignore[method-assign, assignment]
-    lines = [line.strip() for line in plain_spaces(text).split("\n")]
-    try:
-        parser.read_file(["[ ]", *lines], source)
-    except configparser.ParsingError as error:
-        raise UsageError(f"{source}:{error.errors[0][0] - 1}: expected [section] or key = value") from None
-    return {name: dict(parser[name]) for name in parser.sections()[1:]}
+def ini_sections(text: str, source: str, reading: Reading) -> dict[str, dict[str, str]]:
+    """As llama.cpp reads it, where a comment needs no space before it and a repeated section starts over.
+
+    Keys above the first section say nothing of the others.
+    """
+    sections: dict[str, dict[str, str]] = {}
+    section: dict[str, str] = {}
+    for number, line in enumerate(plain_spaces(text).split("\n"), start=1):
+        key, equals, value = (part.strip() for part in re.split("[;#]", line)[0].partition("="))
+        if header := re.match(r"\s*+\[([^\]]+)\]", line):
+            section = sections[header[1].strip()] = {}
+        elif key and equals:
+            section[key] = value
+        elif key or equals:
+            raise UsageError(f"{source}:{number}: expected [section] or key = value")
+    reading.spend(STEP * len(sections) * len(sections.get("*", ())))  # each model gets a copy
+    return sections
 
 
 def map_text(data: Any, change: Callable[[str], str]) -> Any:

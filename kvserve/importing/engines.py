@@ -11,6 +11,9 @@ from kvserve.core.releases import Release, release
 from kvserve.importing.records import Place, Server
 from kvserve.importing.variables import shown
 
+OLLAMA_PROGRAM = "ollama"
+"""Marks Ollama's server, whose words `ollama.py` writes once the model is known."""
+
 _QUERIES = ("-h", "--help", "--usage", "--version", "--list-devices")
 
 
@@ -26,6 +29,8 @@ def base_name(word: str) -> str:
 def server_at(words: Sequence[str], at: int, place: Place) -> Server | None:
     """The server, if this word is an engine's program, or the -m before its module."""
     word, following = words[at], words[at + 1] if at + 1 < len(words) else "--"
+    if base_name(word) == OLLAMA_PROGRAM and following in ("serve", "start"):
+        return Server("llamacpp", (), place, OLLAMA_PROGRAM)
     for line in command_lines():
         if word == "-m" and line.module and re.fullmatch(line.module, following):
             python = words[at - 1] if at and is_python(base_name(words[at - 1])) else None

@@ -1,7 +1,8 @@
-"""The containers of Kubernetes manifests, whatever the kind of workload."""
+"""The containers of Kubernetes workloads."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvserve.importing import docker
@@ -12,28 +13,66 @@ from kvserve.importing.variables import NAME, shown, unresolved
 
 _GROUP_SIZE = "LWS_GROUP_SIZE"
 _READ = ("name", "image", "command", "args", "env", "envFrom", "ports", "volumeMounts", "workingDir")
+_CONTAINER_KEY = re.compile(
+    "|".join(_READ)
+    + r"|resources|\w+Probe|\w+Policy|securityContext|lifecycle|volumes|stdin\w*|tty|termination\w+"
+)
+# These run their containers as written. Another kind's operator may add to them, or replace them.
+_WORKLOADS = (
+    *("Pod", "Deployment", "StatefulSet", "DaemonSet", "ReplicaSet", "ReplicationController", "Job"),
+    *("CronJob", "JobSet", "LeaderWorkerSet", "Rollout", "DeploymentConfig", "Service"),
+)
 
 
-def kubernetes_servers(documents: Sequence[Any], reading: Reading) -> Iterator[Server]:
-    objects = [
-        each for document in documents for each in mappings(mapping(document).get("items") or document)
-    ]
-    config_maps = {_name(each): mapping(each, "data") for each in objects if each.get("kind") == "ConfigMap"}
-    for each in objects:
-        for pod in _pods(each):
+@dataclass
+class Workload:
+    """The container that a chart or an operator would make."""
+
+    kind: str
+    name: str
+    container: dict[str, Any]
+    volumes: list[dict[str, Any]]
+    replicas: str
+    notes: list[Note] = field(default_factory=list)
+
+    def servers(self, reading: Reading) -> list[Server]:
+        manifest = {"kind": self.kind, "metadata": {"name": self.name}, "spec": {"replicas": self.replicas}}
+        launch = _launch(manifest, {"volumes": self.volumes}, self.container, {}, reading)
+        return container_servers(replace(launch, place=launch.place.noting(*self.notes)), reading)
+
+
+def secret_variable(name: str) -> dict[str, Any]:
+    return {"name": name, "valueFrom": {"secretKeyRef": {"key": name}}}
+
+
+def objects_in(documents: Sequence[Any]) -> list[dict[str, Any]]:
+    return [each for document in documents for each in mappings(mapping(document).get("items") or document)]
+
+
+def is_workload(manifest: Mapping[str, Any]) -> bool:
+    """A piece of a manifest has no kind. KServe runs a predictor's own containers as they are."""
+    is_custom_predictor = "containers" in mapping(manifest, "spec", "predictor")
+    return "kind" not in manifest or manifest["kind"] in _WORKLOADS or is_custom_predictor
+
+
+def kubernetes_servers(objects: Sequence[dict[str, Any]], reading: Reading) -> Iterator[Server]:
+    config_maps = {
+        name_of(each): mapping(each, "data") for each in objects if each.get("kind") == "ConfigMap"
+    }
+    for each in filter(is_workload, objects):
+        is_container = "image" in each and all(map(_CONTAINER_KEY.fullmatch, each))
+        for pod in [{"containers": [each]}] if is_container else _pods(each):
             for container in mappings(pod.get("containers")):
                 yield from container_servers(_launch(each, pod, container, config_maps, reading), reading)
 
 
-def _name(manifest: Mapping[str, Any]) -> str:
+def name_of(manifest: Mapping[str, Any]) -> str:
     return text_of(mapping(manifest, "metadata").get("name"))
 
 
 def _pods(data: Any) -> Iterator[dict[str, Any]]:
     if isinstance(data, dict) and "containers" in data:
         yield data
-    elif isinstance(data, dict) and "image" in data:
-        yield {"containers": [data]}
     elif isinstance(data, dict) and "leaderTemplate" in data:
         yield from _pods(data["leaderTemplate"])  # the workers are other ranks of the same server
     elif isinstance(data, dict | list):
@@ -58,7 +97,7 @@ def _launch(
         notes.append(info(f"A profile is one server; render it with --format k8s --replicas {replicas}."))
     notes += docker.left_behind(key for key in container if key not in _READ)
     mounts, files = _volumes(pod, container, config_maps)
-    name = _name(manifest) or text_of(container.get("name"))
+    name = name_of(manifest) or text_of(container.get("name"))
     place = Place(
         f"{text_of(manifest.get('kind')) or 'container'} {name}",
         name,

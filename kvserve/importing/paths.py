@@ -4,10 +4,13 @@ import posixpath
 import re
 
 from kvserve.importing.records import Place
+from kvserve.profile.values import OLLAMA
 
 
 def is_path(text: str, *, is_file: bool = False) -> bool:
-    """Rather than a hub id. `is_file` says that a name ending in .gguf is one too."""
+    """Rather than a hub id or a name of Ollama's. `is_file` says that a name ending in .gguf is one too."""
+    if text.startswith(OLLAMA):
+        return False
     is_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*(:[\w./-]+)?)?", text, re.ASCII)
     return not is_id or (is_file and text.lower().endswith(".gguf") and ":" not in text)
 

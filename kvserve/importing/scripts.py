@@ -116,7 +116,10 @@ def container_servers(launch: docker.Launch, reading: Reading) -> list[Server]:
         words = [*split_words(words[0]), *words[1:]]
     if words and not words[0].startswith("-") and (found := list(servers_of(words, place, reading))):
         return found
-    line = engines.engine_of_image(place.container.image if place.container else "")
+    image = place.container.image if place.container else ""
+    if engines.image_parts(image)[0] == engines.OLLAMA_PROGRAM and not launch.entrypoint:
+        return list(servers_of([engines.OLLAMA_PROGRAM, *(words or ["serve"])], place, reading))
+    line = engines.engine_of_image(image)
     if line is None:
         return list(_guessed(words, place, reading)) if not launch.entrypoint else []
     if words and words[0] in (line.subcommand, "--server"):

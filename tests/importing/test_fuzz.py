@@ -15,12 +15,16 @@ from kvserve.core.errors import KvserveError
 from kvserve.importing.records import MAX_INPUT_BYTES
 from tests.importing.support import imported, profile_of
 from tests.importing.test_manifests import COMPOSE, KUBERNETES
+from tests.importing.test_ollama import MODELFILE, SERVERS
+from tests.importing.test_operators import CHART_VALUES, MODEL, SERVICE
+from tests.importing.test_router import PRESETS
 from tests.importing.test_shell import SAME
 from tests.support import few_then_all
 
 SEEDS = [
     *SAME.values(),
     *[COMPOSE, KUBERNETES] * 10,
+    *[CHART_VALUES, f"{MODEL}---{SERVICE}", MODELFILE, *SERVERS.values(), PRESETS] * 3,
     *["docker run --name n -p 1:8080 -v /a:/m -e LLAMA_ARG_CTX_SIZE=9 --gpus device=0 x/llama.cpp -m /m/m.gguf -fa"] * 8,
     *["macros: {r: llama-server}\nmodels:\n  m:\n    env: [A=1]\n    cmd: ${r} -m m.gguf -c 0 -np 2"] * 4,
     *["[*]\nc = 1\n[a/b:Q8_0]\nfa = on", '{"models": [{"model": "m.gguf", "n_ctx": 1}]}'] * 3,

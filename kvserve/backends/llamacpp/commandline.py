@@ -26,7 +26,9 @@ _IRREGULAR = {
     "THINK": "reasoning-format",
     "THINK_BUDGET": "reasoning-budget",
 }
-_ROUTER_KEYS = ("load-on-startup", "stop-timeout")
+# The router keeps these for itself, whatever a preset says (tools/server/server-models.cpp).
+_ROUTER_KEYS = ("load-on-startup", "stop-timeout", "dedup-cache-models", "version", "host", "port", "api-key")
+_ROUTER_FLAGS = ("--models-dir", "--models-max", "--models-autoload", "--models-memory-margin")
 _HUB_FILE = re.compile(r"https://huggingface\.co/([^/]+/[^/]+)/resolve/main/([^?]+)(\?.*)?")
 
 
@@ -49,6 +51,8 @@ class LlamaCppCommandLine(CommandLine):
         return as_path(file) if (file := passed.value("--model")) else None
 
     def respelt(self, flag: PassedFlag, passed: Passed) -> list[str] | None:
+        if flag.is_called(*_ROUTER_FLAGS) and self.model(passed):
+            return []
         is_fit = flag.is_called("--fit") or (
             flag.is_called("--n-gpu-layers") and flag.value in ("auto", "-1")
         )
@@ -86,16 +90,24 @@ class LlamaCppCommandLine(CommandLine):
         return words
 
     def servers_in(self, config: Mapping[str, Any]) -> list[tuple[str | None, Mapping[str, Any]]]:
-        servers: list[tuple[str | None, Mapping[str, Any]]] = []
+        shared, servers = self._by_flag(config.get("*", {})), list[tuple[str | None, Mapping[str, Any]]]()
         for name, section in config.items():
-            if name == "*":
-                continue
-            settings = {**config.get("*", {}), **section}
-            settings = {key: value for key, value in settings.items() if key not in _ROUTER_KEYS}
-            words = [word for key, value in settings.items() for word in self.setting_words(key, value)]
-            named = {} if self.grammar.split(words).last(*self.model_flags) else {"hf-repo": name}
-            servers.append((name, {**named, "alias": name, **settings}))
-        return servers
+            if name != "*":
+                settings = dict((shared | self._by_flag(section)).values())
+                words = [word for key, value in settings.items() for word in self.setting_words(key, value)]
+                is_repo = "/" in name and not self.grammar.split(words).last(*self.model_flags)
+                servers.append((name, {**({"hf-repo": name} if is_repo else {}), "alias": name, **settings}))
+        return servers or [(None, dict(shared.values()))]
+
+    def _by_flag(self, section: Mapping[str, str]) -> dict[str, tuple[str, str]]:
+        """A preset has one value for each flag, however its key is spelt."""
+        settings = {}
+        for key, value in section.items():
+            name = self.flag_for(self._key_of(key) or key)
+            known = self.grammar.by_name.get(name)
+            if name.lstrip("-") not in _ROUTER_KEYS:
+                settings[known.names[0] if known else name] = (key, value)
+        return settings
 
     def defaults(self, passed: Passed, release: Release | None) -> Iterable[Default]:
         build = release or self.backend.newest
