@@ -36,19 +36,24 @@ def run(
     from kvserve.importing.secrets import without_secrets
     from kvserve.planning.facts import Gatherer
     from kvserve.planning.suggest import suggest
+    from kvserve.planning.targets import gpu_for
     from kvserve.profile.writing import as_typed, profile_text
 
     if out and os.path.lexists(os.path.expanduser(out)) and not force:  # noqa: PTH111 (never raises)
         raise UsageError(f"{out} exists; name another file, or pass --force to replace it")
     changes = shared.changes_from(backend, assignments, context=context, concurrency=concurrency)
+    wishes = shared.model_profile(model, changes)
+    gpu = gpu_for(wishes, gpu)
     try:
-        suggestion = suggest(shared.model_profile(model, changes), Gatherer(gpu, engine_version))
+        suggestion = suggest(wishes, Gatherer(gpu, engine_version))
     except CheckFailed as failure:
         print_findings(failure.findings, sys.stderr)
         raise CheckFailed(failure.findings) if as_json else typer.Exit(ExitCode.NO) from None
     plan = suggestion.plan
     meant_for = f"--gpu {shlex.quote(gpu)}" if gpu else describe_gpus(plan.decision.request.gpus)
     tree, left_out = without_secrets(suggestion.tree, plan.backend)
+    if gpu and "target" not in tree:
+        tree = {"version": tree["version"], "target": gpu.strip()} | tree
     text = profile_text(as_typed(tree), suggestion.reasons, [f"Meant for: {meant_for}", *left_out])
     for note in left_out:
         print(wrap(note, "warning: ", "  "), file=sys.stderr)

@@ -92,7 +92,8 @@ def print_findings(findings: Iterable[Finding], stream: TextIO) -> None:
             folded.append(finding.code)
             continue
         label = paint(finding.severity.value, _SEVERITY_STYLES[finding.severity], stream)
-        lines = [f"{label} {paint(finding.code, 'bold', stream)}", wrap(finding.message, "  ")]
+        mark = " (accepted)" * finding.accepted
+        lines = [f"{label} {paint(finding.code, 'bold', stream)}{mark}", wrap(finding.message, "  ")]
         if finding.fix:
             lines.append(wrap(finding.fix, "  Fix: "))
         if changes := finding.shown_set:

@@ -47,7 +47,7 @@ class Host:
 def fresh_server(plan: Plan, changes: Changes, log: Path, report: Callable[[str], None]) -> Iterator[Host]:
     """The engine's log ends up at `log`. A restart would hide a crash, so there is none."""
     folder = Folder(f"compare-{os.getpid()}")
-    apart = {"server.host": _LOOPBACK, "server.port": "auto", "restart.policy": "never"}
+    apart: dict[str, object] = {"server.host": _LOOPBACK, "server.port": "auto", "restart.policy": "never"}
     if plan.decision.options.kv_cache.persist:
         apart["kv_cache.persist"] = False
     if plan.settings.offload_bytes and not plan.decision.options.sets("kv_cache.offload"):

@@ -72,6 +72,14 @@ def test_commands_take_the_target_and_the_accepted_warnings(command, tmp_path):
     assert (result.returncode, "accepted" in result.stdout + result.stderr) == (0, True)
 
 
+@pytest.mark.slow
+def test_init_writes_the_target_that_check_then_takes(tmp_path):
+    shape = f"model.shape={json.dumps(LLAMA_8B)}"
+    text = kvserve("init", "org/model", "--set", shape, "--gpu", "2xl40s").stdout
+    assert "\ntarget: 2xl40s\n" in text
+    assert "L40S" in kvserve("check", "-", input=text).stdout
+
+
 def test_an_error_cannot_be_accepted():
     plan = planned("vllm", {"context": "128k", "accept": ["does-not-fit"]}, gpu="rtx4090")
     assert [(each.code, each.accepted) for each in plan.errors] == [("does-not-fit", False)]
