@@ -8,6 +8,8 @@ from typing import NamedTuple
 from kvserve.core.observation import Buffers
 from kvserve.core.units import format_size
 
+_BOUNDLESS = 2**60
+
 
 @dataclass(frozen=True)
 class Span:
@@ -184,6 +186,17 @@ class Memory:
         if self.weights is None or self.overhead is None or cache is None:
             return None
         return self.weights + self.overhead + cache
+
+    @property
+    def held(self) -> Span:
+        """What the running server keeps from others. A cache that is not fixed fills the budget."""
+        if not self.kv_is_fixed and self.budget_bytes and not self.is_partly_unsized:
+            return Span.exactly(self.budget_bytes)
+        sizes = [part.size for part in self.parts if part.place is self.place]
+        known = sum(filter(None, sizes), Span.exactly(0))
+        return Span(
+            0 if self.may_be_less else known.low, known.likely, _BOUNDLESS if None in sizes else known.high
+        )
 
     @property
     def cache_too_small(self) -> bool:

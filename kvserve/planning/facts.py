@@ -129,7 +129,7 @@ class Gatherer:
     def backends(self, names: Sequence[str]) -> Iterable[Backend]:
         """With --engine-version, only those whose numbering it is written in, if that tells them apart."""
         wanted = self.release
-        owners = [each for each in map(get_backend, names) if _has_numbered(each, wanted)] if wanted else []
+        owners = [each for each in map(get_backend, names) if has_numbered(each, wanted)] if wanted else []
         return owners or map(get_backend, names)
 
     def engine(self, backend: Backend, options: Options) -> Engine:
@@ -259,7 +259,7 @@ def _completed(given: tuple[str, ...], usual: tuple[str, ...]) -> tuple[str, ...
     return given if "-m" in given or set(usual[1:]) <= set(given) else given + usual[1:]
 
 
-def _has_numbered(backend: Backend, wanted: Release) -> bool:
+def has_numbered(backend: Backend, wanted: Release) -> bool:
     """Whether the release is a build number like this engine's, or of a series that it has had."""
     if wanted.is_build:
         return backend.oldest.is_build

@@ -18,7 +18,7 @@ LOWERED = Rule(
 )
 
 # The rest is for the engine's process and its checkpoints, which are not sized.
-_SHARE_OF_SPARE_RAM = 0.75
+SHARE_OF_SPARE_RAM = 0.75
 _SMALL_STEP = 32 * MIB
 
 
@@ -42,7 +42,7 @@ def choose_offload(decision: Decision) -> tuple[Decision, list[Finding]]:
 def most_offload(decision: Decision) -> int | None:
     """What is safe to give to prefixes, where the RAM is known."""
     spare = _spare_ram(decision)
-    return None if spare is None else _steady(int(spare * _SHARE_OF_SPARE_RAM))
+    return None if spare is None else _steady(int(spare * SHARE_OF_SPARE_RAM))
 
 
 def _spare_ram(decision: Decision) -> int | None:
