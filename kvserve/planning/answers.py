@@ -11,6 +11,7 @@ from kvserve.core.memory import Basis
 from kvserve.core.units import format_size
 from kvserve.planning import architectures, general
 from kvserve.planning.facts import Facts
+from kvserve.profile.schema import Options
 
 REFUSED = Rule(
     "engine-refuses",
@@ -51,16 +52,13 @@ SETTLED_BY_THE_ENGINE = (
 _SAME_CACHE = 0.005
 
 
-def recall_answer(backend: Backend, facts: Facts, settings: str) -> Answer | None:
+def recall_answer(backend: Backend, facts: Facts, options: Options) -> Answer | None:
     """A damaged record is a miss."""
-    if stored := facts.evidence.get(Kind.ANSWER, settings):
+    if stored := facts.recall(Kind.ANSWER, options):
         import msgspec
 
-        from kvserve.backends.contract.asking import asker_for
-
-        asker = asker_for(backend.name)
         with suppress(msgspec.ValidationError):
-            return msgspec.convert(stored, asker.answer_type, str_keys=True) if asker else None
+            return msgspec.convert(stored, backend.answer_type, str_keys=True)
     return None
 
 
@@ -94,18 +92,18 @@ def differences(answered: Decision, predicted: Decision) -> Iterator[str]:
         yield f"{format_size(weights.likely)} of weights, not {format_size(span.likely)}"
 
 
-def review_asking(backend: Backend, facts: Facts, decision: Decision, settings: str) -> Iterator[Finding]:
-    refusal = facts.evidence.get(Kind.REFUSAL, settings)
+def review_asking(backend: Backend, facts: Facts, decision: Decision, options: Options) -> Iterator[Finding]:
+    refusal = facts.recall(Kind.REFUSAL, options)
     if isinstance(refusal, dict) and refusal.get("context") == decision.settings.context:
         yield REFUSED.found(
             f"{backend.title} refuses the command: {refusal.get('words')}",
             fix=refusal.get("fix") or "Change the setting that it names; `up --force` starts it anyway.",
         )
     elif decision.memory.basis is Basis.FORMULA and (doubt := _doubt(backend, decision.request)):
-        failure = facts.evidence.get(Kind.FAILURE, settings)
+        failure = facts.recall(Kind.FAILURE, options)
         if not failure and not obstacle_to_asking(backend, facts, decision):
             yield ASK_SUGGESTED.found(
-                f"The installed {backend.title} can answer for {doubt}.",
+                f"kvserve has no rules for {doubt}, but the installed {backend.title} can be asked.",
                 fix="Run `kvserve check` with --ask.",
             )
 
@@ -115,7 +113,7 @@ def _doubt(backend: Backend, request: Request) -> str | None:
         return "this architecture"
     if request.unsized:
         return ", ".join(request.unsized.values())
-    return "its own release" if request.release > backend.newest else None
+    return f"release {request.release}" if request.release > backend.newest else None
 
 
 def obstacle_to_asking(backend: Backend, facts: Facts, decision: Decision) -> str | None:

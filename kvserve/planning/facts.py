@@ -7,6 +7,7 @@ from functools import cached_property
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 from zlib import crc32
 
 from kvserve.backends import get_backend
@@ -14,7 +15,7 @@ from kvserve.backends.contract.arguments import Passed
 from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Engine
 from kvserve.core.errors import UsageError
-from kvserve.core.evidence import ASKED, Evidence
+from kvserve.core.evidence import ASKED, Evidence, Kind
 from kvserve.core.pythons import is_python
 from kvserve.core.releases import Release, release
 from kvserve.core.storage import cache_dir, fingerprint
@@ -61,6 +62,14 @@ class Facts:
     evidence: Evidence = field(default_factory=Evidence)
     conditions: str = ""
     """A digest of what else a start's memory depends on. It is empty unless this is what `up` would start."""
+
+    @property
+    def loaded_model(self) -> Model:
+        return self.conversion.model if self.conversion else self.model.model
+
+    def recall(self, kind: Kind, options: Options) -> Any:
+        """What the engine's probe came to with these options, or None."""
+        return self.evidence.get(kind, self.digest(options)) if self.evidence.records else None
 
     def digest(self, options: Options) -> str:
         """Of all that a remembered figure depends on, but for the context."""

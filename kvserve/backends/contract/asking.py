@@ -52,7 +52,6 @@ class Run(Protocol):
 
 
 class Asker(ABC):
-    answer_type: ClassVar[type[Answer]]
     seconds: ClassVar[float]
     """The deadline for each question."""
 

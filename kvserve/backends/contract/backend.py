@@ -7,7 +7,7 @@ from typing import ClassVar, Generic
 
 from kvserve.backends.contract.arguments import Catalogue, Grammar, Passed, PassedFlag, load_catalogue
 from kvserve.backends.contract.effects import Effect, Kind, load_effects
-from kvserve.backends.contract.records import Decision, Engine, R, Request, Workers
+from kvserve.backends.contract.records import Answer, Decision, Engine, R, Request, Workers
 from kvserve.backends.contract.table import Flag, write_flags
 from kvserve.core.engines import ENGINES
 from kvserve.core.findings import Finding, Rule
@@ -47,6 +47,8 @@ class Backend(ABC, Generic[R]):
     """Its own codes for two of planning's checks, where it has any."""
     memory_rules: ClassVar[Sequence[Rule]] = ()
     """Its own errors that rest on predicted sizes, and so are in doubt beside such a flag."""
+    answer_type: ClassVar[type[Answer]] = Answer
+    """What its ask.py gives, if it has one."""
     path_flags: ClassVar[Sequence[str]] = ()
     """Those whose value is a file or folder that must exist."""
     classes: ClassVar[Mapping[str, Sequence[str]]]

@@ -54,7 +54,6 @@ _LOG_ROUNDING = 0.02 * MIB
 
 
 class LlamaAsker(Asker):
-    answer_type = Sizes
     seconds = 60
 
     def obstacle(self, engine: Engine, decision: Decision) -> str | None:

@@ -22,6 +22,7 @@ from kvserve.backends.llamacpp import (
     review,
     rules,
 )
+from kvserve.backends.llamacpp.answer import Sizes
 from kvserve.backends.llamacpp.companion_flags import scaled_adapters
 from kvserve.backends.llamacpp.resolve import LATER_FLAGS, Runtime, Server, has_flag, resolve_server
 from kvserve.backends.llamacpp.review_companions import review_speculation
@@ -42,6 +43,7 @@ class LlamaEngine(Backend[R]):
     splits_by_layer = True
     fills_share = False
     wrong_build_rule = rules.CPU_BUILD
+    answer_type = Sizes
     unsized_rule = rules.MEMORY_UNCOUNTED
     rules = rules_in(rules)
     classes: ClassVar = {"16bit": ("f16",), "8bit": ("q8_0", "fp8_e4m3"), "4bit": ("q4_0",)}

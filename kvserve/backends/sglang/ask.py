@@ -33,7 +33,6 @@ class _OfStage(Question):
 
 
 class SglangAsker(Asker):
-    answer_type = Sizes
     seconds = 300
 
     def obstacle(self, engine: Engine, decision: Decision) -> str | None:

@@ -8,6 +8,7 @@ from kvserve.backends.contract.arguments import Passed
 from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Decision, Request, Workers
 from kvserve.backends.sglang import history, kernels, refusals, rules, variables
+from kvserve.backends.sglang.answer import Sizes
 from kvserve.backends.sglang.build import find_build
 from kvserve.backends.sglang.flags import KEY_FILE, TABLE
 from kvserve.backends.sglang.memory import size_up
@@ -34,6 +35,7 @@ class Sglang(Backend[Run]):
     splits_by_layer = False
     fills_share = True
     table = TABLE
+    answer_type = Sizes
     unsized_rule = rules.NOT_MODELLED
     memory_rules = (rules.OFFLOAD_SMALL, rules.NO_HEADROOM)
     rules = rules_in(rules)

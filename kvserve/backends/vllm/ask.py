@@ -18,7 +18,6 @@ _LONGEST_CONTEXT = 2**24
 
 
 class VllmAsker(Asker):
-    answer_type = VllmAnswer
     seconds = 300
 
     def obstacle(self, engine: Engine, decision: Decision) -> str | None:

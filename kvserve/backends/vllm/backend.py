@@ -25,6 +25,7 @@ from kvserve.backends.vllm import (
     selection,
     speculation,
 )
+from kvserve.backends.vllm.answer import VllmAnswer
 from kvserve.backends.vllm.arguments import review_arguments
 from kvserve.backends.vllm.flags import TABLE
 from kvserve.backends.vllm.layout import layout_of
@@ -68,6 +69,7 @@ class Vllm(Backend[Run]):
     splits_by_layer = False
     fills_share = True
     table = TABLE
+    answer_type = VllmAnswer
     unsized_rule = rules.NOT_COUNTED
     wrong_build_rule = rules.WRONG_BUILD
     copies_rule = rules.DATA_PARALLEL
