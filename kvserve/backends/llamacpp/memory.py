@@ -30,6 +30,15 @@ def predict_devices(runtime: Runtime, settings: Settings) -> list[Memory]:
     return [device for gpu, device in devices if split.uses(gpu) or _holds_weights(device)]
 
 
+def held_on_gpus(runtime: Runtime, settings: Settings) -> list[Span]:
+    """A GPU that gets no tensors may still get a context."""
+    split = split_layers(runtime, balanced_layers(runtime, settings) or runtime.shares)
+    return [
+        device.held if split.uses(gpu) or _holds_weights(device) else replace(device.held, low=0, likely=0)
+        for gpu, device in enumerate(_on_gpus(runtime, settings, split))
+    ]
+
+
 def balanced_layers(runtime: Runtime, settings: Settings) -> tuple[int, ...]:
     """For each GPU, where kvserve chooses. The engine's own split takes all layers for equally large."""
     if not runtime.balances:

@@ -29,6 +29,7 @@ REMOVED = (
     "SYNC_TOKEN_IDS_ACROSS_TP",
 )
 """Those of general use, among the many that 1.0 stops on."""
+STORE_OVERRIDE = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
 
 
 def is_set(request: Request, name: str) -> bool:
@@ -61,7 +62,7 @@ def loopback_variables(run: Run) -> dict[str, str]:
     if not is_private or sys.platform != "linux" or run.needs_tcp_store:
         return {}
     wanted = {
-        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": "file://{scratch}/sglang-store",
+        STORE_OVERRIDE: "file://{scratch}/sglang-store",
         "SGLANG_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
