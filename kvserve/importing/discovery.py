@@ -24,7 +24,12 @@ from kvserve.importing.services import dockerfile_servers, unit_servers
 MAX_SERVERS = 1000
 
 _FENCED = re.compile(r"(?m)^[ \t]*+(?:```|~~~)[\w ]*+$")
-_MANIFEST_KEY = re.compile(r"(?m)^(services|apiVersion|kind|models|macros):")
+_SECTION = re.compile(r"\[[^\s\]\"',]+\](\s*[;#].*)?|\[\w[^\]\"',]*\]")
+# A key that manifests have, or any key in lower case with keys below it.
+_MANIFEST_KEY = re.compile(
+    r"(?m)^(services|apiVersion|kind|models|macros|[ \t-]*+(image|cmd|command|args)"
+    r"|[a-z][\w-]*+: *+\n[ \t-]++[\w-]++):"
+)
 
 
 def servers_in_text(text: str, reading: Reading) -> list[Server]:
@@ -98,7 +103,8 @@ def _format_of(text: str) -> str:
         return "modelfile"
     if re.match(r"(FROM|ARG|CMD|ENTRYPOINT) ", first):
         return "dockerfile"
-    if re.fullmatch(r"\[[^\s\]\"',]+\](\s*[;#].*)?|\[\w[^\]\"',]*\]|version *= *\d+", first):
+    is_versioned = len(meaningful) > 1 and re.match(r"(?i)version *=", first)
+    if _SECTION.fullmatch(meaningful[1][:200] if is_versioned else first):
         return "ini"
     is_yaml = re.match(r"""---|\{\{|%YAML|\{\s*("|$)|\[\s*("|$)|(- )?["']?[\w.-]+["']? ?:(\s|$)""", first)
     return "yaml" if is_yaml else "shell"
@@ -116,7 +122,7 @@ def _servers(text: str, reading: Reading) -> list[Server]:
         case "shell":
             return _script_servers(text, reading)
     # "Command:" above a command looks like YAML too.
-    is_manifest = _MANIFEST_KEY.search(text) or re.search(r"(?m)^[ \t-]*+(image|cmd|command|args):", text)
+    is_manifest = _MANIFEST_KEY.search(text)
     try:
         data = list(documents.yaml_documents(text, reading.source))
     except KvserveError:

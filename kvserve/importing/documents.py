@@ -46,7 +46,7 @@ def ini_sections(text: str, source: str, reading: Reading) -> dict[str, dict[str
         if header := re.match(r"\s*+\[([^\]]+)\]", line):
             section = sections[header[1].strip()] = {}
         elif key and equals:
-            section[key] = value
+            section[key] = re.sub(r"""^(["'])(.*)\1$""", r"\2", value)
         elif key or equals:
             raise UsageError(f"{source}:{number}: expected [section] or key = value")
     reading.spend(STEP * len(sections) * len(sections.get("*", ())))  # each model gets a copy

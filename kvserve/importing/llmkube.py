@@ -114,9 +114,8 @@ def llmkube_servers(resources: Sequence[dict[str, Any]], reading: Reading) -> It
         notes.append(info("The InferenceService was read from the input's folder."))
     elif missing := {_model_name(spec) for _, spec in services} - models.keys():
         models = dict(_of_kind("Model", _beside(reading))) | models
-        notes += [
-            info(f"The Model {name} was read from the input's folder.") for name in missing & models.keys()
-        ]
+        if found := ", ".join(sorted(missing & models.keys())):
+            notes.append(info(f"The Model {found} was read from the input's folder."))
     if not services:
         raise UnknownKindError(
             f"{reading.source} holds no InferenceService, which is where LLMKube keeps a server's settings; "
@@ -205,6 +204,8 @@ class _Service:
         revision = on_hub["revision"] if on_hub["revision"] != "main" else None
         if revision and is_gguf:
             self.notes.append(warning(f"The Model {name} is pinned; set its revision to {revision}."))
+        if on_hub["file"] and not is_gguf:
+            self.notes.append(warning(f"The profile names the whole repository, and not {on_hub['file']}."))
         if not is_gguf:
             return [flag, on_hub["repo"], *(["--revision", revision] if revision else [])]
         file = on_hub["file"] or file or model.text("quantization")

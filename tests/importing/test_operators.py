@@ -1,10 +1,13 @@
 """A chart's values, an operator's resources, and the documents that are refused."""
 
 import json
+import re
 
 import pytest
 
+from kvserve.backends import get_backend
 from kvserve.core.errors import KvserveError
+from kvserve.importing import llmkube, ollama, production_stack
 from tests.importing.support import imported, messages, options_of
 
 CHART_VALUES = """
@@ -111,6 +114,7 @@ def test_lmcache():
         (resources({"runtime": "sglang", "sglangConfig": {"pageSize": 4}}), "sglangConfig.pageSize"),
         (resources({}, "pvc://claim/m.gguf"), "neither on the Hugging Face Hub nor a path"),
         (resources({}), "revision to v2"),
+        (resources({"runtime": "vllm"}, "hf://org/m/fp8"), "whole repository, and not fp8"),
         (SERVICE, "weights is in neither this file nor its folder"),
     ],
 )
@@ -166,6 +170,22 @@ def test_each_runtime_of_llmkube(service, command):
     assert not messages(result, "warning")
 
 
+@pytest.mark.parametrize(
+    ("backend", "tables"),
+    [
+        ("llamacpp", [llmkube._LLAMACPP_OPTIONS, llmkube._LLAMACPP_SWITCHES, llmkube._LLAMACPP_MODES]),
+        ("llamacpp", [ollama._PARAMETERS]),
+        ("vllm", [llmkube._VLLM_OPTIONS, llmkube._VLLM_SWITCHES]),
+        ("vllm", [production_stack._OPTIONS, production_stack._SWITCHES]),
+        ("sglang", [llmkube._SGLANG_OPTIONS, llmkube._SGLANG_SWITCHES, llmkube._SGLANG_SPECULATION]),
+    ],
+)
+def test_every_field_stands_for_a_flag_of_the_engine(backend, tables):
+    engine = get_backend(backend)
+    flags = re.findall(r"--\S+", " ".join(words for table in tables for words in table.values()))
+    assert [flag for flag in flags if flag not in engine.catalogue.grammar(engine.newest)] == []
+
+
 def test_the_files_of_a_model():
     model = options_of(resources({}, "hf://org/m", files=["q/m.gguf"], mmproj="p.gguf")).model
     assert (model.gguf, model.vision) == ("org/m:q/m.gguf", "org/m:p.gguf")
@@ -189,6 +209,7 @@ def test_the_files_of_a_model():
         ("engine: {image: vllm/vllm-openai, command: org/m, context: 9}", "helm template"),
         ("model: org/m\ndtype: half\nmaxModelLen: 9", "helm template"),
         ("envs: {LEN: 9}\nrun: |\n  vllm serve org/m --max-model-len $LEN", "paste the engine's command"),
+        ("job:\n  run: x\n  run: |\n    vllm serve org/m", "run is already set on line 2"),
         ("name: job\nrun: vllm serve org/m", "paste the engine's command"),
         ("{{- if .Values.on }}\nkind: Pod\nrun: vllm serve org/m\n{{- end }}", "is a Helm template"),
         ("apiVersion: v1\nkind: ConfigMap\ndata: {run: vllm serve org/m}", "starts no vLLM"),

@@ -2,7 +2,8 @@
 
 from tests.importing.support import imported, messages, options_of
 
-PRESETS = """[*]
+PRESETS = """version = 1 ; reserved
+[*]
 ctx-size = 8192;for all
 ot = a=CPU
 swa-full = true
@@ -15,7 +16,7 @@ override-tensor = b=CPU
 swa-full = false
 
 [DEFAULT]
-m = /models/big.gguf
+m = "/models/big.gguf"
 """
 SWAP = """models:
   router:
