@@ -23,6 +23,7 @@ from kvserve.planning import (
     targets,
     workers,
 )
+from kvserve.planning.fleet import rules as fleet_rules
 
 
 def rules_by_owner() -> dict[str, tuple[Rule, ...]]:
@@ -51,7 +52,7 @@ def rules_by_owner() -> dict[str, tuple[Rule, ...]]:
     for backend in map(get_backend, BACKENDS):
         listed = {rule for rules in owners.values() for rule in rules}
         owners[backend.title] = tuple(rule for rule in backend.rules if rule not in listed)
-    return owners | {"Exports": rules_in(export_findings)}
+    return owners | {"Servers side by side": rules_in(fleet_rules), "Exports": rules_in(export_findings)}
 
 
 def rules_by_code() -> dict[str, Rule]:

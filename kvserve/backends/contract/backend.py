@@ -12,7 +12,8 @@ from kvserve.backends.contract.table import Flag, write_flags
 from kvserve.core.engines import ENGINES
 from kvserve.core.findings import Finding, Rule
 from kvserve.core.launch import Launch
-from kvserve.core.memory import Memory, Unlogged
+from kvserve.core.memory import Memory, Span, Unlogged
+from kvserve.core.network import Address
 from kvserve.core.releases import Release
 from kvserve.core.settings import Settings
 from kvserve.hardware.visibility import listed_gpus, pin
@@ -147,6 +148,14 @@ class Backend(ABC, Generic[R]):
     def unlogged(self, decision: Decision[R]) -> Unlogged | None:
         """For a cache of fixed size. None where the budget is not one for the whole process."""
         return None
+
+    def held(self, decision: Decision[R]) -> Sequence[Span]:
+        """What the running server keeps from others, on each of its GPUs."""
+        return [decision.memory.held] * len(decision.request.gpus)
+
+    def inner_addresses(self, decision: Decision[R]) -> Sequence[Address]:
+        """Those that its processes listen on for each other, where the ports are known before the start."""
+        return ()
 
     @abstractmethod
     def review(self, decision: Decision[R]) -> Iterable[Finding]:

@@ -30,7 +30,7 @@ from kvserve.backends.llamacpp.review_persistence import review_persistence
 from kvserve.backends.llamacpp.values import PATH_FLAGS, review_values
 from kvserve.core.findings import Finding, rules_in
 from kvserve.core.launch import Launch
-from kvserve.core.memory import Memory, Unlogged
+from kvserve.core.memory import Memory, Span, Unlogged
 from kvserve.core.releases import ALL_RELEASES
 from kvserve.core.settings import Settings
 from kvserve.model.loading import Loading
@@ -91,6 +91,11 @@ class LlamaEngine(Backend[R]):
 
     def unlogged(self, decision: Decision[R]) -> Unlogged:
         return overheads.unlogged(decision.resolved, decision.settings)
+
+    def held(self, decision: Decision[R]) -> Sequence[Span]:
+        if len(decision.request.gpus) < 2:
+            return super().held(decision)
+        return memory.held_on_gpus(decision.resolved, decision.settings)
 
     def _launch(self, decision: Decision[R], rows: Iterable[Flag], key_variable: str, *unset: str) -> Launch:
         request, key, env = decision.request, decision.options.server.api_key_env, decision.options.env

@@ -18,12 +18,14 @@ from kvserve.backends.shared.checkpoints import checkpoint_loading
 from kvserve.core.findings import Finding, rules_in
 from kvserve.core.launch import Launch
 from kvserve.core.memory import Memory
+from kvserve.core.network import Address
 from kvserve.core.settings import Settings
 from kvserve.model.loading import Loading
 from kvserve.profile.schema import Options
 
 # SGLang 1.0.1 tells these by name (hf_transformers/mistral_utils.py).
 _CONSOLIDATED = ("mistral-large-3", "mistral-small-4", "leanstral")
+_DERIVED_PORT_OFFSET, _DERIVED_PORTS = 233, 6
 
 
 class Sglang(Backend[Run]):
@@ -99,6 +101,20 @@ class Sglang(Backend[Run]):
 
     def memory(self, run: Run, settings: Settings) -> Memory:
         return size_up(run, settings.context).memory
+
+    def inner_addresses(self, decision: Decision[Run]) -> Sequence[Address]:
+        """After PortArgs.init_new. Without data-parallel attention, its processes talk through files."""
+        passed, server = decision.request.passed, decision.options.server
+        named = (passed.value("--dist-init-addr") or "").rpartition(":")[2]
+        store = int(named) if named.isdecimal() else None
+        derived: Sequence[int] = ()
+        if decision.resolved.replicas > 1 and (store or server.port != "auto"):
+            store = store or server.port_number + _DERIVED_PORT_OFFSET
+            derived = range(store + 1, store + 1 + _DERIVED_PORTS)
+        store = store or passed.number("--nccl-port")
+        uses_store = variables.STORE_OVERRIDE not in variables.loopback_variables(decision.resolved)
+        addresses = [Address("127.0.0.1", port) for port in derived]
+        return [*addresses, Address("::", store)] if store and uses_store else addresses
 
     def launch(self, decision: Decision) -> Launch:
         request, key = decision.request, decision.options.server.api_key_env

@@ -37,7 +37,7 @@ from kvserve.backends.vllm.review_split import review_split
 from kvserve.backends.vllm.variables import CPU_CACHE_VARIABLE, KEY_VARIABLE, neutralised, review_variables
 from kvserve.core.findings import Finding, rules_in
 from kvserve.core.launch import Launch
-from kvserve.core.memory import Memory, Unlogged
+from kvserve.core.memory import Memory, Span, Unlogged
 from kvserve.core.names import NOMINAL_BITS
 from kvserve.core.settings import Settings
 from kvserve.core.units import GIB, ceil_div
@@ -191,6 +191,14 @@ class Vllm(Backend[Run]):
     def unlogged(self, decision: Decision[Run]) -> Unlogged | None:
         overhead = decision.memory.overhead
         return Unlogged(overhead.high, overhead.high - overhead.likely) if overhead else None
+
+    def held(self, decision: Decision[Run]) -> Sequence[Span]:
+        """The budget of a cache that fills its share leaves out the CUDA context, and may count a margin."""
+        planned, taken = decision.memory, memory.forecast(decision.resolved, decision.settings).overheads
+        if planned.kv_is_fixed or not (taken and planned.overhead):
+            return super().held(decision)
+        beyond = taken.context + (taken.resident.likely + taken.transient.likely - planned.overhead.likely)
+        return [size + beyond for size in super().held(decision)]
 
     def review(self, decision: Decision[Run]) -> Iterable[Finding]:
         return chain(

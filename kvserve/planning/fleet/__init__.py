@@ -1,0 +1,1 @@
+"""Several profiles at once: on one machine, and across an upgrade."""
