@@ -116,6 +116,12 @@ def test_cards_are_told_apart():
     assert assert_fixable(*[("vllm", None, {})] * 2, gpu="2xh100") == [{}, {"gpus": [1]}]
 
 
+@pytest.mark.slow
+def test_a_fix_may_both_move_servers_and_divide_a_card():
+    changes = assert_fixable(*[("sglang", None, {})] * 3, gpu="2xl40s")
+    assert (changes[1]["gpus"], "memory_fraction" in changes[2]) == ([1], True)
+
+
 def test_a_layer_split_holds_its_own_part_of_each_card():
     split = ("llamacpp", None, {"backends.llamacpp.args": ["--tensor-split", "7,1"]})
     found = [verdicts(split, ("llamacpp", None, {"gpus": [at]}), gpu="2xrtx4090")[1] for at in (0, 1)]

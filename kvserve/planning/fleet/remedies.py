@@ -1,5 +1,6 @@
 """Changes that would make servers fit side by side, the least harmful first. Each is planned in full."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from kvserve.core.findings import Changes, Severity
@@ -13,7 +14,7 @@ Remedy = dict[int, Changes]
 _USUAL_SHARE = 0.9
 _SHORTEST_CONTEXT = 4096
 _WORDS = {
-    "gpus": "its own GPUs",
+    "gpus": "the GPUs {}",
     "memory_fraction": "a memory fraction of {}",
     "kv_cache.size": "a cache of just the needed size",
     "context": "a context of {:,}",
@@ -31,9 +32,11 @@ def find_remedy(alone: Sequence[Plan], refused: Sequence[int]) -> Remedy | None:
 
     def candidates() -> Iterator[Remedy]:
         for movers in (refused, sharers):
-            yield _apart(alone, movers)
+            yield _spread(alone, movers)
         for movers in (refused, sharers):
             yield _divided(alone, {at: {} for at in movers})
+        if any((spread := _spread(alone, sharers)).values()):
+            yield _divided(alone, spread)
         longest = max(_kept_context(alone[at]) for at in sharers)
         while True:
             shorter: Remedy = {
@@ -72,18 +75,17 @@ def _works(alone: Sequence[Plan], remedy: Remedy) -> bool:
     )
 
 
-def _apart(alone: Sequence[Plan], movers: Sequence[int]) -> Remedy:
-    """Each gets GPUs that no other uses, for as long as there are any."""
-    taken = {handle for at, plan in enumerate(alone) if at not in movers for handle in handles(plan)}
+def _spread(alone: Sequence[Plan], movers: Sequence[int]) -> Remedy:
+    """Each gets the GPUs that the fewest others use."""
+    users = Counter(handle for at, plan in enumerate(alone) if at not in movers for handle in handles(plan))
     remedy: Remedy = {}
     for at in movers:
         plan, now = alone[at], handles(alone[at])
         count = min(1, len(now)) if plan.backend.splits_by_layer else len(now)
         visible = [gpu.handle for gpu in plan.decision.request.machine.gpus]
-        idle = [handle for handle in visible if handle not in taken][:count]
-        if len(idle) == count and idle != now:
-            remedy[at] = {"gpus": list(map(visible.index, idle))}
-        taken.update(idle)
+        chosen = sorted(visible, key=lambda handle: (users[handle], handle not in now))[:count]
+        remedy[at] = {"gpus": sorted(map(visible.index, chosen))} if set(chosen) != set(now) else {}
+        users.update(chosen)
     return remedy
 
 

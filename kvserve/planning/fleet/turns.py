@@ -172,7 +172,7 @@ class _Turn:
         names = ", ".join(each.profile.name for each in self._neighbours or self._running)
         if self._neighbours:
             gpu = min((self._left(each, _LIKELY) for each in alone.decision.request.gpus), key=_free)
-            left, place = gpu.free_bytes, f"the {gpu.name}"
+            left, place = gpu.free_bytes and gpu.free_bytes - gpu.free_bytes % MIB, f"the {gpu.name}"
         else:
             left, place = max(0, (alone.facts.machine.free_ram_bytes or 0) - self._ram.likely), "the RAM"
         amount = "an unknown part" if left is None else format_size(left)
