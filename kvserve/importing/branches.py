@@ -3,13 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from kvserve.backends import get_backend
 from kvserve.backends.contract.effects import Kind
 from kvserve.core.errors import KvserveError
 from kvserve.importing.flags import flags_of
-from kvserve.importing.records import Note, Reading, Server, info, warning
+from kvserve.importing.records import STEP, Note, Reading, Server, info, warning
 
 Key = tuple[str, int]
 """A place in the script, and how often it was passed before."""
@@ -29,6 +30,10 @@ class Fork:
     names: Sequence[str | None] = ()
     """The value that selects each outcome, where there is one."""
 
+    @property
+    def others(self) -> list[int]:
+        return [outcome for outcome in range(len(self.outcomes)) if outcome != self.taken]
+
 
 @dataclass
 class Run:
@@ -37,7 +42,6 @@ class Run:
     forced: Mapping[Key, int]
     forks: dict[Key, Fork] = field(default_factory=dict)
     servers: list[Server] = field(default_factory=list)
-    has_exited: bool = False
     passes: Counter[str] = field(default_factory=Counter)
 
     def take(self, fork: Fork) -> int:
@@ -52,65 +56,57 @@ Play = Callable[[Run, Reading], Run]
 
 def default_servers(play: Play, reading: Reading) -> list[Server]:
     """Where the defaults start nothing, each branch that does is a server to choose."""
-    first = play(Run({}), reading)
-    runs = [first] if first.servers else list(_ways(first, play, reading.trials))
-    servers: dict[object, Server] = {}
-    for run in runs:
+    found: dict[object, tuple[Server, Run]] = {}
+    for run in _ways(play(Run({}), reading), play, reading.trials, set()):
         notes = [] if reading.is_trial else list(_notes(run, play, reading.trials))
         for server in run.servers:
-            place = server.place.noting(*notes)
-            if len(runs) > 1 and (name := _name_of(run)):
-                place = replace(place, label=f"{place.label}, for {name}", name=name)
-            identity = (server.backend, server.words, str(place.env), str(place.container))
-            servers.setdefault(identity, replace(server, place=place))
-    return list(servers.values())
+            identity = (server.backend, server.words, str(server.place.env), str(server.place.container))
+            found.setdefault(identity, (replace(server, place=server.place.noting(*notes)), run))
+    return [_named(server, run) if len(found) > 1 else server for server, run in found.values()]
 
 
-def _trials(run: Run, key: Key, play: Play, trials: Reading) -> Iterator[Run]:
-    fork = run.forks[key]
-    for outcome in range(len(fork.outcomes)):
-        if outcome != fork.taken and not trials.is_spent:
-            try:
-                yield play(Run({**run.forced, key: outcome}), trials)
-            except KvserveError:
-                continue
+def _trial(run: Run, key: Key, outcome: int, play: Play, trials: Reading) -> Run:
+    forced = {**run.forced, key: outcome}
+    with suppress(KvserveError):
+        trials.spend(STEP)
+        return play(Run(forced), trials)
+    return Run(forced)
 
 
-def _ways(run: Run, play: Play, trials: Reading, *, has_ended: bool = False) -> Iterator[Run]:
-    """Go back to the last fork that leads to a server. Past a run that does not exit, once is enough."""
+def _ways(run: Run, play: Play, trials: Reading, dead_ends: set[tuple[Key, int]]) -> list[Run]:
+    """Go back to the last fork from which a server can be reached."""
     if run.servers:
-        yield run
-    elif run.has_exited or not has_ended:
-        for key in reversed(run.forks):
-            if key in run.forced:
-                return
-            others = _trials(run, key, play, trials)
-            has_ended |= not run.has_exited
-            if found := [way for other in others for way in _ways(other, play, trials, has_ended=has_ended)]:
-                yield from found
-                return
+        return [run]
+    found: list[Run] = []
+    for key, fork in reversed(run.forks.items()):
+        if found or key in run.forced or trials.is_spent:
+            break
+        for outcome in fork.others:
+            if (key, outcome) not in dead_ends:
+                ways = _ways(_trial(run, key, outcome, play, trials), play, trials, dead_ends)
+                dead_ends |= set() if ways else {(key, outcome)}
+                found += ways
+    return found
 
 
-def _name_of(run: Run) -> str:
+def _named(server: Server, run: Run) -> Server:
     forks = ((run.forks[key], outcome) for key, outcome in run.forced.items() if key in run.forks)
-    return "-".join(name for fork, at in forks for name in fork.names[at : at + 1] if name)
+    name = "-".join(name for fork, at in forks for name in fork.names[at : at + 1] if name)
+    place = replace(server.place, label=f"{server.place.label}, for {name}", name=name)
+    return replace(server, place=place) if name else server
 
 
 def _notes(run: Run, play: Play, trials: Reading) -> Iterator[Note]:
     for key, fork in sorted(run.forks.items(), key=lambda item: item[1].is_sure):
         variables = " or ".join(fork.variables[:_MOST_NAMED])
         if key in run.forced:
-            if fork.is_sure and variables:
-                outcome = fork.outcomes[min(run.forced[key], len(fork.outcomes) - 1)]
-                yield info(
-                    f"The script starts no server without {variables}, so {fork.where} {outcome} here."
-                )
-            continue
-        if fork.is_sure and not variables:
+            if fork.is_sure:
+                value = "".join(name or "" for name in fork.names[run.forced[key] :][:1]) or "given"
+                yield info(f"The script starts no server without {variables}, which was taken to be {value}.")
             continue
         changes: dict[str, bool] = {}
-        for other in _trials(run, key, play, trials):
-            changes |= _changes(run.servers, other.servers)
+        for other in fork.others:
+            changes |= _changes(run.servers, _trial(run, key, other, play, trials).servers)
         changes = {name: matters for name, matters in changes.items() if name not in fork.variables}
         if trials.is_spent:
             yield warning("The script has too many branches to compare them all, so check its settings.")

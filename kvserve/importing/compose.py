@@ -11,7 +11,7 @@ from kvserve.importing.documents import items, map_text, mapping, mappings, text
 from kvserve.importing.lexer import split_words
 from kvserve.importing.records import MAX_NESTING, Container, Note, Place, Reading, Server, warning
 from kvserve.importing.scripts import container_servers
-from kvserve.importing.variables import Variables, env_file_values, passed_variable, unresolved
+from kvserve.importing.variables import NAME, Variables, env_file_values, passed_variable, unresolved
 
 _READ = (
     *("image", "command", "entrypoint", "environment", "env_file", "ports", "volumes", "deploy", "gpus"),
@@ -31,8 +31,7 @@ def compose_servers(
         }
     configs = map_text(mapping(document, "configs"), variables.expand)
     for name in services:
-        service = map_text(_with_base(services, name), variables.expand)
-        yield from container_servers(_launch(name, service, configs, variables), reading)
+        yield from container_servers(_launch(name, _with_base(services, name), configs, variables), reading)
 
 
 def _with_base(services: Mapping[str, Any], name: str) -> dict[str, Any]:
@@ -50,9 +49,9 @@ def _with_base(services: Mapping[str, Any], name: str) -> dict[str, Any]:
 
 
 def _launch(
-    name: str, service: dict[str, Any], configs: dict[str, Any], variables: Variables
+    name: str, written: dict[str, Any], configs: dict[str, Any], variables: Variables
 ) -> docker.Launch:
-    place = Place(f"service {name}", name)
+    place, service = Place(f"service {name}", name), map_text(written, variables.expand)
     paths = [
         text_of(entry) or text_of(mapping(entry).get("path")) for entry in items(service.get("env_file"))
     ]
@@ -71,6 +70,7 @@ def _launch(
         mounts={target: _beside(source, variables.reading) for target, source in docker.bind_mounts(volumes)},
         gpus=",".join(each for device in mappings(devices) for each in texts(device.get("device_ids")))
         or None,
+        filled_in=_filled_in(written),
         inherits=True,
     )
     files = {
@@ -81,6 +81,12 @@ def _launch(
     place = Place(place.label, name, env, text_of(service.get("working_dir")), container, files, tuple(notes))
     entrypoint = _words(service["entrypoint"]) if "entrypoint" in service else None
     return docker.Launch(place, entrypoint, _words(service.get("command")))
+
+
+def _filled_in(service: dict[str, Any]) -> dict[int, list[str]]:
+    words = [text_of(word) for key in ("entrypoint", "command") for word in items(service.get(key))]
+    lines = max(words, key=len, default="").replace("$$", "").split("\n")
+    return {number: re.findall(rf"\$\{{?({NAME})", line) for number, line in enumerate(lines, start=1)}
 
 
 def _overrides(name: str, reading: Reading) -> Iterator[Note]:

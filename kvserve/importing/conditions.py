@@ -113,7 +113,7 @@ class Test:
 def _found(pattern: str, text: str) -> Truth:
     """Only a pattern that cannot take long is tried."""
     is_quick = len(text) < 100 and len(re.findall("[*+?{]", pattern)) <= _MOST_REPEATS and len(pattern) < 200
-    if is_quick and not re.search(r"\)[*+{]|\[\[|\0", pattern) and "\0" not in text:
+    if is_quick and not re.search(r"\)[*+{]|\[\[|([-&~|])\1|\0", pattern) and "\0" not in text:
         with suppress(re.error, OverflowError):
             return Truth(bool(re.search(pattern, text)))
     return UNLIKELY

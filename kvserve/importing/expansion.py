@@ -37,6 +37,7 @@ class Scope:
     consulted: list[str] = field(default_factory=list)
     """The variables behind each value that was read, in order."""
     origins: dict[str, list[str]] = field(default_factory=dict)
+    """The variables behind each variable, and under @VALUE those behind an argument of a function."""
 
     def fields(self, word: Word, *, splits: bool = True, in_test: bool = False) -> list[str]:
         """An unquoted variable may make a word none, or several."""
@@ -51,9 +52,10 @@ class Scope:
             elif is_quoted or not splits:
                 fields[-1].append(text)
             else:
-                for run in re.findall(r"\0[^\0]*\0|\s+|[^\s\0]+", text):
-                    fields += [[]] if run.isspace() else []
-                    fields[-1] += [] if run.isspace() else [run]
+                blanks = re.escape(self.values.get("IFS", " \t\n").replace("\0", "")) or "\0"
+                for run, blank in re.findall(rf"(\0[^\0]*\0|[^{blanks}\0]+)|(.)", text, re.DOTALL):
+                    fields[-1] += [run] if run else []
+                    fields += [[]] if blank else []
         return ["".join(parts) for parts in fields if parts]
 
     def text(self, word: Word) -> str:
@@ -109,15 +111,15 @@ class Scope:
 
     def _items(self, name: str, index: str | None) -> list[str] | None:
         """None where it is not set."""
-        if name.isdecimal() and name != "0":
-            name, index = "@", str(int(name[:9]) - 1)
-            self.consulted.append(f"${int(index) + 1}")
-        else:
-            self.consulted += self.origins.get(name, ["$1" if name in ("@", "*", "#") else name])
-        if name in ("@", "*", "#"):
+        if name in ("@", "*", "#") or (name.isdecimal() and name != "0"):
+            number = int(name[:9]) if name.isdecimal() else 1
+            argument = "".join(self.arrays["@"][number - 1 : number])
+            self.consulted += self.origins.get(f"@{argument}", [f"${number}"])
             if name == "#":
                 return [str(len(self.arrays["@"]))]
-            name, index = "@", index or name
+            name, index = "@", str(number - 1) if name.isdecimal() else index or name
+        else:
+            self.consulted += self.origins.get(name, [name])
         scalar = self.values.get(f"{name}[{index}]", self.values.get(name, HOME.get(name)))
         items = self.arrays.get(name, None if scalar is None else [scalar])
         if items and index not in ("@", "*") and f"{name}[{index}]" not in self.values:
@@ -162,11 +164,7 @@ class Scope:
             missing: list[_Piece] = gap if index and not is_list else [(unresolved(f"${name}"), is_quoted)]
             return [("0", is_quoted)] if prefix == "#" else missing
         elif prefix == "#":
-            return (
-                [(str(len(items if is_list else items[0])), is_quoted)]
-                if is_list or "\0" not in items[0]
-                else gap
-            )
+            return gap if "\0" in "".join(items) else [(str(len(items if is_list else items[0])), is_quoted)]
         elif operator == ":" and is_list:
             cut = self._slice(operand, len(items) + (name == "@"))
             items = cut and ([self.value("0")] * (name == "@") + items)[cut]

@@ -1,11 +1,11 @@
 """A server's words as flags, from every source in the engine's order, with broken spellings mended."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kvserve.backends.contract.arguments import Passed, PassedFlag
-from kvserve.backends.contract.commandline import CommandLine, command_line, truth
+from kvserve.backends.contract.commandline import CommandLine, FromVariables, command_line, truth
 from kvserve.core.errors import UsageError
 from kvserve.importing.engines import engine_of_image
 from kvserve.importing.records import Note, Server, info
@@ -32,7 +32,7 @@ def flags_of(server: Server) -> Flags:
     is_own_image = place.container and engine_of_image(place.container.image) is line
     preset, variables = (
         line.from_variables(line.image_env if is_own_image else {}),
-        line.from_variables(place.env),
+        _from_variables(line, place.env),
     )
     notes: list[Note] = []
     typed = _with_named_model(list(_split(line, server.words, notes)), line)
@@ -47,6 +47,19 @@ def flags_of(server: Server) -> Flags:
     flags = list(_respelt(Passed(flags), line, notes))
     env = {name: value for name, value in place.env.items() if name not in variables.names}
     return Flags(Passed(flags), env, notes)
+
+
+def _from_variables(line: CommandLine, env: Mapping[str, str]) -> FromVariables:
+    """A switch whose variable has no value may as well be off, so only the lack of the value is kept."""
+    unsure = {
+        name: value
+        for name, value in env.items()
+        if is_unresolved(value)
+        for flag in line.grammar.split(line.from_variables({name: value}).weak)
+        if flag.known and flag.known.arity == "0"
+    }
+    found = line.from_variables({name: value for name, value in env.items() if name not in unsure})
+    return FromVariables([*unsure.values(), *found.weak], found.strong, {*found.names, *unsure})
 
 
 def stray(word: str) -> PassedFlag:

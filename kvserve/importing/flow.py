@@ -13,6 +13,9 @@ from kvserve.importing.syntax import Arm, Branching, Chain, ForEach, Function, G
 from kvserve.importing.variables import NAME
 
 _MOST_ROUNDS = 200
+_NO_TESTS = ("cd", "pushd", "echo", "source", ".")
+_GUESS = ""
+"""Stands among the variables behind a value that depends on a guess."""
 
 
 class Jump(Exception):
@@ -30,6 +33,10 @@ class Flow(ABC):
 
     @abstractmethod
     def command(self, command: Command) -> Truth: ...
+
+    @abstractmethod
+    def reach(self, line: int) -> Sequence[str]:
+        """Go to a line, and name the variables that were filled into it before the script was read."""
 
     @abstractmethod
     def apart(self, group: Group) -> Truth:
@@ -73,9 +80,12 @@ class Flow(ABC):
         since: int,
         names: Sequence[str | None] = (),
     ) -> int:
-        variables = list(dict.fromkeys(self.scope.consulted[since:]))
+        consulted = dict.fromkeys(self.scope.consulted[since:])
+        is_sure = is_sure and _GUESS not in consulted
+        variables = [name for name in consulted if name not in (_GUESS, "0", "BASH_SOURCE", "PWD")]
         if is_sure and (self._loops or not variables):
             return taken
+        self.scope.consulted += [] if is_sure else [_GUESS]
         return self.run.take(Fork(f"{where}{self.source}", outcomes, taken, is_sure, variables, names))
 
     def _holds(self, status: Truth, line: int, since: int) -> bool:
@@ -83,21 +93,34 @@ class Flow(ABC):
         return bool(self._decide(f"the test on line {line}", outcomes, status.holds, status.is_sure, since))
 
     def _chain(self, chain: Chain) -> Truth:
-        since = len(self.scope.consulted)
-        status = self.follow([chain.first])
+        since, left = len(self.scope.consulted), chain.first
+        status = self.follow([left])
         for operator, node in chain.rest:
-            status = Truth(self._holds(status, chain.line, since))
-            since = len(self.scope.consulted)
+            is_test = not (isinstance(left, Command) and left.words and left.words[0].text in _NO_TESTS)
+            status = Truth(self._holds(status, chain.line, since) if is_test else status.holds)
+            since, left = len(self.scope.consulted), node
             if status.holds == (operator == "&&"):
                 status = self.follow([node])
+        return status
+
+    def _condition(self, nodes: Sequence[Node]) -> Truth:
+        """Tests that && and || join make one fork with their `if`."""
+        if len(nodes) != 1 or not isinstance(chain := nodes[0], Chain):
+            return self.follow(nodes)
+        status = self.follow([chain.first])
+        for operator, node in chain.rest:
+            if status.holds == (operator == "&&"):
+                following = self.follow([node])
+                status = Truth(following.holds, following.is_sure and status.is_sure)
         return status
 
     def _branching(self, node: Branching) -> Truth:
         scope, arms = self.scope, node.arms
         since, taken, is_sure = len(scope.consulted), len(arms), True
+        scope.consulted += self.reach(node.line)
         subject = node.subject and scope.by_default(scope.text(node.subject))
         for at, arm in enumerate(arms):
-            truth = self.follow(arm.test) if subject is None else NO
+            truth = self._condition(arm.test) if subject is None else NO
             for pattern in arm.patterns:
                 truth |= matches(subject or "", scope.pattern(pattern.parts))
             is_sure &= truth.is_sure
@@ -142,12 +165,12 @@ class Flow(ABC):
         for _ in range(_MOST_ROUNDS):
             before, found = (dict(scope.values), dict(scope.arrays)), len(self.run.servers)
             scope.reading.spend(len(scope.values))
-            status = self.follow(loop.test)
+            status = self._condition(loop.test)
             if not self._holds(status, loop.line, len(scope.consulted)):
                 return
             forks = len(self.run.forks)
             yield
-            is_waiting = not status.is_sure or len(self.run.forks) > forks
+            is_waiting = not status.is_sure or (len(self.run.forks) > forks and before[1] == scope.arrays)
             if is_waiting or len(self.run.servers) > found or before == (scope.values, scope.arrays):
                 return
 

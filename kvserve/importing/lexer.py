@@ -102,11 +102,19 @@ def dialect_of(text: str) -> Dialect:
 
 
 class Lexer:
-    def __init__(self, text: str, reading: Reading, dialect: Dialect = POSIX, *, root_prompts: bool = False):
+    def __init__(
+        self,
+        text: str,
+        reading: Reading,
+        dialect: Dialect = POSIX,
+        *,
+        root_prompts: bool = False,
+        line: int = 1,
+    ):
         self._text, self._reading, self._dialect = text, reading, dialect
         self._root_prompts = root_prompts
         self._at = self._counted = 0
-        self._line = 1
+        self._line = line
         self._had_prompt = False
         self._here: list[tuple[Command, str, bool]] = []
         mark = re.escape(dialect.escape)

@@ -18,17 +18,21 @@ _EVERY_ADDRESS = "0.0.0.0"
 
 def read_environment(draft: Draft, env: Mapping[str, str], place: Place) -> None:
     rest = {name: value for name, value in env.items() if f"${name}" not in place.supplied}
+    inherited = [name for name, value in rest.items() if variable_in(value) == name]
+    if inherited:
+        names = ", ".join(inherited)
+        advice = "The engine inherits the environment of `kvserve up`."
+        draft.notes.append(
+            info(f"These variables come from outside, and have no value here: {names}. {advice}")
+        )
+    rest = {name: value for name, value in rest.items() if name not in inherited}
     _read_gpus(draft, rest, place)
     kept = {}
     for name, value in rest.items():
         value = mounted(value, place) or value
-        if variable_in(value) == name:
-            draft.notes.append(
-                info(f"{name} comes from outside; `kvserve up` passes its own on to the engine.")
-            )
-        elif draft.lacks_values(shown(name), name, value):
+        if draft.lacks_values(shown(name), name, value):
             continue
-        elif fault := draft.fault_in("env", {name: value}):
+        if fault := draft.fault_in("env", {name: value}):
             draft.leave_out(f"The variable {name}", fault)
         else:
             kept[name] = value

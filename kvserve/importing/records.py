@@ -1,7 +1,7 @@
 """What is found in a text: servers, the containers around them, and notes for the user."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -51,6 +51,8 @@ class Container:
     """The path inside -> the path on the host."""
     gpus: str | None = None
     """The devices that it was given, where they are named."""
+    filled_in: Mapping[int, Sequence[str]] = field(default_factory=dict)
+    """The variables that Compose has already put into each line of its script."""
     inherits: bool = False
     """Its variables with no value come from the user's shell, which by default does not set them."""
 

@@ -10,7 +10,9 @@ from kvserve.importing.documents import texts
 from kvserve.importing.lexer import split_words
 from kvserve.importing.records import Container, Place, Reading, Server, warning
 from kvserve.importing.scripts import container_servers, servers_of
-from kvserve.importing.variables import Variables, is_unresolved, passed_variable
+from kvserve.importing.variables import Variables, is_unresolved, passed_variable, unresolved
+
+_SPECIFIERS = {"%h": "~", "%%": "%"}
 
 
 def _lines(text: str) -> list[str]:
@@ -21,14 +23,20 @@ def unit_servers(text: str, reading: Reading) -> Iterator[Server]:
     settings: dict[str, list[str]] = {}
     for line in _lines(text):
         key, _, value = line.partition("=")
-        settings.setdefault(key.strip(), []).append(value.strip().replace("%h", "~").replace("%%", "%"))
+        value = re.sub(
+            "%[%A-Za-z]", lambda mark: _SPECIFIERS.get(mark[0], unresolved(mark[0])), value.strip()
+        )
+        # An empty value resets the list, as a drop-in does before it gives its own.
+        settings[key.strip()] = [*settings.get(key.strip(), []), value] if value else []
     files = [path.lstrip("-") for path in settings.get("EnvironmentFile", [])]
     env, notes = docker.env_files(files, Place(""), reading)
     entries = [word for line in settings.get("Environment", []) for word in split_words(line)]
     env = dict(passed_variable(entry, {}) for entry in entries) | env
-    if "ExecStartPre" in settings:
+    if settings.get("ExecStartPre"):
         notes.append(warning("The unit's ExecStartPre steps are not imported."))
-    place = Place("ExecStart", None, env, settings.get("WorkingDirectory", [""])[-1], notes=tuple(notes))
+    place = Place(
+        "ExecStart", None, env, "".join(settings.get("WorkingDirectory", [])[-1:]), notes=tuple(notes)
+    )
     variables = Variables(reading, dict(env))
     for line in settings.get("ExecStart", []):
         words: list[str] = []

@@ -4,14 +4,16 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from kvserve.importing.branches import Run
 from kvserve.importing.conditions import LIKELY, NO, UNLIKELY, VARIABLES_FILE, YES, Test, Truth
 from kvserve.importing.docker import file_text
 from kvserve.importing.expansion import Scope
 from kvserve.importing.flow import Flow, Jump
-from kvserve.importing.lexer import POWERSHELL, Command, Dialect, Word
+from kvserve.importing.lexer import POWERSHELL, Command, Dialect, Part, Word
 from kvserve.importing.records import MAX_NESTING, Note, Place, Reading, Server, info, warning
 from kvserve.importing.syntax import Group, Node, parse
 from kvserve.importing.variables import ASSIGNMENT, NAME, missing_in, shown, unresolved
@@ -19,6 +21,7 @@ from kvserve.importing.variables import ASSIGNMENT, NAME, missing_in, shown, unr
 WITHOUT_EFFECT = re.compile(
     r"echo\.?|printf|cat|set|umask|sleep|wait|true|false|:|exit|pause|title|cls|clear|test|\[\[?|for"
     r"|trap|shopt|setlocal|endlocal|chcp|nvidia-smi|write-host|date|ls|pwd|tee"
+    r"|p?grep|ps|lsof|wc|head|tail|tr|cut|hash|nproc|uname"
 )
 _DECLARATIONS = ("export", "local", "declare", "readonly", "typeset")
 _ASSIGNED = re.compile(rf"({NAME}(?:\[[^]]*\])?)(\+?)=(.*)", re.DOTALL)
@@ -42,7 +45,10 @@ class Shell(Flow):
         scope = Scope(
             reading, self._output_of, self._file, values, {"@": arguments}, {*unknown, *place.supplied}
         )
-        super().__init__(scope, run, " of the script" if place.label else "")
+        is_file = own_path.endswith(".sh")
+        name = posixpath.basename(own_path) if is_file else "the script"
+        super().__init__(scope, run, f" of {name}" if place.label else "")
+        self._line = 1
         self._invocation, self._reading, self._start = invocation, reading, place
         self._exported = dict.fromkeys(place.env)
         self._files = dict(place.files)
@@ -58,13 +64,18 @@ class Shell(Flow):
         """The variables that a Windows script sets after a condition."""
 
     def play(self, nodes: Sequence[Node]) -> Run:
-        try:
-            self.follow(nodes)
+        with suppress(Jump):
+            for node in nodes:
+                # Pasted text may go on after a plain `exit` or `exec`, and what follows is then a choice.
+                is_plain = isinstance(node, Command) and node.words and node.words[0].text in ("exit", "exec")
+                self.until([node], "exit" if is_plain else "")
             if not self.run.servers and not self.run.forks:  # a paste that only defines its functions
                 self.follow(list(self.functions.values()))
-        except Jump:
-            self.run.has_exited = True
         return self.run
+
+    def reach(self, line: int) -> Sequence[str]:
+        self._line, container = line, self._start.container
+        return container.filled_in.get(line, ()) if container and self.source == " of the script" else ()
 
     def apart(self, group: Group) -> Truth:
         scope = self.scope
@@ -82,15 +93,21 @@ class Shell(Flow):
         if command.mark in ("if", "while") and self._invocation.dialect.is_windows:
             self._doubtful = self._doubtful or {}
         first = written[0].text if written else ":"
+        scope.consulted += self.reach(command.line)
         if first in ("[", "[[", "test"):
             return Test(written, scope).result()
         if first in _DECLARATIONS or all(_ASSIGNED.fullmatch(word.text) for word in written):
             return self._declare(first, written[first in _DECLARATIONS :])
-        splits = self._invocation.dialect is not POWERSHELL
-        words = [text for word in written for text in scope.fields(word, splits=splits)]
-        name, *arguments = words[1:] if words[:1] == ["builtin"] and words[1:] else words or [":"]
+        words: list[str] = []
+        for word in written:
+            since = len(scope.consulted)
+            words += (fields := scope.fields(word, splits=self._invocation.dialect is not POWERSHELL))
+            if first in self.functions:
+                scope.origins |= {f"@{text}": list(dict.fromkeys(scope.consulted[since:])) for text in fields}
+        prefix = list(takewhile(ASSIGNMENT.fullmatch, words))
+        name, *arguments = words[len(prefix) + (words[:1] == ["builtin"]) :] or [":"]
         if name in self.functions:
-            return self._call(self.functions[name], arguments)
+            return self._call(self.functions[name], arguments, prefix)
         name = name.lower().lstrip("@")
         if (status := self._builtin(name, arguments)) is not None:
             return status
@@ -148,7 +165,7 @@ class Shell(Flow):
             case "source" | "." if arguments:
                 return self._source(arguments[0])
             case "eval" if not (code := " ".join(arguments)).startswith("\0"):
-                return self._inline(code, self.source)
+                return self._inline(code, self.source, self._line)
             case _:
                 return None
         return YES
@@ -172,7 +189,7 @@ class Shell(Flow):
         scope = self.scope
         letters = "".join(word.text for word in words if word.text.startswith("-"))
         status = YES
-        for word in words:
+        for word in (word for word in words if not word.text.startswith("-")):
             since, text = len(scope.consulted), scope.text(word)
             assigned = _ASSIGNED.fullmatch(text)
             name = assigned[1] if assigned else text
@@ -186,7 +203,7 @@ class Shell(Flow):
                 scope.origins[name] = list(dict.fromkeys(scope.consulted[since:])) or [name]
             elif assigned:
                 before = scope.value(name) if assigned[2] and name in scope.values else ""
-                self._assign(name, before + assigned[3], scope.consulted[since:])
+                self._assign(name, before + assigned[3], [*self.reach(self._line), *scope.consulted[since:]])
             elif text.startswith("\0"):
                 self._export_file(word)
             if (keyword == "export" or "x" in letters or self._exports_all) and re.fullmatch(NAME, name):
@@ -215,10 +232,12 @@ class Shell(Flow):
             self._steps.append(f"export {shown(self.scope.text(word))}")
         self._exports_all = before
 
-    def _call(self, body: Node, arguments: list[str]) -> Truth:
+    def _call(self, body: Node, arguments: list[str], prefix: list[str]) -> Truth:
+        """`prefix` holds the NAME=value words before the function's name."""
         scope = self.scope
         outer, scope.arrays["@"] = scope.arrays["@"], arguments
         self._shadowed.append({})
+        self._declare("local", [Word([Part(text, is_quoted=True)]) for text in ("-x", *prefix)])
         try:
             return self.until([body], "return") if len(self._shadowed) <= MAX_NESTING else LIKELY
         finally:
@@ -228,6 +247,8 @@ class Shell(Flow):
                 scope.arrays.pop(name, None)
                 scope.values |= {} if value is None else {name: value}
                 scope.arrays |= {} if items is None else {name: items}
+                if value is None:
+                    self._exported.pop(name, None)
 
     def _file(self, path: str) -> str | None:
         return file_text(
@@ -246,8 +267,8 @@ class Shell(Flow):
         self.scope.values["BASH_SOURCE"] = outer
         return status
 
-    def _inline(self, text: str, source: str) -> Truth | None:
-        nodes, error = parse(text, self._reading)
+    def _inline(self, text: str, source: str, line: int = 1) -> Truth | None:
+        nodes, error = parse(text, self._reading, line=line)
         outer = self._start, self.source
         self._start, self.source = self._start.deeper(), source
         try:
@@ -258,7 +279,7 @@ class Shell(Flow):
 
     def _output_of(self, code: str) -> str:
         """Only the program is kept for messages, since its arguments may hold a secret."""
-        nodes, error = parse(code, self._reading)
+        nodes, error = parse(code, self._reading, line=self._line)
         outer, printed = (self._printed, self._start), list[str | None]()
         self._printed, self._start = printed, self._start.deeper()
         try:
@@ -307,11 +328,14 @@ class Shell(Flow):
 
     def _place(self, command: Command) -> Place:
         scope = self.scope
-        self._reading.spend(len(self._exported) + len(self._files) + len(self._doubtful or ()))
+        self._reading.spend(
+            len(self._exported) + len(self._files) + len(self._steps) // 8 + len(self._doubtful or ())
+        )
         notes: list[Note] = list(command.notes)
         if self._steps:
-            more = len(self._steps) - _MOST_STEPS
-            steps = "; ".join(self._steps[:_MOST_STEPS]) + (f"; and {more} more" if more > 0 else "")
+            distinct = list(dict.fromkeys(self._steps))
+            more = len(distinct) - _MOST_STEPS
+            steps = "; ".join(distinct[:_MOST_STEPS]) + (f"; and {more} more" if more > 0 else "")
             notes.append(warning(f"These steps before the server are not imported: {steps}."))
         if self._doubtful:
             names = ", ".join(self._doubtful)

@@ -65,12 +65,12 @@ Node = Command | Branching | Loop | ForEach | Function | Group | Chain
 
 
 def parse(
-    text: str, reading: Reading, dialect: Dialect = POSIX, *, root_prompts: bool = False
+    text: str, reading: Reading, dialect: Dialect = POSIX, *, root_prompts: bool = False, line: int = 1
 ) -> tuple[list[Node], ShellError | None]:
     """As much as can be read, and what ended that early."""
     commands, error = [], None
     try:
-        for command in Lexer(text, reading, dialect, root_prompts=root_prompts).commands():
+        for command in Lexer(text, reading, dialect, root_prompts=root_prompts, line=line).commands():
             commands.append(command)
     except ShellError as caught:
         error = caught
@@ -170,7 +170,7 @@ class _Parser:
             while self._left and not self._take(")"):
                 patterns += self._left.pop().words
             self._skip_gaps()
-            name = patterns[0].text[:40] if patterns else ""
+            name = "".join(pattern.text[:40] for pattern in patterns[:1]) or '""'
             arms.append(Arm(name, line, patterns=patterns, body=self.until(*_ARM_ENDS, "esac")))
             self._take(*_ARM_ENDS)
             self._skip_gaps()

@@ -18,11 +18,13 @@ from tests.importing.test_manifests import COMPOSE, KUBERNETES
 from tests.importing.test_ollama import MODELFILE, SERVERS
 from tests.importing.test_operators import CHART_VALUES, MODEL, SERVICE
 from tests.importing.test_router import PRESETS
+from tests.importing.test_scripts import SCRIPTS
 from tests.importing.test_shell import SAME
 from tests.support import few_then_all
 
 SEEDS = [
     *SAME.values(),
+    *SCRIPTS.values(),
     *[COMPOSE, KUBERNETES] * 10,
     *[CHART_VALUES, f"{MODEL}---{SERVICE}", MODELFILE, *SERVERS.values(), PRESETS] * 3,
     *["docker run --name n -p 1:8080 -v /a:/m -e LLAMA_ARG_CTX_SIZE=9 --gpus device=0 x/llama.cpp -m /m/m.gguf -fa"] * 8,
@@ -32,6 +34,7 @@ SEEDS = [
 PIECES = [
     *"'\"`\\^$%#;&|()<>{}[]=:,*?~!-\n\t \x1b\x85\u2028\u201c\u2014\xa0²٣", "${", "$(", "<<E\n", "\\\n", "---\n", ": ", "- ",
     "null", "[]", "{}", '"\\0"', "$X", "-1", "0", "1e999", "9" * 5000, "nan", "sh -c ", "\udcff", "&a ", "*a ", "A=(",
+    "if ", "; fi", "case ", ";;", "[[ ", "((", "f() ", "for ", " && ",
 ]  # fmt: skip
 VALUES = [
     "",

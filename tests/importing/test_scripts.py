@@ -39,6 +39,9 @@ SCRIPTS = {
     "table": 'declare -A C=([s]=1 [b]=2); C[x]=3; K=b; N=K; vllm serve m "${C[$K]}" ${C[x]} ${C[no]:-4} ${!N}',
     "operand": 'T="a b"; M=$1; vllm serve "${M:-m}" ${T:+--t "$T"} ${U:+--u "$U"} "${R:-a\\.b}" "${J:-\'q\'}"',
     "subshell": "C=1; (C=2; cd /); echo | C=3; vllm serve m --c $C",
+    "separator": 'IFS=,; G=0,1,2; A=($G); unset IFS; vllm serve m --tp ${#A[@]}',
+    "variable for a function": 'f() { vllm serve m --c ${C:-1}; }; C=2 f',
+    "here document": 'C=1; cmd=$(cat <<- EOF\nvllm serve m \\\n--c $C\nEOF\n)\neval $cmd',
     "eval": 'C=1; eval "C=2"; J=\'{"a": 1}\'; eval "vllm serve m --c $C --j \'$J\'"',
     "redirections": "exec 3> >(cat) 2>&1\nL=$(date +%Y%m%d_%H%M)\nif true; then A=1; fi >/dev/null\nvllm serve m --a $A",
     "cd and pwd": 'D="$(cd "$(dirname "${BASH_SOURCE[0]}")" >/dev/null 2>&1 && pwd)"; vllm serve "$D/m"',
@@ -111,6 +114,10 @@ def test_an_entry_point_follows_its_defaults_and_says_so(tmp_path):
     assert imported(COMPOSE, folder=tmp_path).tree["kv_cache"]["precision"] == "fp8_e4m3"
 
 
+def test_a_variable_that_compose_fills_into_the_script_is_named_too():
+    assert "Another value of FP8 would" in messages(imported(COMPOSE.replace('"$$FP8"', '"${FP8:-0}"')))
+
+
 def test_the_variable_that_is_named_is_the_one_that_a_user_sets():
     text = 'mode="${MODE:-a}"\n[ $mode = b ] && A=--enforce-eager\nvllm serve org/m ${A:-}'
     assert "line 2 fails. Another value of MODE would change --enforce-eager." in messages(imported(text))
@@ -139,6 +146,13 @@ spec:
     assert "Left out: --max-model-len" in messages(imported(text), "warning")
 
 
+@pytest.mark.parametrize("name", ["LLAMA_ARG_SWA_FULL", "LLAMA_ARG_NO_KV_OFFLOAD"])
+def test_a_switch_whose_variable_comes_from_outside_is_not_turned_on(name):
+    result = imported(f"docker run -e {name} x/llama.cpp -hf a/b")
+    assert result.tree == imported("docker run x/llama.cpp -hf a/b").tree
+    assert f"${name} has no value" in messages(result, "warning")
+
+
 def test_guards_are_passed():
     text = """
 usage() { echo "usage: $0 MODEL"; exit 1; }
@@ -153,6 +167,32 @@ vllm serve org/m --max-model-len 64
     assert "starts no server without TOKEN" in messages(result, "info")
 
 
+def test_a_service_script_is_read_as_started():
+    text = """
+running() { [ -f pid ] && ps -p "$(cat pid)"; }
+start() {
+  if running; then return 0; fi
+  if lsof -i :8000; then exit 1; fi
+  IFS=, read -ra GPUS <<< "$(list-gpus)"
+  nohup vllm serve "${1:-org/m}" -tp ${#GPUS[@]} &
+}
+stop() { running || return; while running; do sleep 1; done; }
+case "${1:-help}" in start) start "$2";; stop) stop;; restart) stop; start;; help) echo usage;; esac
+"""
+    result = imported(text)
+    assert result.tree["model"] == {"hf": "org/m"}
+    assert "without $1, which was taken to be start" in messages(result, "info")
+    assert "Left out: -tp" in messages(result, "warning")
+
+
+def test_a_drop_in_replaces_the_command_and_an_instance_has_no_value():
+    result = imported(
+        "[Service]\nExecStart=vllm serve a\nExecStart=\nExecStart=vllm serve b --max-model-len %i"
+    )
+    assert result.tree["model"] == {"hf": "b"}
+    assert "%i has no value" in messages(result, "warning")
+
+
 def test_branches_with_no_default_are_a_choice():
     text = 'case "$1" in\n a) N=1;;\n b) N=2;;\n stop) exit;;\n *) exit 1;;\nesac\nvllm serve org/$1 --max-model-len $N'
     with pytest.raises(UsageError, match=r"(?s)2 servers.*for a: vLLM, org/a.*for b: vLLM, org/b"):
@@ -164,6 +204,7 @@ def test_branches_with_no_default_are_a_choice():
     "text",
     [
         'if [ -z "$X" ]; then vllm serve a & fi\nvllm serve b',
+        "exec vllm serve a\nexec vllm serve b",
         "for port in 1 2; do vllm serve a --port $port & done",
     ],
 )
