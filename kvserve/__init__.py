@@ -1,8 +1,6 @@
 """Write KV-cache settings once; check, launch, verify and supervise the engine that serves them."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING
-
+TYPE_CHECKING = False  # each server's keeper would pay for importing typing
 if TYPE_CHECKING:
     from kvserve.core.errors import CheckFailed, EngineFailed, KvserveError, ProfileError
     from kvserve.core.findings import Finding
@@ -46,4 +44,6 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'kvserve' has no attribute {name!r}")
+    from importlib import import_module
+
     return getattr(import_module(f"kvserve.{_HOMES[name]}"), name)

@@ -14,7 +14,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
-from kvserve.cli import server_report
 from kvserve.cli.console import Console, Style
 from kvserve.core.errors import ExitCode, KvserveError
 from kvserve.runstate.claim import Claim
@@ -99,6 +98,8 @@ class _Reporter(Observer):
             if console.style.json_log:
                 console.log(event.kind, event.message, verified=record.verified, memory=record.memory)
             else:
+                from kvserve.cli import server_report
+
                 console.write(2, "\n".join([*server_report.verification(record, sys.stderr), ""]))
         elif event.kind != State.FAILED:
             console.log(event.kind, event.message, state=record.state, url=record.url)
@@ -110,6 +111,8 @@ class _Reporter(Observer):
         console, handover = self._console, self._handover
         console.document(record.as_json())
         if record.url and not (handover.style.json_document or handover.style.json_log):
+            from kvserve.cli import server_report
+
             stop = "Ctrl-C" if handover.ready_pipe is None else f"`kvserve down {record.name}`"
             lines = server_report.invitation(record, handover.job.key_variable)
             console.write(1, "\n".join([*lines, f"Stop it with {stop}."]))

@@ -24,9 +24,10 @@ def lines_of(data: bytes) -> list[str]:
 class Drain:
     """Passes on whole lines, with secrets masked for `store` and no colour for `read`. Memory stays flat."""
 
-    def __init__(self, mask: Mask, store: Callable[[bytes], None], read: Callable[[bytes], None]) -> None:
-        self._mask, self._store, self._read = mask, store, read
-        self._pipe, self.engine_end = os.pipe()
+    def __init__(
+        self, pipe: int, mask: Mask, store: Callable[[bytes], None], read: Callable[[bytes], None]
+    ) -> None:
+        self._pipe, self._mask, self._store, self._read = pipe, mask, store, read
         self._poll = select.poll()
         self._poll.register(self._pipe, select.POLLIN)
         self._recent: deque[tuple[float, bytes]] = deque()

@@ -8,20 +8,14 @@ from pathlib import Path
 
 from kvserve.backends.contract.monitor import Diagnosis, Monitor, new_monitor
 from kvserve.core.errors import EngineFailed
-from kvserve.core.network import local_url
 from kvserve.core.secrets import Mask, secrets_of
 from kvserve.supervise import secrets
 from kvserve.supervise.client import Client
 from kvserve.supervise.drain import Drain
 from kvserve.supervise.job import Job
+from kvserve.supervise.ports import url_of
 from kvserve.supervise.tally import Tally
 from kvserve.supervise.tree import Tree
-
-
-def url_of(job: Job) -> str:
-    monitor, url = new_monitor(job.backend, job.launch.argv), local_url(job.host, job.port)
-    url += (monitor.value_of("--api-prefix") or "").rstrip("/")
-    return url.replace("http", "https", 1) if monitor.uses_tls else url
 
 
 def key_of(job: Job) -> str | None:
@@ -53,15 +47,17 @@ class Engine:
         files = secrets.write_files(job.launch, scratch)
         self._files = list(files.values())
         argv = [str(files.get(word, word)) for word in (*job.launch.argv, *more_arguments)]
-        self.output = Drain(mask_for(job), store, self._read)
+        pipe, engine_end = os.pipe()
         try:
             environment = secrets.environment_for(job.launch, scratch)
-            self.tree = Tree(argv, environment, self._files, self.output.engine_end, on_change)
+            self.tree = Tree(argv, environment, self._files, engine_end, on_change)
         except EngineFailed:
             self._remove_files()
             raise
         finally:
-            os.close(self.output.engine_end)
+            os.close(engine_end)
+            # Finding the secrets takes a moment, which the engine need not wait for.
+            self.output = Drain(pipe, mask_for(job), store, self._read)
 
     def _read(self, data: bytes) -> None:
         if self.was_ready and not self.monitor.logs_requests:

@@ -5,8 +5,10 @@ import socket
 from contextlib import suppress
 from zlib import crc32
 
-from kvserve.backends.contract.monitor import PORT_FIX
+from kvserve.backends.contract.monitor import PORT_FIX, new_monitor
 from kvserve.core.errors import EngineFailed
+from kvserve.core.network import local_url
+from kvserve.supervise.job import Job
 
 # Below those that the system and the engines hand out, and so far apart that the ports which SGLang
 # derives from one of them meet no other's.
@@ -39,6 +41,12 @@ def _try_port(host: str, port: int) -> None:
         # Without it, connections that a server has just closed keep the port for a minute.
         trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         trial.bind(address)
+
+
+def url_of(job: Job) -> str:
+    monitor, url = new_monitor(job.backend, job.launch.argv), local_url(job.host, job.port)
+    url += (monitor.value_of("--api-prefix") or "").rstrip("/")
+    return url.replace("http", "https", 1) if monitor.uses_tls else url
 
 
 def require_free_port(host: str, port: int, setting: str = "server.port") -> None:

@@ -1,6 +1,7 @@
 """Take a server's name before its engine starts, and end a server from another process."""
 
 import os
+import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,10 +11,9 @@ from kvserve.core.errors import EngineFailed, KvserveError
 from kvserve.runstate.claim import Claim
 from kvserve.runstate.record import Folder, Record, State, all_records
 from kvserve.supervise.cache_health import metrics_from
-from kvserve.supervise.engine import url_of
 from kvserve.supervise.job import Job
-from kvserve.supervise.ports import require_free_port
-from kvserve.supervise.tree import kill_recorded, resume_recorded, stamp_of
+from kvserve.supervise.ports import require_free_port, url_of
+from kvserve.supervise.stamps import kill_recorded, signal_recorded, stamp_of
 
 _SPARE_SECONDS = 10
 
@@ -72,7 +72,7 @@ def stop_server(record: Record) -> None:
     """Return when it is gone. A supervisor that does not answer is killed, and its keeper ends the engine."""
     folder = Folder(record.name)
     if folder.ask_to_stop() and record.pid:
-        resume_recorded(record.pid, record.stamp)
+        signal_recorded([(record.pid, record.stamp)], signal.SIGCONT)
     deadline = time.monotonic() + record.stop_timeout + _SPARE_SECONDS
     while folder.is_supervised() and time.monotonic() < deadline:
         time.sleep(0.05)

@@ -4,11 +4,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
+from functools import cached_property
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 from kvserve.core.errors import EngineFailed, ExitCode
 from kvserve.core.observation import Counters, Observed, Verified
+from kvserve.core.secrets import Mask
 from kvserve.core.storage import explain_os_error
 from kvserve.runstate.logfile import LogFile
 from kvserve.runstate.record import Folder, State
@@ -75,12 +77,15 @@ class Supervisor:
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._stop_requests = 0
         self._start_deadline = 0.0
-        self._mask = mask_for(job)
         self._gpus = GpuMemory(job.gpu_meters)
         self._log = LogFile(self.folder.log, lambda text: observer.event(Event("warning", text), self.record))
         self._saved: dict[str, object] = {}
         self._has_lost_state = False
         self._advised: set[str] = set()
+
+    @cached_property
+    def _mask(self) -> Mask:
+        return mask_for(self.job)
 
     def request_stop(self) -> None:
         """Safe in any thread and in a signal handler. A second request kills without waiting."""

@@ -8,15 +8,14 @@ import socket
 import subprocess
 import sys
 import threading
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from kvserve.core import linux
 from kvserve.core.errors import EngineFailed
+from kvserve.supervise.stamps import lives, stamp_of
 
 # No site-packages and no environment: the keeper stays small, and starts in milliseconds.
 _KEEPER = "import sys; sys.path.append(sys.argv[1]); from kvserve.supervise.keeper import main; main()"
@@ -77,7 +76,7 @@ class Tree:
         """Look for new processes. That reads the whole process table, so routine probes do without it."""
         with suppress(psutil.Error):
             self._known += [each for each in self._parent.children(recursive=True) if each not in self._known]
-        self._known = [process for process in self._known if _lives(process)]
+        self._known = [process for process in self._known if lives(process)]
         return self._known
 
     def stamps(self) -> dict[str, str | None]:
@@ -92,7 +91,7 @@ class Tree:
                     self.listener = process
                     return True
             except psutil.Error as error:
-                may_be_hidden |= isinstance(error, psutil.AccessDenied) and _lives(process)
+                may_be_hidden |= isinstance(error, psutil.AccessDenied) and lives(process)
         return may_be_hidden
 
     def has_clients(self, port: int) -> bool:
@@ -144,11 +143,11 @@ class Tree:
     @property
     def server_has_ended(self) -> bool:
         """A wrapper may exit at once, and leave the server under it to end in its own time."""
-        return self.has_exited and not (self.listener and _lives(self.listener))
+        return self.has_exited and not (self.listener and lives(self.listener))
 
     @property
     def is_gone(self) -> bool:
-        return not self._reader.is_alive() and not any(map(_lives, self._known))
+        return not self._reader.is_alive() and not any(map(lives, self._known))
 
     def close(self) -> None:
         if not self._reader.is_alive():
@@ -159,48 +158,6 @@ class Tree:
         self._line.close()
 
 
-def _lives(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
-
-
 def _sockets(process: psutil.Process, port: int, status: str) -> int:
     found = process.net_connections("tcp")
     return sum(1 for each in found if each.status == status and each.laddr and each.laddr.port == port)
-
-
-def stamp_of(pid: int) -> str | None:
-    """Tells this process from any other that has had, or will have, its pid."""
-    with suppress(psutil.Error):
-        return linux.start_stamp(pid) or f"{psutil.Process(pid).create_time():.0f}"
-    return None
-
-
-def resume_recorded(pid: int, stamp: str | None) -> None:
-    for process in _recorded([(pid, stamp)]):
-        with suppress(psutil.Error):
-            process.resume()
-
-
-def _recorded(stamps: Iterable[tuple[str | int, str | None]]) -> list[psutil.Process]:
-    """The processes that an earlier supervisor wrote down, if they are still the same ones."""
-    found = []
-    for pid, stamp in stamps:
-        with suppress(psutil.Error):
-            process = psutil.Process(int(pid))
-            if stamp and stamp_of(process.pid) == stamp:
-                found.append(process)
-    return found
-
-
-def kill_recorded(stamps: Iterable[tuple[str | int, str | None]], patience: float = 5) -> None:
-    killed = []
-    for process in _recorded(stamps):
-        with suppress(psutil.Error):
-            process.kill()
-            killed.append(process)
-    deadline = time.monotonic() + patience
-    while any(map(_lives, killed)) and time.monotonic() < deadline:
-        time.sleep(0.02)

@@ -119,8 +119,9 @@ def test_advice_comes_when_due():
 def test_a_secret_is_masked_wherever_the_output_is_cut(seed):
     chance, stored = random.Random(seed), []
     data = b"".join(b"x" * chance.randrange(40) + b"top-secret" for _ in range(20_000))
-    drain = Drain(Mask(["top-secret"]), stored.append, lambda line: None)
-    with os.fdopen(drain.engine_end, "wb") as pipe:
+    ours, theirs = os.pipe()
+    drain = Drain(ours, Mask(["top-secret"]), stored.append, lambda data: None)
+    with os.fdopen(theirs, "wb") as pipe:
         pipe.write(data)
     while not (stored and stored[-1].endswith(b"\n")):
         drain.finish()

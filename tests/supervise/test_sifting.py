@@ -47,10 +47,11 @@ def in_chunks(backend, data, chance, monkeypatch):
     with monkeypatch.context() as patch:
         cuts = sorted({0, len(data), *chance.choices(range(len(data) + 1), k=chance.choice((0, 3, 40)))})
         chunks = (data[start:end] for start, end in zip(cuts, cuts[1:], strict=False))  # noqa: RUF007
-        system = SimpleNamespace(pipe=os.pipe, close=os.close, read=lambda *_: next(chunks, b""))
+        system = SimpleNamespace(close=os.close, read=lambda *_: next(chunks, b""))
         patch.setattr("kvserve.supervise.drain.os", system)
-        drain = Drain(Mask(["n_ctx_slot"]), stored.append, engine._read)
-        os.close(drain.engine_end)
+        ours, theirs = os.pipe()
+        drain = Drain(ours, Mask(["n_ctx_slot"]), stored.append, engine._read)
+        os.close(theirs)
         drain._thread.join()
     assert b"".join(stored).rstrip(b"\n") == data.replace(b"n_ctx_slot", b"***").rstrip(b"\n")
     return conclusions(engine.monitor, engine.tally)
