@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from kvserve.backends.contract.asking import Ended, ProbeError
 from kvserve.core.errors import EngineFailed
 from kvserve.core.units import MIB
+from kvserve.supervise.launching import start_keeper
 from kvserve.supervise.tree import Tree
 
 _KEPT_OUTPUT = 16 * MIB
@@ -23,7 +24,9 @@ class Runner:
         changed = threading.Event()
         with tempfile.TemporaryFile() as output:
             try:
-                tree = Tree(argv, {**self._environment, **env}, (), output.fileno(), changed.set)
+                tree = Tree(
+                    start_keeper(argv, {**self._environment, **env}, (), output.fileno()), changed.set
+                )
             except EngineFailed as error:
                 raise ProbeError(str(error).splitlines()[0]) from error
             try:

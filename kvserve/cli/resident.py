@@ -14,13 +14,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
+from kvserve.cli import server_report
 from kvserve.cli.console import Console, Style
-from kvserve.core.errors import ExitCode, KvserveError
+from kvserve.core.errors import EngineFailed, ExitCode, KvserveError
 from kvserve.runstate.claim import Claim
 from kvserve.runstate.record import Record, State
 from kvserve.supervise.drain import lines_of
 from kvserve.supervise.events import Event, Observer
 from kvserve.supervise.job import Job
+from kvserve.supervise.launching import Launched, launch
 from kvserve.supervise.notify import ServiceManager
 
 _VARIABLE = "KVSERVE_HANDOVER_{}"
@@ -36,6 +38,8 @@ class Handover:
     metrics_port: int | None
     ready_pipe: int | None = None
     """With --detach: where the waiting `up` learns that the server is ready."""
+    head_start: Launched | None = None
+    """The engine, which loads while the resident does."""
 
 
 def stop_signals() -> list[signal.Signals]:
@@ -53,6 +57,12 @@ def hand_over(handover: Handover, *, detach: bool) -> NoReturn:
     runs_from_checkout = Path(sys.path[0]).absolute() == Path(__file__).parents[2]
     command = [sys.executable, *([] if runs_from_checkout else ["-P"]), "-m", __name__, handover.job.name]
     if not detach:
+        # Only a supervisor restores a kept cache. It also tries again what fails here, and tells why.
+        with suppress(EngineFailed, OSError):
+            if not handover.job.persist_bytes:
+                launched = launch(handover.job)
+                handover = replace(handover, head_start=launched)
+                files += [launched.keeper.line, launched.output]
         for file in files:
             os.set_inheritable(file, True)
         os.execve(sys.executable, command, _environment_with(handover))
@@ -98,8 +108,6 @@ class _Reporter(Observer):
             if console.style.json_log:
                 console.log(event.kind, event.message, verified=record.verified, memory=record.memory)
             else:
-                from kvserve.cli import server_report
-
                 console.write(2, "\n".join([*server_report.verification(record, sys.stderr), ""]))
         elif event.kind != State.FAILED:
             console.log(event.kind, event.message, state=record.state, url=record.url)
@@ -111,8 +119,6 @@ class _Reporter(Observer):
         console, handover = self._console, self._handover
         console.document(record.as_json())
         if record.url and not (handover.style.json_document or handover.style.json_log):
-            from kvserve.cli import server_report
-
             stop = "Ctrl-C" if handover.ready_pipe is None else f"`kvserve down {record.name}`"
             lines = server_report.invitation(record, handover.job.key_variable)
             console.write(1, "\n".join([*lines, f"Stop it with {stop}."]))
@@ -145,7 +151,9 @@ def main() -> int:
 
     handover = _take_handover()
     job, console = handover.job, Console(handover.style, handover.job.name)
-    supervisor = Supervisor(job, _Reporter(handover, console), owns_process=True)
+    supervisor = Supervisor(
+        job, _Reporter(handover, console), owns_process=True, head_start=handover.head_start
+    )
     for number in stop_signals():
         signal.signal(number, lambda *_: supervisor.request_stop())
     if os.getpid() == 1:

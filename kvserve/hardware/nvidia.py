@@ -136,6 +136,10 @@ def _process_name(nvml: Any, pid: int) -> str:
 class _Meter:
     uuid: str
 
+    def __getstate__(self) -> dict[str, str]:
+        """The device's handle is of no use to another program."""
+        return {"uuid": self.uuid}
+
     def in_use(self) -> int | None:
         memory = self._ask("nvmlDeviceGetMemoryInfo")
         return None if memory is None else int(memory.used)

@@ -1,15 +1,13 @@
 """Requests to our own engine. The standard library's client is small, and ignores proxy variables."""
 
+import http.client
 import json
+import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from kvserve.backends.contract.monitor import Reply
-
-if TYPE_CHECKING:
-    import http.client
 
 _MOST_BYTES = 16 * 1024 * 1024
 
@@ -22,8 +20,6 @@ class Client:
     key: str | None = field(default=None, repr=False)
 
     def __call__(self, path: str, body: Mapping[str, object] | None = None) -> Reply:
-        import http.client  # not before the engine has started
-
         headers = {"Connection": "close", "Content-Type": "application/json"}
         if self.key:
             headers["Authorization"] = f"Bearer {self.key}"
@@ -38,10 +34,7 @@ class Client:
         finally:
             connection.close()
 
-    def _connection(self) -> "http.client.HTTPConnection":
-        import http.client
-        import ssl
-
+    def _connection(self) -> http.client.HTTPConnection:
         base = urlsplit(self.url)
         if base.scheme == "http":
             return http.client.HTTPConnection(base.netloc, timeout=self.timeout)

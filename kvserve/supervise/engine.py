@@ -1,10 +1,7 @@
 """One run of an engine: its processes, its output, and the way to its port."""
 
-import os
 import signal
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Callable
 
 from kvserve.backends.contract.monitor import Diagnosis, Monitor, new_monitor
 from kvserve.core.errors import EngineFailed
@@ -13,6 +10,7 @@ from kvserve.supervise import secrets
 from kvserve.supervise.client import Client
 from kvserve.supervise.drain import Drain
 from kvserve.supervise.job import Job
+from kvserve.supervise.launching import Launched
 from kvserve.supervise.ports import url_of
 from kvserve.supervise.tally import Tally
 from kvserve.supervise.tree import Tree
@@ -31,33 +29,20 @@ def mask_for(job: Job) -> Mask:
 
 class Engine:
     def __init__(
-        self,
-        job: Job,
-        folder: Path,
-        store: Callable[[bytes], None],
-        on_change: Callable[[], None],
-        more_arguments: Sequence[str] = (),
+        self, job: Job, launched: Launched, store: Callable[[bytes], None], on_change: Callable[[], None]
     ) -> None:
         self.job = job
         self.monitor = new_monitor(job.backend, job.launch.argv)
         self.tally = Tally(self.monitor)
         self.was_ready = False
         self._url, self._key = url_of(job), key_of(job)
-        scratch = folder / "scratch"
-        files = secrets.write_files(job.launch, scratch)
-        self._files = list(files.values())
-        argv = [str(files.get(word, word)) for word in (*job.launch.argv, *more_arguments)]
-        pipe, engine_end = os.pipe()
+        self._files = launched.private_files
+        self.output = Drain(launched.output, mask_for(job), store, self._read)
         try:
-            environment = secrets.environment_for(job.launch, scratch)
-            self.tree = Tree(argv, environment, self._files, engine_end, on_change)
+            self.tree = Tree(launched.keeper, on_change)
         except EngineFailed:
-            self._remove_files()
+            secrets.remove_files(self._files)
             raise
-        finally:
-            os.close(engine_end)
-            # Finding the secrets takes a moment, which the engine need not wait for.
-            self.output = Drain(pipe, mask_for(job), store, self._read)
 
     def _read(self, data: bytes) -> None:
         if self.was_ready and not self.monitor.logs_requests:
@@ -76,17 +61,12 @@ class Engine:
     def mark_ready(self) -> None:
         self.was_ready = True
         if self.job.serves_api:
-            self._remove_files()
+            secrets.remove_files(self._files)
 
     def close(self) -> None:
         self.output.finish()
         self.tree.close()
-        self._remove_files()
-
-    def _remove_files(self) -> None:
-        for path in self._files:
-            with suppress(OSError):
-                path.unlink()
+        secrets.remove_files(self._files)
 
     def how_it_ended(self) -> str:
         code = self.tree.exit_code

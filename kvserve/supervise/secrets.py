@@ -3,6 +3,8 @@
 import os
 import re
 import shutil
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from kvserve.core.errors import EngineFailed
@@ -41,3 +43,9 @@ def write_files(launch: Launch, folder: Path) -> dict[str, Path]:
     except OSError as error:
         raise EngineFailed(f"Cannot write to {folder} ({error.strerror}); set KVSERVE_STATE_DIR.") from None
     return paths
+
+
+def remove_files(paths: Iterable[Path]) -> None:
+    for path in paths:
+        with suppress(OSError):
+            path.unlink()

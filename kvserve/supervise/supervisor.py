@@ -4,13 +4,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
-from functools import cached_property
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 from kvserve.core.errors import EngineFailed, ExitCode
 from kvserve.core.observation import Counters, Observed, Verified
-from kvserve.core.secrets import Mask
 from kvserve.core.storage import explain_os_error
 from kvserve.runstate.logfile import LogFile
 from kvserve.runstate.record import Folder, State
@@ -22,8 +20,9 @@ from kvserve.supervise.events import Event, Observer
 from kvserve.supervise.gpus import GpuMemory
 from kvserve.supervise.hangs import HangDetector
 from kvserve.supervise.job import Job
+from kvserve.supervise.launching import Launched, launch
 from kvserve.supervise.notebook import Notebook
-from kvserve.supervise.ports import port_taken, require_free_port
+from kvserve.supervise.ports import port_taken
 from kvserve.supervise.probes import Prober
 from kvserve.supervise.reservation import first_record
 from kvserve.supervise.restarts import RestartBudget
@@ -66,8 +65,10 @@ class _EngineExited(Exception):
 
 
 class Supervisor:
-    def __init__(self, job: Job, observer: Observer, *, owns_process: bool) -> None:
-        self.job, self._observer = job, observer
+    def __init__(
+        self, job: Job, observer: Observer, *, owns_process: bool, head_start: Launched | None = None
+    ) -> None:
+        self.job, self._observer, self._head_start = job, observer, head_start
         self.folder = Folder(job.name)
         self.record = first_record(job, owns_process=owns_process)
         self.observed = Observed()
@@ -77,15 +78,12 @@ class Supervisor:
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._stop_requests = 0
         self._start_deadline = 0.0
+        self._mask = mask_for(job)
         self._gpus = GpuMemory(job.gpu_meters)
         self._log = LogFile(self.folder.log, lambda text: observer.event(Event("warning", text), self.record))
         self._saved: dict[str, object] = {}
         self._has_lost_state = False
         self._advised: set[str] = set()
-
-    @cached_property
-    def _mask(self) -> Mask:
-        return mask_for(self.job)
 
     def request_stop(self) -> None:
         """Safe in any thread and in a signal handler. A second request kills without waiting."""
@@ -159,13 +157,13 @@ class Supervisor:
     def _start(self) -> tuple[Engine, Counters | None]:
         job, began = self.job, time.monotonic()
         self._start_deadline = began + job.policy.startup_timeout
-        self._wait(0)
-        if job.serves_api:
-            require_free_port(job.host, job.port)
-        self._gpus.mark()
+        launched, self._head_start = self._head_start, None
+        if not launched:
+            self._wait(0)
         kept = self._warm = self._prepare_warm_start()
-        arguments = kept.arguments if kept else ()
-        engine = self._engine = Engine(job, self.folder.path, self._store_output, self._wake, arguments)
+        launched = launched or launch(job, kept.arguments if kept else ())
+        self._gpus = launched.gpus
+        engine = self._engine = Engine(job, launched, self._store_output, self._wake)
         self.record.engine_pid, self.record.processes = engine.tree.pid, engine.tree.stamps()
         self.record.detail = engine.monitor.phase
         self._save()

@@ -1,63 +1,38 @@
 """An engine and every process that it starts."""
 
-import errno
-import marshal
 import os
 import signal
 import socket
-import subprocess
-import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
-from kvserve.core.errors import EngineFailed
+from kvserve.supervise.launching import Keeper, cannot_run
 from kvserve.supervise.stamps import lives, stamp_of
-
-# No site-packages and no environment: the keeper stays small, and starts in milliseconds.
-_KEEPER = "import sys; sys.path.append(sys.argv[1]); from kvserve.supervise.keeper import main; main()"
-PACKAGE_PARENT = Path(__file__).parents[2]
 
 
 class Tree:
-    def __init__(
-        self,
-        argv: Sequence[str],
-        environment: Mapping[str, str],
-        secret_files: Sequence[Path],
-        output: int,
-        on_change: Callable[[], None],
-    ) -> None:
+    def __init__(self, keeper: Keeper, on_change: Callable[[], None]) -> None:
         self.has_exited = False
         self.exit_code: int | None = None
         self.listener: psutil.Process | None = None
         self._known: list[psutil.Process] = []
-        self._on_change = on_change
-        self._line, theirs = socket.socketpair()
+        self._keeper, self._on_change = keeper, on_change
+        self._line = socket.socket(fileno=keeper.line)
         self._reports = self._line.makefile("r", encoding="utf-8", errors="replace")
-        keeper = None
+        self._parent: psutil.Process | None = None
+        with suppress(psutil.Error):  # as PID 1, we may have reaped it already
+            self._parent = psutil.Process(keeper.pid)
         try:
-            with theirs:
-                command = [sys.executable, "-I", "-S", "-c", _KEEPER, str(PACKAGE_PARENT)]
-                keeper = self._keeper = subprocess.Popen(
-                    command, stdin=theirs.fileno(), stdout=output, stderr=output, start_new_session=True
-                )
-            self._parent = psutil.Process(self._keeper.pid)
-            self._line.sendall(marshal.dumps((list(argv), dict(environment), list(map(str, secret_files)))))
             word, _, rest = self._reports.readline().strip().partition(" ")
-        except (OSError, psutil.Error) as error:
+        except OSError as error:
             word, rest = "failed", str(error)
         if word != "started":
             self._close_line()
-            if keeper:
-                keeper.wait()
-            fix = "Check backends.NAME.command, and the file's permissions."
-            if rest == os.strerror(errno.E2BIG):
-                fix = "Put the longest value in a file, and pass the engine that file's name."
-            raise EngineFailed(f"Cannot run {argv[0]}: {rest or 'it was killed at once'}.\nFix: {fix}")
+            self._await_keeper()
+            raise cannot_run(keeper.program, rest or "it was killed at once")
         self.pid = int(rest)
         self.refresh()
         self._reader = threading.Thread(target=self._read_reports, daemon=True)
@@ -68,14 +43,19 @@ class Tree:
             for report in self._reports:
                 self.exit_code, self.has_exited = int(report.split()[1]), True
                 self._on_change()
-        self._keeper.wait()
+        self._await_keeper()
         self.has_exited = True
         self._on_change()
+
+    def _await_keeper(self) -> None:
+        with suppress(ChildProcessError):
+            os.waitpid(self._keeper.pid, 0)
 
     def refresh(self) -> list[psutil.Process]:
         """Look for new processes. That reads the whole process table, so routine probes do without it."""
         with suppress(psutil.Error):
-            self._known += [each for each in self._parent.children(recursive=True) if each not in self._known]
+            found = self._parent.children(recursive=True) if self._parent else []
+            self._known += [each for each in found if each not in self._known]
         self._known = [process for process in self._known if lives(process)]
         return self._known
 
@@ -138,7 +118,8 @@ class Tree:
 
     def _resume_keeper(self) -> None:
         with suppress(psutil.Error):
-            self._parent.resume()
+            if self._parent:
+                self._parent.resume()
 
     @property
     def server_has_ended(self) -> bool:

@@ -38,7 +38,8 @@ _ALLOCATION_FAILED = "cudaMalloc failed|failed to allocate|insufficient memory|E
 _IN_HOST_RAM = re.compile(r"ggml_aligned_malloc|ggml_backend_cpu|allocate (?:CPU|\w+_Host)|pinned memory")
 _DRAFT_LOADS, _MTP_LOADS, _ALL_LOADED = "loading draft model", "creating MTP draft context", "n_slots"
 _WEIGHTS_LOAD, _RETRIES = "loading model tensors", "retrying without pipeline parallelism"
-_OF_A_REQUEST = ("print_timing: id", "release: id", " eval time =", "stop processing: ", "send_error: ")
+LOADING_CUES = (_DRAFT_LOADS, _MTP_LOADS, _ALL_LOADED, _WEIGHTS_LOAD, _RETRIES)
+_REQUEST_CUES = ("print_timing: id", "release: id", " eval time =", "stop processing: ", "send_error: ")
 _TASK = re.compile(r"(?:print_timing|release): id +\d+ \| task (\d+)")
 _TIMING = re.compile(r"(prompt)? eval time = +[\d.]+ ms / +(\d+) tokens")
 _RELEASED = re.compile(r"stop processing: n_(?:tokens|past) = (\d+), truncated = (\d)")
@@ -53,7 +54,7 @@ class LlamaServerMonitor(Monitor):
     logs_requests = True
     key_variable = "LLAMA_API_KEY"
     shortages = (_METAL_IS_FULL, _ALLOCATION_FAILED)
-    cues = (_DRAFT_LOADS, _MTP_LOADS, _ALL_LOADED, _WEIGHTS_LOAD, _RETRIES, *_OF_A_REQUEST)
+    cues: ClassVar[Sequence[str]] = (*LOADING_CUES, *_REQUEST_CUES)
     patterns: ClassVar = {
         "cache": r"size = +[\d.]+ MiB \( *(\d+) cells, +(\d+) layers, +\d+(?:/(\d+))? seqs\), "
         r"K \((\w+)\): +[\d.]+ MiB, V \((\w+)\)",

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from kvserve.backends.contract.monitor import SHRINK, Ask
-from kvserve.backends.llamacpp.monitor import LlamaServerMonitor
+from kvserve.backends.llamacpp.monitor import LOADING_CUES, LlamaServerMonitor
 from kvserve.core.observation import Observed
 
 
@@ -13,6 +13,8 @@ class LlamaCppPythonMonitor(LlamaServerMonitor):
     ready_path = "/openapi.json"
     alive_path = "/openapi.json"
     key_variable = "API_KEY"
+    logs_requests = False
+    cues = LOADING_CUES
     patterns: ClassVar = LlamaServerMonitor.patterns | {"served": r'"POST /v1/\S+ HTTP/[\d.]+" 200'}
     causes: ClassVar = LlamaServerMonitor.causes | {
         r"ValueError: Failed to (?:create llama_context|load model from file)": (
