@@ -36,6 +36,8 @@ class Handover:
     claim: Claim
     style: Style
     metrics_port: int | None
+    port_hold: int | None = None
+    """The open file that keeps other servers off an automatic port."""
     ready_pipe: int | None = None
     """With --detach: where the waiting `up` learns that the server is ready."""
     head_start: Launched | None = None
@@ -68,8 +70,9 @@ def hand_over(handover: Handover, *, detach: bool) -> NoReturn:
         os.execve(sys.executable, command, _environment_with(handover))
     ready, theirs = os.pipe()
     environment = _environment_with(replace(handover, ready_pipe=theirs))
+    inherited = [*files, theirs, *filter(None, [handover.port_hold])]
     resident = subprocess.Popen(
-        command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[*files, theirs], start_new_session=True
+        command, env=environment, stdin=subprocess.DEVNULL, pass_fds=inherited, start_new_session=True
     )
     for file in (*files, theirs):
         os.close(file)

@@ -94,7 +94,7 @@ def run(
         if not (force or shared.passes(plan, strict=strict, accepted=(ASK_FAILED.code,))):
             console.document(plan.as_json())
             raise typer.Exit(ExitCode.NO)
-        plan, _ = until_handed_over.enter_context(with_port(plan))
+        plan, port_hold = until_handed_over.enter_context(with_port(plan))
         job = make_job(plan, rank=node_rank, head=head)
         require_launchable(plan, job)
         if metrics_port == job.port:
@@ -110,7 +110,7 @@ def run(
         raise typer.Exit(error.exit_code) from None
     finally:
         console.flush()
-    resident.hand_over(resident.Handover(job, claim, console.style, metrics_port), detach=detach)
+    resident.hand_over(resident.Handover(job, claim, console.style, metrics_port, port_hold), detach=detach)
 
 
 def _on_stop_signals(handler: Callable[..., None]) -> None:

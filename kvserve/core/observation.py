@@ -56,6 +56,9 @@ class Observed:
     adapters: tuple[str, ...] | None = None
     has_recurrent_state: bool | None = None
 
+    def __repr__(self) -> str:
+        return f"<Observed: {self.context} tokens, K {self.k}, V {self.v}, capacity {self.capacity_tokens}>"
+
 
 @dataclass(frozen=True)
 class Verified:

@@ -80,6 +80,14 @@ def test_init_writes_the_target_that_check_then_takes(tmp_path):
     assert "L40S" in kvserve("check", "-", input=text).stdout
 
 
+@pytest.mark.slow
+def test_tune_takes_the_target(tmp_path):
+    (trace := tmp_path / "trace.jsonl").write_text('{"input_length": 900, "output_length": 50}\n')
+    by_key = kvserve("tune", written(tmp_path, target="l40s"), "--trace", trace, "--json").stdout
+    assert json.loads(by_key)["current"]["capacity_tokens"] > 100_000
+    assert by_key == kvserve("tune", written(tmp_path), "--trace", trace, "--json", "--gpu", "l40s").stdout
+
+
 def test_an_error_cannot_be_accepted():
     plan = planned("vllm", {"context": "128k", "accept": ["does-not-fit"]}, gpu="rtx4090")
     assert [(each.code, each.accepted) for each in plan.errors] == [("does-not-fit", False)]

@@ -94,16 +94,19 @@ def test_vllm_with_a_sized_cache_still_wants_its_fraction_at_a_restart():
     assert (warning.code, codes(first(**warning.set), "warning")) == ("together-restart", [])
 
 
+@pytest.mark.slow
 def test_llama_cpp_takes_its_need_whatever_its_fraction():
     server = ("llamacpp", None, {"memory_fraction": 0.6})
     assert verdicts(*[server] * 6) == ["yes"] * 4 + ["unknown", "no"]
 
 
+@pytest.mark.slow
 def test_where_only_shorter_contexts_help():
     changes = assert_fixable(*[("llamacpp", None, {"context": "128k"})] * 2, gpu="l40s")
     assert all("context" in each for each in changes)
 
 
+@pytest.mark.slow
 def test_cards_are_told_apart():
     def on(*gpus, **keys):
         return ("vllm", None, {"gpus": list(gpus), "parallel.tensor": len(gpus), **keys})
@@ -122,12 +125,14 @@ def test_a_fix_may_both_move_servers_and_divide_a_card():
     assert (changes[1]["gpus"], "memory_fraction" in changes[2]) == ([1], True)
 
 
+@pytest.mark.slow
 def test_a_layer_split_holds_its_own_part_of_each_card():
     split = ("llamacpp", None, {"backends.llamacpp.args": ["--tensor-split", "7,1"]})
     found = [verdicts(split, ("llamacpp", None, {"gpus": [at]}), gpu="2xrtx4090")[1] for at in (0, 1)]
     assert found == ["no", "yes"]
 
 
+@pytest.mark.slow
 def test_different_targets_are_different_machines():
     plans = together([planned("vllm", gpu=gpu) for gpu in ("h100", "l40s", "H100")])
     assert plans[1].verdict == "yes"

@@ -46,6 +46,17 @@ def test_two_servers_get_a_port_each_and_keep_it(start, tiny):
 
 
 @pytest.mark.slow
+def test_a_detached_server_holds_its_port_until_it_is_stopped(tiny, tmp_path):
+    profile = write_profile(tmp_path, llama_profile(tiny), server=AUTO)
+    try:
+        port = httpx.URL(json.loads(kvserve("up", profile, "-d", "--json", timeout=100).stdout)["url"]).port
+        with socket.socket(type=socket.SOCK_DGRAM) as rival, pytest.raises(OSError, match="in use"):
+            rival.bind(("127.0.0.1", port))
+    finally:
+        kvserve("down", "test")
+
+
+@pytest.mark.slow
 def test_serve_tells_the_port(tiny, tmp_path):
     with package.serve(write_profile(tmp_path, llama_profile(tiny), server=AUTO)) as server:
         assert httpx.get(f"{server.url}/health", trust_env=False).status_code == 200
