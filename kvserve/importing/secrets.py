@@ -26,8 +26,11 @@ class Screened:
 def screen(passed: Passed, env: Mapping[str, str], line: CommandLine) -> Screened:
     result = Screened(passed)
     flags = [flag for flag in passed if _is_secret_flag(flag, line)]
+    # A placeholder such as <YOUR_TOKEN> counts too: in `env` it would hide the user's real token.
     variables = {
-        name: value for name, value in env.items() if name == line.key_variable or is_secret(name, value)
+        name: value
+        for name, value in env.items()
+        if name == line.key_variable or is_secret(name, value.strip("<>"))
     }
     values = (*variables.values(), *(value for flag in flags for value in flag.values))
     secrets = {*(value.strip("\"'") for value in values), *secrets_of([env, passed.words_without()])}

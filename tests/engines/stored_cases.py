@@ -12,7 +12,13 @@ CASES = {case["id"]: case for case in corpus.recorded_rows("answers/cases.jsonl"
 
 
 def write_config(folder, config):
+    """Only a model's figures are stored, and an engine also wants these keys, which change no size."""
     folder.mkdir(exist_ok=True)
+    if quantization := config.get("quantization_config"):
+        usual = {"fp8": {"activation_scheme": "dynamic"}, "awq": {"zero_point": True}}
+        config = config | {
+            "quantization_config": usual.get(quantization.get("quant_method"), {}) | quantization
+        }
     (folder / "config.json").write_text(json.dumps(config))
 
 

@@ -7,7 +7,7 @@ import pytest
 from kvserve.backends import get_backend
 from kvserve.backends.llamacpp.overrides import EXPERTS
 from kvserve.planning.passed_args import absorb
-from tests.importing.support import imported, profile_of
+from tests.importing.support import imported, options_of, profile_of
 
 VLLM, SGLANG = "vllm serve org/m", "sglang serve --model-path org/m"
 LLAMA, PYTHON = "llama-server -m /m.gguf", "python -m llama_cpp.server --model /m.gguf"
@@ -98,3 +98,8 @@ def test_defaults_are_those_of_the_release():
     tree = imported(f"{LLAMA} -np 2", version="b5649").tree
     assert (tree["context"], tree["gpu_layers"], tree["kv_cache"]["overflow"]) == (2048, 0, "shift")
     assert imported(LLAMA, version="1.0.0").tree["server"] == {"port": 9931}
+
+
+def test_a_placeholder_for_a_token_does_not_hide_the_real_one():
+    options = options_of("HF_TOKEN='<YOUR_TOKEN>' EOS_TOKEN='<eos>' vllm serve org/model")
+    assert options.env == {"EOS_TOKEN": "<eos>"}

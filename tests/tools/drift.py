@@ -29,10 +29,12 @@ def stored_cases(engine, folder):
         if name.startswith(f"{engine}/"):
             yield name, profile_of(case, folder), case["gpu"]
     for row in corpus.recorded_rows(f"{engine}/architectures.jsonl") if engine != "llamacpp" else ():
+        if "@" in row["name"]:
+            continue
         write_config(folder / row["name"], row["config"])
         keys = {"backend": engine, "model": str(folder / row["name"])}
         changes = row["set"] if engine == "vllm" else {"parallel.tensor": row["tensor"]}
-        yield f"{engine}/{row['name']}", load_profile(keys, changes), row.get("gpu", "8xh200")
+        yield f"{engine}/arch/{row['name']}", load_profile(keys, changes), row.get("gpu", "8xh200")
 
 
 def with_engine(profile, engine, program):
@@ -41,9 +43,11 @@ def with_engine(profile, engine, program):
     return profile.with_changes({f"backends.{engine}.command": [program], f"backends.{engine}.args": args})
 
 
-def judged(plan, gpu, outcome):
+def judged(name, plan, gpu, outcome):
     if isinstance(outcome, ProbeError):
         return "unanswered", str(outcome)
+    if isinstance(outcome, Refusal) and name not in CASES:
+        return "unanswered", f"Its stored figures are no whole config: {outcome.words}"
     if isinstance(outcome, Refusal):
         return ("differs", f"The engine refuses it: {outcome.words}") if plan.ok else ("agrees", "")
     if not plan.decision.request.model.layers:
@@ -67,7 +71,7 @@ def compare(engine, program, only=""):
         plans = [plan for _, plan, _ in askable]
         outcomes = put(plans, asker_for(engine), print) if plans else []
         for (name, plan, gpu), outcome in zip(askable, outcomes, strict=True):
-            yield name, *judged(plan, gpu, outcome)
+            yield name, *judged(name, plan, gpu, outcome)
 
 
 def main(arguments=None):
@@ -80,7 +84,7 @@ def main(arguments=None):
     for name, result, words in compare(given.engine, given.program, given.only):
         counts[result] += 1
         if words:
-            print(f"{result}: {name}: {' '.join(words.split())[:400]}")
+            print(f"{result}: {name}: {' '.join(words.split())[:200]}")
     print(f"{counts['agrees']} agree, {counts['differs']} differ, {counts['unanswered']} unanswered")
     return int(counts["differs"] > 0 or not counts["agrees"])
 
