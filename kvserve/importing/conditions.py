@@ -1,6 +1,7 @@
 """The tests of `[`, `[[` and `case`: their result, or a guess where only a run could tell."""
 
 import operator
+import os
 import re
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -8,13 +9,16 @@ from typing import NamedTuple
 
 from kvserve.importing.expansion import Scope
 from kvserve.importing.lexer import Part, Word
-from kvserve.importing.variables import is_unresolved
+from kvserve.importing.variables import is_unresolved, unresolved
 
 VARIABLES_FILE = re.compile(r"(^|[./])env(\.\w+)?$")
 
 _ORDERS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _COMPARISONS = ("=", "==", "!=", "=~", "<", ">", "-nt", "-ot", "-ef", *_ORDERS)
 _MOST_REPEATS = 4
+_USUAL = {unresolved(f"$(uname{more})"): "Linux" for more in ("", " ...")} | {
+    unresolved("$OSTYPE"): "linux-gnu"
+}
 
 
 class Truth(NamedTuple):
@@ -34,13 +38,12 @@ YES, NO, LIKELY, UNLIKELY = Truth(True), Truth(False), Truth(True, False), Truth
 
 
 def matches(text: str, pattern: str) -> Truth:
-    if pattern != "*" and ("\0" in text + pattern or "[:" in pattern):
-        return UNLIKELY
-    return Truth(fnmatchcase(text, pattern.replace("[^", "[!")))
+    is_sure = pattern == "*" or not ("\0" in text + pattern or "[:" in pattern)
+    return Truth(fnmatchcase(_USUAL.get(text, text), pattern.replace("[^", "[!")), is_sure)
 
 
 class Test:
-    """Files are taken to be there, and commands to have printed something."""
+    """The system is taken to be Linux, files to be there, and commands to have printed something."""
 
     def __init__(self, words: list[Word], scope: Scope) -> None:
         self._scope, self._is_extended = scope, words[0].text == "[["
@@ -51,7 +54,7 @@ class Test:
 
     def result(self) -> Truth:
         truth = self._either()
-        return UNLIKELY if self._left else truth
+        return Truth(False, not self._is_extended) if self._left else truth  # `[` fails on stray words
 
     def _take(self, *texts: str) -> str | None:
         return self._left.pop().text if self._left and self._left[-1].text in texts else None
@@ -88,9 +91,12 @@ class Test:
         filled = LIKELY if is_unresolved(value) else Truth(bool(value))
         if option in ("-n", "-v", "-z") or not value:
             return ~filled if option == "-z" else filled
-        if VARIABLES_FILE.search(value):
-            return Truth(self._scope.file_text(value) is not None, False)
-        return UNLIKELY if option in ("-L", "-h", "-t") else LIKELY
+        if option in ("-L", "-h"):
+            return Truth(os.path.islink(value)) if value == self._scope.value("0") else UNLIKELY  # noqa: PTH114
+        is_variables = VARIABLES_FILE.search(value)
+        if (is_variables or value.endswith((".sh", ".conf"))) and self._scope.file_text(value) is not None:
+            return Truth(option != "-d")
+        return UNLIKELY if is_variables or option == "-t" else LIKELY
 
     def _compared(self, left: str, sign: str) -> Truth:
         if sign == "=~":

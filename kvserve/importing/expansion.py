@@ -34,6 +34,8 @@ class Scope:
     arrays: dict[str, list[str]]
     unknown: set[str]
     """References, such as $KEY, that will have a value which the text does not give."""
+    optional: set[str]
+    """Variables that the script sets somewhere. Where it has not, such a word of its own is no word."""
     consulted: list[str] = field(default_factory=list)
     """The variables behind each value that was read, in order."""
     origins: dict[str, list[str]] = field(default_factory=dict)
@@ -42,6 +44,10 @@ class Scope:
     def fields(self, word: Word, *, splits: bool = True, in_test: bool = False) -> list[str]:
         """An unquoted variable may make a word none, or several."""
         self.reading.spend(STEP)
+        alone = re.fullmatch(rf"\$\{{?({NAME})(\[@\])?\}}?", word.text)
+        is_optional = alone and alone[1] in self.optional and (alone[2] or not word.parts[0].is_quoted)
+        if splits and alone and is_optional and self._items(alone[1], "@") is None:
+            return []
         splits = splits and not (word.parts and ASSIGNMENT.match(word.parts[0].text))
         fields: list[list[str]] = [[]]
         for piece in self._pieces(word.parts):
@@ -89,7 +95,7 @@ class Scope:
 
     def number(self, expression: str) -> int | None:
         """The value of $((expression)), where it can be known."""
-        expression = self.by_default(expression).strip()
+        expression = expression.strip()
         if step := re.fullmatch(rf"({NAME}) *(?:(\+\+|--)|([-+*/]?)=(?!=)(.+))", expression):
             name, twice, operator, operand = step.groups()
             number = self.number(
@@ -97,7 +103,11 @@ class Scope:
             )
             self.assign(name, unresolved(f"${{{name}}}") if number is None else str(number))
             return number
-        return calculate(re.sub(NAME, lambda name: self.by_default(self.value(name[0])) or "0", expression))
+        spelt = re.sub(rf"\0[^\0]*\0|({NAME})", lambda m: self.value(m[1]) if m[1] else m[0], expression)
+        # A shell counts an unset variable as 0. That is a fair default in a test, but not in a size.
+        if re.search("[=!]=|(?<![<>])[<>](?![<>])", expression):
+            spelt = _GAP.sub(lambda gap: self.by_default(gap[0]) or "0", spelt)
+        return calculate(spelt)
 
     def assign(self, name: str, value: str, origins: Iterable[str] = ()) -> None:
         self.values[name] = value
@@ -142,13 +152,17 @@ class Scope:
             return [(unresolved("$((...))") if number is None else str(number), is_quoted)]
         if written.startswith("("):
             return [(self.output_of(written[1:-1]), is_quoted)]
-        gap: list[_Piece] = [(unresolved(f"${written[:40]}"), is_quoted)]
         match = _BRACED.fullmatch(written[1:-1] if written.startswith("{") else written)
-        if not match or (match["prefix"] == "!" and match["index"]):
-            return gap
+        pieces = self._variable(match, is_quoted, depth) if match else None
+        return [(unresolved(f"${written[:40]}"), is_quoted)] if pieces is None else pieces
+
+    def _variable(self, match: re.Match[str], is_quoted: bool, depth: int) -> list[_Piece] | None:
+        """None where it cannot be known."""
         prefix, name, index, operator, operand = match.groups()
-        name = self.value(name) if prefix == "!" else name
-        index = index and self.here_text(index, depth + 1).strip("\"'")
+        name = self.value(name) if prefix == "!" and not index else name
+        index = index and self.by_default(self.here_text(index, depth + 1)).strip("\"'")
+        if "\0" in (index or ""):
+            return None
         items, is_list = self._items(name, index), bool({name, index} & {"@", "*"})
         if operator[-1:] in ("-", "=", "+"):
             value = "".join(items or ())
@@ -158,13 +172,17 @@ class Scope:
                 if operator[-1] == "=":
                     self.assign(name, "".join(piece[0] if piece else " " for piece in pieces))
                 return pieces
-            if not is_set:
-                return [("", is_quoted)] * (not is_list)
-        elif items is None:
-            missing: list[_Piece] = gap if index and not is_list else [(unresolved(f"${name}"), is_quoted)]
-            return [("0", is_quoted)] if prefix == "#" else missing
+            items = items if is_set else [""] * (not is_list)
         elif prefix == "#":
-            return gap if "\0" in "".join(items) else [(str(len(items if is_list else items[0])), is_quoted)]
+            items = (
+                None
+                if "\0" in "".join(items or ())
+                else [str(len((items or []) if is_list else "".join(items or ())))]
+            )
+        elif items is None:
+            items = None if index is not None and not is_list else [unresolved(f"${name}")]
+        elif prefix == "!" and index:
+            items = [str(at) for at in range(len(items))]
         elif operator == ":" and is_list:
             cut = self._slice(operand, len(items) + (name == "@"))
             items = cut and ([self.value("0")] * (name == "@") + items)[cut]
@@ -172,9 +190,8 @@ class Scope:
             edited = [self._edited(item, operator, operand) for item in items]
             items = None if None in edited else [item or "" for item in edited]
         if items is None:
-            return gap
-        if "*" in (name, index):
-            return [(" ".join(items), is_quoted)]
+            return None
+        items = [" ".join(items)] if "*" in (name, index) else items
         return [piece for item in items for piece in (None, (item, is_quoted))][1:]
 
     def _operand(self, text: str, is_quoted: bool = False) -> list[Part]:

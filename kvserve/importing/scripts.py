@@ -14,7 +14,7 @@ from kvserve.importing.lexer import POSIX, Dialect, ShellError, split_words
 from kvserve.importing.records import Place, Reading, Server, info, warning
 from kvserve.importing.shell import WITHOUT_EFFECT, Invocation, Shell
 from kvserve.importing.syntax import parse
-from kvserve.importing.variables import ASSIGNMENT, is_unresolved
+from kvserve.importing.variables import ASSIGNMENT, NAME, is_unresolved
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "ash")
 _MENTIONS = re.compile(r"pkill|pgrep|killall|grep|which|type|man|alias|cmake|make|git|sed|awk|cp|mv|ln|chmod")
@@ -35,7 +35,8 @@ class Script:
         own_path = os.path.normpath(reading.folder.absolute() / reading.source.rpartition("/")[2])
         try:
             nodes, error = parse(text, reading, dialect, root_prompts=root_prompts)
-            invocation = Invocation(self._place, self._argv or [own_path], dialect, servers_of)
+            assigned = set(re.findall(rf"(?<![^\s;)])({NAME})\+?=", text))
+            invocation = Invocation(self._place, self._argv or [own_path], dialect, assigned, servers_of)
             found = default_servers(lambda *how: Shell(invocation, *how).play(nodes), reading)
         except RecursionError:
             raise UsageError(f"{reading.source} is nested too deep; paste just the server's part") from None

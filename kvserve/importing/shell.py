@@ -33,6 +33,8 @@ class Invocation:
     place: Place
     argv: Sequence[str]
     dialect: Dialect
+    assigned: set[str]
+    """The variables that it sets anywhere."""
     servers_of: Callable[[Sequence[str], Place, Reading], Iterator[Server]]
 
 
@@ -42,9 +44,9 @@ class Shell(Flow):
         is_given = place.container and not place.container.inherits
         unknown = {gap for value in place.env.values() for gap in missing_in(value) if is_given}
         values = {**place.env, "0": own_path, "BASH_SOURCE": own_path}
-        scope = Scope(
-            reading, self._output_of, self._file, values, {"@": arguments}, {*unknown, *place.supplied}
-        )
+        unknown.update(place.supplied)
+        arrays = {"@": arguments}
+        scope = Scope(reading, self._output_of, self._file, values, arrays, unknown, invocation.assigned)
         is_file = own_path.endswith(".sh")
         name = posixpath.basename(own_path) if is_file else "the script"
         super().__init__(scope, run, f" of {name}" if place.label else "")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from kvserve.importing.lexer import POSIX, Command, Dialect, Lexer, ShellError, Word
-from kvserve.importing.records import Reading
+from kvserve.importing.records import MAX_NESTING, Reading
 
 _ARM_ENDS = (";;", ";&", ";;&")
 
@@ -163,7 +163,8 @@ class _Parser:
             keyword = following
 
     def _case(self, first: Command) -> Branching:
-        arms = []
+        arms: list[Arm] = []
+        falling: list[Arm] = []
         self._skip_gaps()
         while self._left and not self._take("esac"):
             line, patterns = self._left[-1].line, []
@@ -172,6 +173,9 @@ class _Parser:
             self._skip_gaps()
             name = "".join(pattern.text[:40] for pattern in patterns[:1]) or '""'
             arms.append(Arm(name, line, patterns=patterns, body=self.until(*_ARM_ENDS, "esac")))
-            self._take(*_ARM_ENDS)
+            for earlier in falling:
+                earlier.body.append(Group("{", arms[-1].body[:]))
+            end = self._take(*_ARM_ENDS)
+            falling = [*falling, arms[-1]][-MAX_NESTING:] if end and end.mark == ";&" else []
             self._skip_gaps()
         return Branching(first.line, arms, first.words[1])

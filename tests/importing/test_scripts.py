@@ -42,6 +42,11 @@ SCRIPTS = {
     "separator": 'IFS=,; G=0,1,2; A=($G); unset IFS; vllm serve m --tp ${#A[@]}',
     "variable for a function": 'f() { vllm serve m --c ${C:-1}; }; C=2 f',
     "here document": 'C=1; cmd=$(cat <<- EOF\nvllm serve m \\\n--c $C\nEOF\n)\neval $cmd',
+    "set in another branch": 'if [ "$FP8" = 1 ]; then KV="--kv fp8"; A=(--a); fi; vllm serve m $KV "${A[@]}"',
+    "fall through": "case a in a) A=--a ;& b) A+=b ;; c) A=c ;; esac; vllm serve m $A",
+    "indices": 'M=(a b); for i in "${!M[@]}"; do A+=$i${M[$i]}; done; vllm serve $A',
+    "links": 'S="$0"; while [ -h "$S" ]; do S="$(readlink "$S")"; done; vllm serve "$(CDPATH= cd -P "$(dirname "$S")" && pwd)/m"',
+    "unset in a comparison": "A=a; (( BIG > 0 )) && A=b; [[ $BIG -eq 0 ]] && A+=c; vllm serve $A",
     "eval": 'C=1; eval "C=2"; J=\'{"a": 1}\'; eval "vllm serve m --c $C --j \'$J\'"',
     "redirections": "exec 3> >(cat) 2>&1\nL=$(date +%Y%m%d_%H%M)\nif true; then A=1; fi >/dev/null\nvllm serve m --a $A",
     "cd and pwd": 'D="$(cd "$(dirname "${BASH_SOURCE[0]}")" >/dev/null 2>&1 && pwd)"; vllm serve "$D/m"',
@@ -80,7 +85,7 @@ def test_the_arguments_are_those_that_bash_passes(name, folder):
     env = {"PATH": f"{folder}:{os.environ['PATH']}"}
     subprocess.run(["bash", folder / "start.sh"], env=env, check=True, capture_output=True, timeout=60)
     assert ["serve", *server.words] == (folder / "argv").read_text().splitlines()
-    assert "steps before" not in messages(translate(server))
+    assert not messages(server.place, "warning")
 
 
 COMPOSE = """
@@ -125,7 +130,12 @@ def test_the_variable_that_is_named_is_the_one_that_a_user_sets():
 
 @pytest.mark.parametrize(
     ("test", "holds"),
-    [("[ -f /models/big ]", True), ('[ "$(nvidia-smi -L | wc -l)" -gt 1 ]', False), ("nvidia-smi", True)],
+    [
+        ("[ -f /models/big ]", True),
+        ('[ "$(nvidia-smi -L | wc -l)" -gt 1 ]', False),
+        ("nvidia-smi", True),
+        ('[ "$(uname -s)" = Linux ]', True),
+    ],
 )
 @pytest.mark.parametrize(("flag", "severity"), [("--max-model-len", "warning"), ("--port", "info")])
 def test_a_guess_is_a_warning_where_the_cache_depends_on_it(test, holds, flag, severity):
@@ -151,6 +161,13 @@ def test_a_switch_whose_variable_comes_from_outside_is_not_turned_on(name):
     result = imported(f"docker run -e {name} x/llama.cpp -hf a/b")
     assert result.tree == imported("docker run x/llama.cpp -hf a/b").tree
     assert f"${name} has no value" in messages(result, "warning")
+
+
+@pytest.mark.parametrize("size", ["$((SLOTS * 4096))", "$(($1 * 2))", "${SIZE[$(gpu)]:-1}", "$(free-memory)"])
+def test_a_size_that_the_text_does_not_give_is_left_out(size):
+    result = imported(f"SIZE=(1 2)\nllama-server -hf a/b -c {size}")
+    assert "context" not in result.tree
+    assert "Left out: -c" in messages(result, "warning")
 
 
 def test_guards_are_passed():
