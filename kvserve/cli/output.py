@@ -18,7 +18,7 @@ _WIDEST = 100
 _UNBROKEN_SPACE = re.compile(r"(?<=\d) (?=[KMGT]iB\b)|(?<=--set) ")
 # As mere information, these ask nothing of the user, and the engine starts as the profile says.
 ROUTINE_CODES = {
-    *("cache-type-chosen", "context-chosen", "engine-assumed", "model-shape-used", "weights-estimated"),
+    *("cache-type-chosen", "context-chosen", "model-shape-used", "weights-estimated"),
     *("hub-unreachable", "vllm-fp8-storage-only", "vllm-fp8-unscaled", "sglang-scales-default"),
     *("sglang-converted", "llamacpp-one-slot", "llamacpp-logprobs-off", "llamacpp-fraction-is-a-budget"),
 }
