@@ -1,5 +1,5 @@
-# An engine's image with kvserve as its entry point, which checks, verifies and restarts the engine.
-# From the repository's root:
+# Adds kvserve to an engine's image, so that the engine's settings are verified and a hung engine is restarted.
+# Run these from the repository's root:
 #
 #   docker build -f examples/Dockerfile -t kvserve-vllm .
 #   docker run --gpus all --shm-size 16g -p 127.0.0.1:8000:8000 -e HF_TOKEN \
@@ -14,13 +14,13 @@ COPY pyproject.toml README.md /tmp/source/
 COPY kvserve /tmp/source/kvserve
 COPY profiles /tmp/source/profiles
 
-# An environment of its own leaves the engine's pinned packages alone. The engine is found on PATH.
+# A separate virtual environment leaves the engine's pinned packages alone. kvserve finds the engine on PATH.
 RUN python3 -m venv /opt/kvserve \
     && /opt/kvserve/bin/pip install --no-cache-dir /tmp/source \
     && ln -s /opt/kvserve/bin/kvserve /usr/local/bin/kvserve
 
 EXPOSE 8000
-# The start period must cover the download.
+# The start period must be long enough to download the model.
 HEALTHCHECK --start-period=1h --interval=10s --timeout=30s CMD ["kvserve", "health"]
 ENTRYPOINT ["kvserve", "up", "--set", "server.host=0.0.0.0"]
 CMD ["/etc/kvserve/profile.yaml"]

@@ -9,11 +9,11 @@ set -eu
 name=ask-once-$$
 port=${PORT:-8000}
 
-# A server that failed to start needs no stopping, so a refusal of `down` is no error.
+# `down` fails if the server never started, and that must not change this script's exit code.
 trap 'kvserve down "$name" >&2 || true' EXIT
 trap 'exit 130' INT TERM
 
-# Returns once the server is ready and its settings are verified.
+# This returns once the server is ready and its settings are verified.
 kvserve up --detach "$@" --set name="$name" --set model.served_name=demo \
     --set server.host=127.0.0.1 --set server.port="$port" >&2
 

@@ -1,6 +1,6 @@
 #!/bin/sh
-# Fail a CI job unless each profile passes, with no warning, on the GPU that it is deployed to.
-# The runner needs no GPU and no engine.
+# Fail a CI job unless every profile passes without warnings on the GPU that you name.
+# The runner needs no GPU and no engine. See docs/fleet.md for profiles that name their own GPU.
 #
 #   examples/ci-gate.sh l40s deploy/*.yaml
 #   ENGINE_VERSION=0.26.0 examples/ci-gate.sh 2xh100 deploy/chat.yaml
@@ -13,9 +13,4 @@ fi
 gpu=$1
 shift
 
-status=0
-for profile in "$@"; do
-    kvserve check "$profile" --gpu "$gpu" --strict \
-        ${ENGINE_VERSION:+--engine-version "$ENGINE_VERSION"} || status=1
-done
-exit $status
+exec kvserve check "$@" --gpu "$gpu" --strict ${ENGINE_VERSION:+--engine-version "$ENGINE_VERSION"}

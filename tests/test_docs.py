@@ -67,7 +67,7 @@ def test_shown_output_is_real(block, tmp_path):
 
 @pytest.mark.slow
 def test_the_shown_python_runs():
-    (code,) = [block for page, block in blocks("python") if page.name == "compatibility.md"]
+    (code,) = [block for page, block in blocks("python") if "kvserve.plan(" in block]
     assert run_python("-c", code).stdout.startswith("yes ")
 
 

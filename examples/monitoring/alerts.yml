@@ -1,4 +1,4 @@
-# The thresholds are those of the advice in `kvserve status`, over a recent window.
+# These alerts use the same thresholds as the advice in `kvserve status`, but over a recent window of time.
 groups:
   - name: kvserve
     rules:

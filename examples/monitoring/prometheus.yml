@@ -1,13 +1,13 @@
-# Keep the job that you need, and add it and the rule files to your own Prometheus.
+# Copy the rule files and the scrape job that you need into your own Prometheus configuration.
 rule_files: [alerts.yml, engines.yml]
 
 scrape_configs:
-  # kvserve up PROFILE --metrics-port 9400
+  # For a server started with: kvserve up PROFILE --metrics-port 9400
   - job_name: kvserve
     static_configs:
       - targets: [localhost:9400]
 
-  # The pods of kvserve render --format k8s, for a Prometheus that runs in the cluster.
+  # For the pods of `kvserve render --format k8s`. Prometheus must run in the cluster.
   - job_name: kvserve-pods
     kubernetes_sd_configs:
       - role: pod

@@ -16,7 +16,8 @@ from tests.supervise.harness import lives, llama_profile, running, standin_profi
 from tests.tiny_models import tiny_model
 
 ALLOWED_GROWTH_BYTES = 2 * 2**20
-"""Python's allocator settles by this much. A leak of one output buffer a restart is far more."""
+"""For the default number of faults. The rise is mostly freed heap that glibc keeps, so it levels off, and
+neither MALLOC_ARENA_MAX=1 nor malloc_trim removes it. A leak of one output buffer a restart is far more."""
 _ANY_ENGINE = {
     "kill engine": lambda up: up.engine.kill(),
     "terminate engine": lambda up: up.engine.terminate(),
@@ -46,9 +47,11 @@ class Outcome:
         return self.recoveries == self.faults.total() and not self.orphans and is_flat
 
     def __str__(self):
+        late_rise = self.rss[-1] - self.rss[len(self.rss) * 4 // 5]
         return (
             f"{self.engine}: {self.faults.total()} faults, {self.recoveries} recoveries, "
-            f"{self.orphans} orphans; RSS {self.rss[0] / 2**20:.1f} -> {self.rss[-1] / 2**20:.1f} MiB; "
+            f"{self.orphans} orphans; RSS {self.rss[0] / 2**20:.1f} -> {self.rss[-1] / 2**20:.1f} MiB, "
+            f"{late_rise / 2**20:+.1f} in the last fifth; "
             f"open files {self.files[0]} -> {self.files[-1]}\n  {dict(self.faults)}"
         )
 
