@@ -1,10 +1,11 @@
 """What this machine has learnt about one engine build, model and set of GPUs. It stays in the cache."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
+from kvserve.core.records import record
 from kvserve.core.storage import fingerprint, recall, remember
 
 _FORMAT = 1
@@ -22,7 +23,7 @@ class Kind(StrEnum):
 ASKED = (Kind.ANSWER, Kind.REFUSAL, Kind.FAILURE)
 
 
-@dataclass(frozen=True)
+@record
 class Evidence:
     """Each record has a kind, and the digest of the settings that it holds for."""
 

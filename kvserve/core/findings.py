@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from types import ModuleType
 
+from kvserve.core.records import record
 from kvserve.core.releases import ALL_RELEASES, Releases
 from kvserve.core.secrets import Mask, secrets_of
 
@@ -56,7 +57,7 @@ class Finding:
         }
 
 
-@dataclass(frozen=True)
+@record
 class Rule:
     """One thing that a check can find. The code is public and never changes."""
 

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
+
+from kvserve.core.records import record
 
 Histogram = Mapping[float, float]
 """Each upper edge, in rising order, with the count of values up to it."""
@@ -23,7 +25,7 @@ class Buffers(NamedTuple):
     cache: int
 
 
-@dataclass(frozen=True)
+@record
 class Observed:
     """The settings in effect, read back from the engine's log and endpoints."""
 
@@ -60,7 +62,7 @@ class Observed:
         return f"<Observed: {self.context} tokens, K {self.k}, V {self.v}, capacity {self.capacity_tokens}>"
 
 
-@dataclass(frozen=True)
+@record
 class Verified:
     """One setting, as requested and as in effect. `ok` is None where it could not be read."""
 
@@ -70,7 +72,7 @@ class Verified:
     ok: bool | None
 
 
-@dataclass(frozen=True)
+@record
 class Counters:
     """One reading of an engine's metrics. The totals count from the engine's start."""
 
@@ -93,7 +95,7 @@ class Counters:
     """It was told to pause, so it owes no answers."""
 
 
-@dataclass(frozen=True)
+@record
 class LoggedRequest:
     """The tokens of one request, as the engine's log tells them."""
 

@@ -6,6 +6,8 @@ from functools import cache
 
 from packaging.version import InvalidVersion, Version
 
+from kvserve.core.records import record
+
 
 @dataclass(frozen=True, order=True)
 class Release:
@@ -40,7 +42,7 @@ def release(text: str) -> Release:
     return Release((1, *(*numbers, 0, 0)[:3]), text.lstrip("vV"))
 
 
-@dataclass(frozen=True)
+@record
 class Releases:
     """From `since` up to, but not including, `before`."""
 
@@ -57,7 +59,7 @@ class Releases:
         return ", ".join(ends) or "all"
 
 
-@dataclass(frozen=True)
+@record
 class Change(Releases):
     """The releases in which an engine behaves in one way. An engine's history.py names each."""
 

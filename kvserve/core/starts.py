@@ -1,14 +1,15 @@
 """What the starts of one server, with the same settings but for the context, showed of its memory."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from kvserve.core.records import record
 from kvserve.core.units import MIB
 
 GPU_NOISE_BYTES = 64 * MIB
 _HOST_NOISE_SHARE = 0.05
 
 
-@dataclass(frozen=True)
+@record
 class Room:
     """The free memory before a start."""
 
@@ -22,7 +23,7 @@ class Room:
         return all(own >= its - GPU_NOISE_BYTES for own, its in zip(self.gpus, other.gpus, strict=False))
 
 
-@dataclass(frozen=True)
+@record
 class Start:
     """A verified one. The sizes are those of the fullest GPU, or of the host, and None was not reported."""
 
@@ -40,7 +41,7 @@ class Start:
             raise ValueError("a start holds at least one token")
 
 
-@dataclass(frozen=True)
+@record
 class Shortage:
     """A start that the engine gave up for lack of memory."""
 
@@ -53,7 +54,7 @@ class Shortage:
     """The context that the engine thought would fit."""
 
 
-@dataclass(frozen=True)
+@record
 class History:
     starts: tuple[Start, ...] = ()
     shortage: Shortage | None = None

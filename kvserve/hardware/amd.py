@@ -4,10 +4,11 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from kvserve.core.records import record
 from kvserve.core.units import GIB
 from kvserve.hardware.machine import Gpu, Machine
 from kvserve.hardware.vendor import Accelerator, Containers, Vendor, by_device_files
@@ -136,7 +137,7 @@ def _gpu(node: _Node, number: int, nodes: Sequence[_Node], host: Machine) -> Gpu
     )
 
 
-@dataclass(frozen=True)
+@record
 class _Meter:
     counter: Path
 

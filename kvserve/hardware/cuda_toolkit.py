@@ -3,13 +3,14 @@
 import os
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
+
+from kvserve.core.records import record
 
 _DEFAULT_TOOLKIT = Path("/usr/local/cuda")
 
 
-@dataclass(frozen=True)
+@record
 class CudaTools:
     missing: tuple[str, ...] = ()
     """Of nvcc and ninja."""

@@ -1,10 +1,11 @@
 """A machine as planning sees it: this one, or one that `--gpu` describes."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
+from kvserve.core.records import record
 
-@dataclass(frozen=True)
+
+@record
 class Holder:
     """Another process that holds GPU memory."""
 
@@ -13,7 +14,7 @@ class Holder:
     used_bytes: int | None
 
 
-@dataclass(frozen=True)
+@record
 class Gpu:
     name: str
     vendor: str
@@ -50,7 +51,7 @@ class Gpu:
         return "{}.{}".format(*self.capability) if self.capability else None
 
 
-@dataclass(frozen=True)
+@record
 class Machine:
     gpus: tuple[Gpu, ...] = ()
     """The visible ones."""

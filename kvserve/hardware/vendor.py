@@ -1,10 +1,11 @@
 """What kvserve asks of a GPU vendor. Each vendor's file fills in one record, and `vendors.py` lists them."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import StrEnum
 from typing import NamedTuple, Protocol
 
+from kvserve.core.records import record
 from kvserve.hardware.machine import Gpu, Machine
 
 
@@ -59,7 +60,7 @@ def by_device_files(chooser: str, *files: str) -> Callable[[int, Sequence[str]],
     )
 
 
-@dataclass(frozen=True)
+@record
 class Vendor:
     name: str
     """As in `Gpu.vendor`."""

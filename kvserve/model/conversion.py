@@ -2,10 +2,11 @@
 
 import json
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from zlib import crc32
 
+from kvserve.core.records import record
 from kvserve.core.storage import fingerprint
 from kvserve.model.description import Model, Weights
 from kvserve.model.metadata import Metadata
@@ -17,7 +18,7 @@ _CONVERTER_VERSION = 1
 _OTHER_INPUTS = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 
-@dataclass(frozen=True)
+@record
 class Conversion:
     target: Path
     model: Model

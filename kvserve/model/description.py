@@ -1,8 +1,9 @@
 """One description of a model, whatever it was read from."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 
+from kvserve.core.records import record
 from kvserve.model.families import has_quirk
 from kvserve.model.quirks import Quirk
 
@@ -17,7 +18,7 @@ class NotUnderstood(Exception):
     """The metadata describes something that kvserve has no formula for."""
 
 
-@dataclass(frozen=True)
+@record
 class Attention:
     heads: int
     kv_heads: int
@@ -51,7 +52,7 @@ class Attention:
         )
 
 
-@dataclass(frozen=True)
+@record
 class RecurrentState:
     """What one layer keeps for one request, however long."""
 
@@ -68,7 +69,7 @@ class RecurrentState:
         return cls("gated-delta", 3 * (kernel - 1) * heads * size, heads * size * size, "f32")
 
 
-@dataclass(frozen=True)
+@record
 class Layer:
     attention: Attention | None = None
     state: RecurrentState | None = None
@@ -79,7 +80,7 @@ class Layer:
         return self.attention if self.attention and not self.attention.shares_kv else None
 
 
-@dataclass(frozen=True)
+@record
 class Weights:
     total_bytes: int
     error: float = 0.0
@@ -89,7 +90,7 @@ class Weights:
     """Known only from a GGUF's tensor table."""
 
 
-@dataclass(frozen=True)
+@record
 class Model:
     """None, and no layers, are unknown."""
 

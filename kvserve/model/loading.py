@@ -1,12 +1,13 @@
 """Where an engine looks for a hub model's weights, and which of them it takes."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from string import Template
 
+from kvserve.core.records import record
 
-@dataclass(frozen=True)
+
+@record
 class Loading:
     env: tuple[tuple[str, str], ...] = ()
     """What the profile adds to the environment. It may hold secrets."""

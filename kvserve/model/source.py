@@ -2,12 +2,13 @@
 
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from kvserve.core.errors import ModelError
+from kvserve.core.records import record
 from kvserve.core.secrets import masked
 from kvserve.core.storage import fingerprint, recall, remember
 from kvserve.model import hub, local
@@ -28,7 +29,7 @@ Outages = dict[object, hub.HubUnreachable]
 """What the hub has failed to answer, so that planning several engines waits for it only once."""
 
 
-@dataclass(frozen=True)
+@record
 class Source:
     """Where the weights are."""
 
@@ -79,7 +80,7 @@ class Source:
         return self.text.removesuffix(self.files[0]) + self.projector
 
 
-@dataclass(frozen=True)
+@record
 class ModelFacts:
     source: Source
     model: Model

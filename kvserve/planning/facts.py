@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 from importlib.util import find_spec
 from itertools import pairwise
@@ -17,6 +17,7 @@ from kvserve.backends.contract.records import Engine
 from kvserve.core.errors import UsageError
 from kvserve.core.evidence import ASKED, Evidence, Kind
 from kvserve.core.pythons import is_python
+from kvserve.core.records import record
 from kvserve.core.releases import Release, release
 from kvserve.core.storage import cache_dir, fingerprint
 from kvserve.hardware.listed import as_listed
@@ -44,7 +45,7 @@ _READ_BY_ENGINES = (
 )
 
 
-@dataclass(frozen=True)
+@record
 class Facts:
     machine: Machine
     engine: Engine

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import IntEnum
 from functools import cache
 from itertools import product
@@ -14,6 +14,7 @@ from kvserve.backends.contract.backend import Backend
 from kvserve.core.errors import CheckFailed
 from kvserve.core.findings import Changes
 from kvserve.core.names import NOMINAL_BITS
+from kvserve.core.records import record
 from kvserve.core.units import format_size, tokens_literal
 from kvserve.hardware.vendors import vendor_of
 from kvserve.hardware.visibility import listed_gpus
@@ -51,7 +52,7 @@ class _Cost(IntEnum):
     EVERYTHING = 6
 
 
-@dataclass(frozen=True)
+@record
 class Suggestion:
     plan: Plan
     tree: dict[str, Any]
@@ -59,7 +60,7 @@ class Suggestion:
     """By dotted key."""
 
 
-@dataclass(frozen=True)
+@record
 class _Choice:
     cost: _Cost
     plan: Plan

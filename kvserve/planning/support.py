@@ -1,11 +1,12 @@
 """Which cache types a machine runs on each engine: `check` with no profile."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from kvserve.backends.contract.backend import Backend
 from kvserve.backends.contract.records import Engine
 from kvserve.core.findings import Finding
+from kvserve.core.records import record
 from kvserve.hardware.machine import Gpu, Machine
 from kvserve.model.description import Attention, Layer, Model, Weights
 from kvserve.model.source import ModelFacts, source_for
@@ -23,7 +24,7 @@ _NOT_ASKED = {fit.MEMORY_UNKNOWN.code, fit.TIGHT.code, fit.DOES_NOT_FIT.code}
 _REPLACED = (cache_types.SUBSTITUTED.code, cache_types.WIDENED.code)
 
 
-@dataclass(frozen=True)
+@record
 class Support:
     verdict: str
     """yes, no or unknown."""

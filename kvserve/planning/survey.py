@@ -1,10 +1,11 @@
 """Memory, longest context and concurrency for each precision: the figures of `kvserve plan`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from kvserve.backends.contract.records import Request
 from kvserve.core.findings import Changes
+from kvserve.core.records import record
 from kvserve.planning.cache_types import Pair, changes_for, pair_bits, precision_ladder
 from kvserve.planning.context import AUTO_CONTEXT, Decide, largest, longest_context
 from kvserve.planning.passed_args import absorb
@@ -22,7 +23,7 @@ class Point(NamedTuple):
     on_host: int
 
 
-@dataclass(frozen=True)
+@record
 class PrecisionOption:
     pair: Pair
     plan: Plan

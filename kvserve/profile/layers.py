@@ -4,12 +4,12 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kvserve.core.engines import BACKENDS, parse_backend
 from kvserve.core.errors import ProfileError
+from kvserve.core.records import record
 from kvserve.profile.schema import ENGINE_KEYS
 from kvserve.profile.values import HUB_GGUF, OLLAMA, looks_like_gguf
 from kvserve.profile.yamltext import Document, KeyPath
@@ -23,7 +23,7 @@ class _Replacement(Tree):
     """A mapping that was written as one string, so it replaces where a mapping would merge."""
 
 
-@dataclass(frozen=True)
+@record
 class Layer:
     tree: Tree
     places: dict[KeyPath, str]

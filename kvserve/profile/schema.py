@@ -1,9 +1,9 @@
 """Every key of a profile, with its default and its meaning."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from kvserve.core import units
+from kvserve.core.records import record
 from kvserve.core.releases import Release
 from kvserve.profile import values
 from kvserve.profile.sections import REQUIRED, Section, key, keys_of
@@ -14,7 +14,7 @@ ENGINE_KEYS = ("command", "release", "attention_backend", "args", "env")
 """Keys that stand only under `backends.NAME`."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class State(Section):
     kind: str = key(
         REQUIRED, values.choice("mamba", "gated-delta", "conv", "linear"), "The kind of recurrent layer."
@@ -24,7 +24,7 @@ class State(Section):
     ssm_dtype: str | None = key(None, values.DTYPE, "Its type, if the model asks for one.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class LayerShape(Section):
     attention_heads: int | None = key(None, values.COUNT, "Query heads.")
     kv_heads: int | None = key(None, values.COUNT, "Key/value heads. Default: attention_heads.")
@@ -45,14 +45,14 @@ class LayerShape(Section):
     shares_kv: bool = key(False, values.SWITCH, "Reads an earlier layer's cache, and keeps none.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class LayerGroup(LayerShape):
     layers: tuple[int, ...] = key(REQUIRED, values.LAYER_NUMBERS, "Layer numbers: 3, 0-11 or 0-22/2.")
     attention: bool | None = key(None, values.SWITCH, "Default: true, or false with a state.")
     state: State | None = key(None, State, "The recurrent state that these layers keep.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class Shape(LayerShape):
     layers: int = key(REQUIRED, values.LAYER_COUNT, "Number of layers.")
     max_context: int | None = key(None, values.COUNT, "The longest context of the model.")
@@ -73,14 +73,14 @@ class Shape(LayerShape):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class RopeScaling(Section):
     type: str = key("yarn", values.choice("yarn", "linear"), "The scaling method.")
     factor: float = key(REQUIRED, values.FACTOR, "Multiplies the model's limit.")
     original_context: int | None = key(None, values.COUNT, "What it multiplies, if not that limit.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class ModelFiles(Section):
     hf: str | None = key(None, values.TEXT, "A hub id or a folder.")
     gguf: str | None = key(None, values.TEXT, "`repo:quant` or a file. llama.cpp prefers it.")
@@ -88,7 +88,7 @@ class ModelFiles(Section):
     shape: Shape | None = key(None, Shape, "Used only when the model's own metadata cannot be read.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class ModelOptions(ModelFiles):
     served_name: str | None = key(None, values.TEXT, "What clients send. Default: the model's id.")
     rope_scaling: RopeScaling | None = key(None, RopeScaling, "Raises the model's context limit.")
@@ -102,7 +102,7 @@ class ModelOptions(ModelFiles):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class Speculation(Section):
     method: str | None = key(
         None,
@@ -118,7 +118,7 @@ class Speculation(Section):
         return self.method or ("draft" if self.model else None)
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class CacheOptions(Section):
     precision: str = key("16bit", values.PRECISION, "Sets k and v: a class or an exact type.")
     k: str | None = key(None, values.PRECISION, "The type of keys.")
@@ -163,7 +163,7 @@ class CacheOptions(Section):
         return 0 if self.offload == "auto" else self.offload
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class Parallel(Section):
     tensor: int = key(1, values.whole(1, 1024), "GPUs that share each layer.")
     pipeline: int = key(1, values.whole(1, 1024), "Stages that the layers are split into.")
@@ -173,7 +173,7 @@ class Parallel(Section):
     context: int = key(1, values.whole(1, 1024), "Tensor-parallel GPUs that share out a request's cache.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class Server(Section):
     host: str = key("127.0.0.1", values.HOST, "The address to listen on.")
     port: int | Literal["auto"] = key(
@@ -189,7 +189,7 @@ class Server(Section):
         return USUAL_PORT if self.port == "auto" else self.port
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class Health(Section):
     startup_timeout: float = key(1200.0, values.DURATION, "Time to get ready, without downloads.")
     interval: float = key(5.0, values.DURATION, "Time between probes.")
@@ -199,14 +199,14 @@ class Health(Section):
     stop_timeout: float = key(20.0, values.DURATION, "Time to stop before SIGKILL.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class Restart(Section):
     policy: str = key("on-failure", values.choice("on-failure", "never", off="never"), "on-failure or never.")
     max_restarts: int = key(5, values.whole(0), "Restarts within the window before giving up.")
     window: float = key(600.0, values.DURATION, "The time over which restarts are counted.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class Options(Section):
     """A profile as one engine sees it: `extends`, its `backends` section and `--set` are applied."""
 

@@ -1,18 +1,20 @@
 """Sections of keys, and how a tree of values is read into them."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import KW_ONLY, MISSING, field, fields
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
 
+from kvserve.core.records import record
 from kvserve.profile.values import Kind
 from kvserve.profile.yamltext import KeyPath
 
 REQUIRED: Any = MISSING
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class Section:
+    _: KW_ONLY
     given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
     """The keys that the profile writes, even with their default value."""
 
@@ -32,8 +34,8 @@ class Key(NamedTuple):
 def key(default: Any, kind: Kind | type[Section], description: str, *, is_list: bool = False) -> Any:
     metadata = {"key": Key(default, kind, description, is_list)}
     if isinstance(default, dict):
-        return field(default_factory=dict, metadata=metadata)
-    return field(default=default, metadata=metadata)
+        return field(default_factory=dict, kw_only=True, metadata=metadata)
+    return field(default=default, kw_only=True, metadata=metadata)
 
 
 def keys_of(section: type[Section]) -> dict[str, Key]:

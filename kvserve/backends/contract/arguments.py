@@ -3,24 +3,24 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 
+from kvserve.core.records import record
 from kvserve.core.releases import Release, release
 
 _MOST_VALUES = {"0": 0, "1": 1, "2": 2, "?": 1, "+": 10**6, "*": 10**6}
 _LEAST_VALUES = {"1": 1, "2": 2, "+": 1}
 
 
-@dataclass(frozen=True)
+@record
 class KnownFlag:
     names: tuple[str, ...]
     arity: str
     """As in argparse: 0, 1, 2, ?, + or *."""
 
 
-@dataclass(frozen=True)
+@record
 class PassedFlag:
     """One flag of a command line, with its values. A stray word has no name."""
 
@@ -77,7 +77,7 @@ class Passed(tuple[PassedFlag, ...]):
         return [word for flag in self if flag not in gone for word in flag.words]
 
 
-@dataclass(frozen=True)
+@record
 class Grammar:
     """The flags of one release."""
 
@@ -139,7 +139,7 @@ def _looks_like_flag(word: str) -> bool:
     return bool(re.match(r"--?[A-Za-z]", word))
 
 
-@dataclass(frozen=True)
+@record
 class Catalogue:
     """The flags of the releases that were examined: an engine's flags.json."""
 

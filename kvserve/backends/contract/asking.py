@@ -2,16 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Protocol
 
 from kvserve.backends import load_part
 from kvserve.backends.contract.records import Answer, Decision, Engine
 from kvserve.core.launch import Launch
+from kvserve.core.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Question:
     decision: Decision
     """Its model and companions are paths on this machine. Those from the hub have no weights there."""
@@ -25,7 +25,7 @@ class Question:
         return self.launch.argv[len(self.decision.request.engine.command) :]
 
 
-@dataclass(frozen=True)
+@record
 class Refusal:
     """One of the engine's own checks turned the command down."""
 

@@ -1,13 +1,14 @@
 """What a backend is asked, and what it has decided. All plain data: planning does no I/O."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from kvserve.backends.contract.arguments import Grammar, Passed
 from kvserve.backends.contract.effects import Effect, Kind
 from kvserve.core.findings import Rule
 from kvserve.core.memory import Memory
+from kvserve.core.records import record
 from kvserve.core.releases import Release
 from kvserve.core.settings import Settings
 from kvserve.core.starts import History
@@ -19,7 +20,7 @@ from kvserve.model.source import ModelFacts, Source
 from kvserve.profile.schema import Options
 
 
-@dataclass(frozen=True)
+@record
 class Engine:
     """One build of an engine: installed here, or assumed. An engine's build.py may add fields."""
 
@@ -51,7 +52,7 @@ class Engine:
         return None
 
 
-@dataclass(frozen=True)
+@record
 class Workers:
     """How passed flags spread an engine's workers over the GPUs, beyond tensor x pipeline."""
 
@@ -75,7 +76,7 @@ class Placement(NamedTuple):
     cpu_experts: int | str
 
 
-@dataclass(frozen=True)
+@record
 class Answer:
     """What the installed engine said of a command, for any context. An engine's ask.py adds its fields."""
 
@@ -94,7 +95,7 @@ class Answer:
         return effect.kind is Kind.REDEFINES
 
 
-@dataclass(frozen=True)
+@record
 class Request:
     options: Options
     """With the values of passed-through args applied, as if the profile had set them."""
@@ -166,7 +167,7 @@ class Request:
         return self.model.max_context
 
 
-@dataclass(frozen=True)
+@record
 class Resolved:
     """What the engine will run with, whatever the context. Each engine's resolve.py adds its fields."""
 
@@ -183,7 +184,7 @@ else:
     R = TypeVar("R", bound=Resolved)
 
 
-@dataclass(frozen=True)
+@record
 class Decision(Generic[R]):
     resolved: R
     settings: Settings

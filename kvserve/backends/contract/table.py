@@ -2,17 +2,17 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 
 from kvserve.backends.contract.arguments import PassedFlag
 from kvserve.backends.contract.records import Decision
+from kvserve.core.records import record
 from kvserve.core.releases import ALL_RELEASES, Releases
 
 Written = str | int | float | bool | Sequence[str] | None
 """A flag's values. True is the bare switch; False and None leave the flag out."""
 
 
-@dataclass(frozen=True)
+@record
 class Flag:
     name: str
     key: str | None

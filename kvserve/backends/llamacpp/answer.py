@@ -1,11 +1,12 @@
 """llama.cpp's answer: the model's layers as it caches them, to which the formulas then apply."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import ClassVar, NamedTuple
 
 from kvserve.backends.contract.effects import Effect
 from kvserve.backends.contract.records import Answer
 from kvserve.backends.llamacpp import rules
+from kvserve.core.records import record
 from kvserve.model.description import Layer, Model
 
 
@@ -23,7 +24,7 @@ class Corrections(NamedTuple):
 NO_CORRECTIONS = Corrections()
 
 
-@dataclass(frozen=True)
+@record
 class Sizes(Answer):
     settles: ClassVar = (rules.ARCHITECTURE_ABSENT,)
 

@@ -7,7 +7,6 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from kvserve.backends.contract.arguments import Catalogue, Grammar, known_flag
 from kvserve.backends.contract.records import Engine
 from kvserve.backends.llamacpp import helptext
 from kvserve.core.pythons import find_program
+from kvserve.core.records import record
 from kvserve.core.releases import Release, release
 from kvserve.core.storage import fingerprint, recall, remember
 from kvserve.hardware.listed import VISIBILITY
@@ -41,7 +41,7 @@ _NEAR = 2**16
 _USUAL_NATIVE_PAIRS = tuple(f"{kind}-{kind}" for kind in ("f16", "q8_0", "q4_0", "bf16", "f8_e4m3"))
 
 
-@dataclass(frozen=True)
+@record
 class Build(Engine):
     cache_types: Sequence[str] = ()
     """As --help lists them."""

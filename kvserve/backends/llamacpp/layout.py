@@ -1,9 +1,8 @@
 """The cells that llama.cpp allocates, and their bytes (src/llama-kv-cache*.cpp). All of it is exact."""
 
-from dataclasses import dataclass
-
 from kvserve.backends.llamacpp import history
 from kvserve.backends.llamacpp.resolve import Runtime
+from kvserve.core.records import record
 from kvserve.core.settings import Settings
 from kvserve.core.units import ceil_div, round_up
 from kvserve.model.description import INDEXED_COMPRESSION, Attention, Layer, Model
@@ -29,7 +28,7 @@ _STATE_VALUE_BYTES = 4
 _LEAST_ROTATION = 64
 
 
-@dataclass(frozen=True)
+@record
 class Cells:
     streams: int
     """Separate caches: one for each slot, or one that the slots share."""

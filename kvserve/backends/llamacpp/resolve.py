@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, replace
 from functools import cached_property
 
 from kvserve.backends.contract.arguments import Passed
@@ -14,6 +14,7 @@ from kvserve.backends.llamacpp.build import Build
 from kvserve.backends.llamacpp.drafts import draft_model, prediction_layers, prediction_model
 from kvserve.backends.llamacpp.overrides import Override
 from kvserve.backends.llamacpp.spellings import CACHE_TYPES, SPECULATION_TYPES
+from kvserve.core.records import record
 from kvserve.core.releases import Release
 from kvserve.core.units import GIB
 from kvserve.hardware.machine import Gpu
@@ -48,10 +49,11 @@ TRUE_WORDS = ("on", "enabled", "true", "1")
 _SWITCHES = ("LLAMA_API_KEY", "LLAMA_ATTN_ROT_DISABLE", "LLAMA_KV_ROWS_DISABLE", "LLAMA_SET_ROWS")
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class Runtime(Resolved):
     """What holds for llama.cpp behind either server."""
 
+    _: KW_ONLY
     release: Release
     """Of the llama.cpp inside."""
     positions: tuple[int, ...]
@@ -149,10 +151,11 @@ class Runtime(Resolved):
         return Accelerator(self.request.engine.accelerator or vendor_of(self.gpus[0]).accelerators[0])
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class Server(Runtime):
     """llama-server."""
 
+    _: KW_ONLY
     is_overbooked: bool
     """It has more slots than its pool holds full requests."""
     reuses_chunks: bool

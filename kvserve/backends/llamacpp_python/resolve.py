@@ -1,19 +1,21 @@
 """How llama-cpp-python's server is going to run llama.cpp."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY
 
 from kvserve.backends.contract.arguments import Grammar
 from kvserve.backends.contract.records import Request
 from kvserve.backends.llamacpp import resolve as llamacpp
 from kvserve.backends.llamacpp_python import history
 from kvserve.backends.llamacpp_python.flags import is_true
+from kvserve.core.records import record
 
 _SPLIT_MODES: dict[int | None, str] = {0: "none", 2: "row", 3: "tensor"}
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class PythonServer(llamacpp.Runtime):
+    _: KW_ONLY
     keeps_logits: bool
     """Those of the whole context, in host RAM."""
     names_chat_format: bool

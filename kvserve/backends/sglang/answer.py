@@ -1,11 +1,11 @@
 """What the installed SGLang said of a command. Sizes are bytes on one GPU."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvserve.backends.contract.effects import Effect
 from kvserve.backends.contract.records import Answer, Request
 from kvserve.backends.sglang import rules
+from kvserve.core.records import record
 
 _SIZED_FLAGS = (
     *("--json-model-override-args", "--model-impl", "--hybrid-kvcache-ratio", "--swa-prefix-tails"),
@@ -25,7 +25,7 @@ class Split(NamedTuple):
     """By the slots, and by all else that does not grow with the tokens."""
 
 
-@dataclass(frozen=True)
+@record
 class Pools:
     token: float
     state: int
@@ -38,7 +38,7 @@ class Pools:
     splits: tuple[Split, ...]
 
 
-@dataclass(frozen=True)
+@record
 class Sizes(Answer):
     settles = (
         *(rules.BACKEND_ABSENT, rules.COPIES_REFUSED, rules.COUNT_SUFFIX, rules.FLAG_REMOVED),

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from kvserve.backends.sglang.flags import KEY_FILE, write_type
 from kvserve.backends.sglang.memory import size_up, totals
 from kvserve.backends.sglang.scheduler import nominal_bytes
 from kvserve.backends.shared import python_probe
+from kvserve.core.records import record
 from kvserve.hardware.vendor import Accelerator
 
 _PROBE = "kvserve.backends.sglang.probe.main"
@@ -27,7 +28,7 @@ _TYPES = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class _OfStage(Question):
     stage: int = 0
 

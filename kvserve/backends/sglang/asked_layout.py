@@ -1,12 +1,12 @@
 """The layout that the installed SGLang's own sizing was seen to follow."""
 
 from bisect import bisect_left, bisect_right
-from dataclasses import dataclass
 
 from kvserve.backends.sglang import overheads
 from kvserve.backends.sglang.answer import Sizes, Split
 from kvserve.backends.sglang.layout import Layout, Pool, needed_tokens
 from kvserve.backends.sglang.resolve import Run
+from kvserve.core.records import record
 
 
 def _along(points: list[tuple[float, float]], x: float, slope: float) -> float:
@@ -16,7 +16,7 @@ def _along(points: list[tuple[float, float]], x: float, slope: float) -> float:
     return y0 + (x - x0) * ((rest[0][1] - y0) / (rest[0][0] - x0) if rest else slope)
 
 
-@dataclass(frozen=True)
+@record
 class AskedLayout(Layout):
     splits: tuple[Split, ...] = ()
 

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from math import ceil
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from kvserve.backends.sglang.resolve import Run
 from kvserve.backends.sglang.scheduler import FEWER_RUNNING_REQUESTS
 from kvserve.backends.shared.makeup import head_layers
 from kvserve.core.names import NOMINAL_BITS
+from kvserve.core.records import record
 from kvserve.core.units import MIB, ceil_div, round_up
 from kvserve.model.description import Attention, Layer, RecurrentState
 from kvserve.model.metadata import Metadata
@@ -31,7 +31,7 @@ class Pool(NamedTuple):
     """Recurrent states."""
 
 
-@dataclass(frozen=True)
+@record
 class Layout:
     """Bytes on one GPU."""
 

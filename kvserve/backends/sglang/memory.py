@@ -1,6 +1,6 @@
 """SGLang's memory. Its pool is `fraction x free memory - weights`; all else comes on top, unmeasured."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import floor
 
 from kvserve.backends.contract.records import Request
@@ -11,13 +11,14 @@ from kvserve.backends.sglang.layout import Layout, Pool, layout_of, with_spare
 from kvserve.backends.sglang.resolve import Run
 from kvserve.backends.sglang.weights import Loaded, loaded_of
 from kvserve.core.memory import Memory, Place, Role, Span
+from kvserve.core.records import record
 from kvserve.core.units import round_up
 from kvserve.hardware.vendors import vendor_of
 
 _AITER_FACTOR = 0.85
 
 
-@dataclass(frozen=True)
+@record
 class Sizing:
     memory: Memory
     fraction: float | None

@@ -1,7 +1,6 @@
 """What SGLang will run with: the profile, the passed flags and the release, read once."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from kvserve.backends.contract.arguments import Passed, PassedFlag
@@ -19,6 +18,7 @@ from kvserve.backends.sglang.scheduler import (
     with_kernels,
 )
 from kvserve.core.findings import Changes
+from kvserve.core.records import record
 from kvserve.core.units import GIB, ceil_div
 from kvserve.model.quirks import Quirk
 from kvserve.profile.schema import Options
@@ -73,7 +73,7 @@ class Media(NamedTuple):
     drops_tower: bool
 
 
-@dataclass(frozen=True)
+@record
 class Run(Resolved):
     dtype: str
     wish: Wish

@@ -5,11 +5,11 @@ import shutil
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from kvserve.backends.contract.records import Engine
 from kvserve.core import pythons
+from kvserve.core.records import record
 from kvserve.core.releases import Release, release
 from kvserve.core.storage import fingerprint
 from kvserve.hardware.cuda_toolkit import find_tools
@@ -17,7 +17,7 @@ from kvserve.hardware.vendor import Accelerator
 from kvserve.profile.schema import Options
 
 
-@dataclass(frozen=True)
+@record
 class Package:
     release: Release
     folder: Path

@@ -1,12 +1,13 @@
 """What the installed vLLM said of a command. It holds for any context and any budget."""
 
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import KW_ONLY
 from typing import NamedTuple
 
 from kvserve.backends.contract.effects import Effect
 from kvserve.backends.contract.records import Answer, Request
 from kvserve.backends.vllm import rules, speculation
+from kvserve.core.records import record
 
 _COUNTED_FLAGS = {
     *("--hf-overrides", "--hf-config-path", "--model-impl", "--model-class-overrides"),
@@ -35,7 +36,7 @@ class Demand(NamedTuple):
         return flight.blocks + (context - flight.start) // flight.width * flight.rise
 
 
-@dataclass(frozen=True)
+@record
 class Stage:
     """On one of its GPUs."""
 
@@ -45,8 +46,9 @@ class Stage:
     adapter_bytes: int
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class VllmAnswer(Answer):
+    _: KW_ONLY
     attention_backend: str | None
     block_size: int
     has_state: bool

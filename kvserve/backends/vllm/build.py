@@ -4,19 +4,20 @@ import os
 import platform
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 
 from kvserve.backends.contract.records import Engine
 from kvserve.backends.shared.python_engine import find_engine
 from kvserve.backends.vllm import history
 from kvserve.core import pythons
+from kvserve.core.records import record
 from kvserve.profile.schema import Options
 
 SAMPLER_SWITCH, COMPATIBILITY_SWITCH = "VLLM_USE_FLASHINFER_SAMPLER", "VLLM_ENABLE_CUDA_COMPATIBILITY"
 
 
-@dataclass(frozen=True)
+@record
 class Build(Engine):
     has_avx512: bool | None = None
     """Whether this CPU can run an FP8 cache. None where that cannot be told."""

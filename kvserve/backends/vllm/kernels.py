@@ -5,10 +5,10 @@ Cache types stand here as vLLM spells them, since its backends tell `fp8` from `
 """
 
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
 from functools import lru_cache
 
 from kvserve.backends.vllm import history
+from kvserve.core.records import record
 from kvserve.core.releases import ALL_RELEASES, Change, Release, Releases
 
 FLASH, FLASHINFER, TRITON, TRITON_MLA = "FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "TRITON_MLA"
@@ -32,7 +32,7 @@ TURBOQUANT = ("turboquant_k8v4", "turboquant_4bit_nc", "turboquant_k3v4_nc", "tu
 PLAIN = ("auto", "bfloat16", "float16")
 
 
-@dataclass(frozen=True)
+@record
 class Case:
     """One kind of layer on one kind of GPU."""
 
@@ -49,7 +49,7 @@ class Case:
     """Image tokens attend in both directions, as in Gemma 3."""
 
 
-@dataclass(frozen=True)
+@record
 class Grant:
     """Where and when a backend takes something."""
 
@@ -67,7 +67,7 @@ class Grant:
         )
 
 
-@dataclass(frozen=True)
+@record
 class Kernel:
     attention: str
     runs: tuple[Grant, ...]

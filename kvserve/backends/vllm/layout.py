@@ -4,7 +4,7 @@ Layers of one kind form groups. All groups draw blocks of one size in bytes from
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fractions import Fraction
 from functools import lru_cache
 from math import ceil, lcm
@@ -12,6 +12,7 @@ from math import ceil, lcm
 from kvserve.backends.vllm import compressed, history, resolve, selection
 from kvserve.backends.vllm.answer import Demand, answer_of
 from kvserve.backends.vllm.resolve import Run
+from kvserve.core.records import record
 from kvserve.core.releases import Release
 from kvserve.core.units import ceil_div, round_up
 from kvserve.model.description import Attention, Layer, RecurrentState
@@ -57,7 +58,7 @@ def token_bytes(attention: Attention, kind: str, tensor: int) -> int:
     return max(1, attention.kv_heads // tensor) * head + index
 
 
-@dataclass(frozen=True)
+@record
 class Group:
     """`count` groups of layers that keep the same tokens."""
 
@@ -91,7 +92,7 @@ class Group:
         return ceil_div(min(self.window - 1 + in_flight, context), self.block) + 1
 
 
-@dataclass(frozen=True)
+@record
 class Layout:
     block_size: int
     stage_bytes: tuple[int, ...]
@@ -120,7 +121,7 @@ class Layout:
         return blocks // groups * min(group.block for group in self.groups)
 
 
-@dataclass(frozen=True)
+@record
 class _Cache:
     """All that a layout depends on, so that it is worked out once for each search."""
 

@@ -1,6 +1,6 @@
 """How much cache vLLM allocates, after v1/worker/gpu_worker.py, cpu_worker.py and extensible_kv_cache.py."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import ceil
 
 from kvserve.backends.vllm import history, overheads, resolve, rocm
@@ -11,6 +11,7 @@ from kvserve.backends.vllm.resolve import Run
 from kvserve.backends.vllm.scheduler import Batch
 from kvserve.backends.vllm.weights import loaded_of
 from kvserve.core.memory import Memory, Place, Role, Span
+from kvserve.core.records import record
 from kvserve.core.settings import Settings
 from kvserve.core.units import GIB, round_up
 
@@ -18,7 +19,7 @@ _USUAL_OVERHEAD = 2 * GIB
 """Only to tell which stage is the tightest."""
 
 
-@dataclass(frozen=True)
+@record
 class Forecast:
     memory: Memory
     batch: Batch

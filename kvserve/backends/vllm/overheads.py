@@ -3,13 +3,14 @@
 The figures are fitted to runs of 0.26 on an H100 and an H200, and widened by public logs of other cards.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from kvserve.backends.contract.records import Request
 from kvserve.backends.vllm import cache_types, history, kernels, rocm
 from kvserve.backends.vllm.resolve import Run
 from kvserve.backends.vllm.scheduler import Batch
 from kvserve.core.memory import Span
+from kvserve.core.records import record
 from kvserve.core.units import MIB
 from kvserve.model.metadata import Metadata
 from kvserve.model.quirks import Quirk
@@ -39,7 +40,7 @@ def scaled(span: Span, low: float, likely: float, high: float) -> Span:
     return Span(round(span.low * low), round(span.likely * likely), round(span.high * high))
 
 
-@dataclass(frozen=True)
+@record
 class Overheads:
     profiled: Span
     """What vLLM measures, and subtracts from its share of the GPU to size the cache."""

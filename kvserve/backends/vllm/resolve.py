@@ -1,7 +1,5 @@
 """What vLLM makes of a request before it loads anything, as one record."""
 
-from dataclasses import dataclass
-
 from kvserve.backends.contract.arguments import Passed, PassedFlag
 from kvserve.backends.contract.records import Request, Resolved
 from kvserve.backends.vllm import history, kernels
@@ -22,13 +20,14 @@ from kvserve.backends.vllm.selection import (
 )
 from kvserve.backends.vllm.speculation import Drafting, drafting_of
 from kvserve.core.findings import Changes
+from kvserve.core.records import record
 from kvserve.model.quirks import Quirk
 
 ARGS = "backends.vllm.args"
 _STATE_DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 
-@dataclass(frozen=True)
+@record
 class Run(Resolved):
     flags: Passed
     """For findings that name a passed flag, and fixes that drop one."""

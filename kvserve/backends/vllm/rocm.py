@@ -1,7 +1,6 @@
 """vLLM's attention backends on AMD GPUs: platforms/rocm.py and v1/attention/backends/ in 0.35."""
 
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
 
 from kvserve.backends.contract.records import Request
 from kvserve.backends.vllm import history, rules
@@ -21,6 +20,7 @@ from kvserve.backends.vllm.kernels import (
     Case,
 )
 from kvserve.core.findings import Finding
+from kvserve.core.records import record
 from kvserve.hardware.amd import AMD, arch_under
 
 ROCM, AITER_FLASH, UNIFIED = "ROCM_ATTN", "ROCM_AITER_FA", "ROCM_AITER_UNIFIED_ATTN"
@@ -39,7 +39,7 @@ _OCTAVE_TYPES = ("octave_k3v4", "octave_k3v3", "octave_k3v3_compact")
 _PACKED = (*TURBOQUANT, "ultraquant_4bit")
 
 
-@dataclass(frozen=True)
+@record
 class Target:
     """One kind of AMD GPU, and what else the selector looks at."""
 
@@ -54,7 +54,7 @@ class Target:
         return self.arch.startswith(archs)
 
 
-@dataclass(frozen=True)
+@record
 class Kernel:
     attention: str
     caches: Container[str]

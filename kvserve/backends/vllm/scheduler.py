@@ -1,14 +1,13 @@
 """How many tokens and requests vLLM schedules at once, after engine/arg_utils.py."""
 
-from dataclasses import dataclass
-
 from kvserve.backends.contract.records import Request
 from kvserve.backends.vllm import history
+from kvserve.core.records import record
 from kvserve.core.units import GIB
 from kvserve.profile.schema import Options
 
 
-@dataclass(frozen=True)
+@record
 class Batch:
     tokens: int
     """--max-num-batched-tokens"""

@@ -2,7 +2,7 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from kvserve.backends.contract.arguments import PassedFlag
 from kvserve.backends.contract.records import Request
@@ -11,6 +11,7 @@ from kvserve.backends.vllm.cache_types import capabilities, model_dtype, skipped
 from kvserve.backends.vllm.kernels import DENSE, FLASH_4, HOPPER, MLA, SPARSE, Case
 from kvserve.backends.vllm.media import attends_both_ways
 from kvserve.backends.vllm.prefixes import has_connector
+from kvserve.core.records import record
 from kvserve.model.description import Attention
 from kvserve.model.quirks import Quirk
 
@@ -61,7 +62,7 @@ def _model_backend(request: Request, gpu: int, cache: str) -> str | None:
     )
 
 
-@dataclass(frozen=True)
+@record
 class Pick:
     case: Case
     forced: str | None

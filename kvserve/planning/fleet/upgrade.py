@@ -1,13 +1,13 @@
 """What another release of its engine changes for a profile."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kvserve.backends import get_backend
 from kvserve.core.engines import BACKENDS, parse_backend
 from kvserve.core.errors import UsageError
 from kvserve.core.findings import Finding
+from kvserve.core.records import record
 from kvserve.core.releases import Release, release
 from kvserve.core.secrets import Mask
 from kvserve.planning.api import plan_with
@@ -24,7 +24,7 @@ class Difference(NamedTuple):
     after: Any
 
 
-@dataclass(frozen=True)
+@record
 class Upgrade:
     before: Plan
     after: Plan
