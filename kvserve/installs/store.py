@@ -1,7 +1,7 @@
 """The folder of installed engines.
 
-An engine lives in NAME/. It counts as installed only while its stored, NAME.json, stands beside it.
-While it is being written or removed the stored is called NAME.unfinished, and whoever next holds the lock
+An engine lives in NAME/. It counts as installed only while its record, NAME.json, stands beside it.
+While it is being written or removed the record is called NAME.unfinished, and whoever next holds the lock
 clears that away.
 """
 
@@ -10,10 +10,10 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from kvserve.core.errors import UsageError
-from kvserve.core.records import record
 from kvserve.core.releases import Release, release
 from kvserve.core.storage import engines_dir, write_atomically
 
@@ -21,7 +21,7 @@ _FORMAT = 1
 _WHOLE, _UNFINISHED = ".json", ".unfinished"
 
 
-@record
+@dataclass(frozen=True)
 class Install:
     engine: str
     release: Release
@@ -38,12 +38,12 @@ class Install:
     def program(self) -> Path:
         return self.folder / self.executable
 
-    def stored(self, suffix: str) -> Path:
+    def record(self, suffix: str) -> Path:
         return self.folder.with_name(self.folder.name + suffix)
 
 
 def installed(engine: str | None = None) -> list[Install]:
-    """The newest first, and upstream's faster builds before conda-forge's. A stored may be damaged."""
+    """The newest first, and upstream's faster builds before conda-forge's. A record may be damaged."""
     found = []
     with suppress(OSError, UsageError):
         for path in sorted(engines_dir().glob(f"{engine or '*'}-*{_WHOLE}")):
@@ -51,7 +51,7 @@ def installed(engine: str | None = None) -> list[Install]:
                 noted = json.loads(path.read_bytes())
                 names = (noted[key] for key in ("variant", "source", "executable"))
                 each = Install(noted["engine"], release(noted["release"]), *names)
-                if noted["format"] == _FORMAT and each.stored(_WHOLE) == path and each.program.exists():
+                if noted["format"] == _FORMAT and each.record(_WHOLE) == path and each.program.exists():
                     found.append(each)
     return sorted(found, key=lambda each: (each.source == "upstream", each.release), reverse=True)
 
@@ -69,8 +69,8 @@ def locked(report: Callable[[str], None]) -> Iterator[None]:
         report("Waiting for another kvserve that is installing or removing an engine")
         lock.acquire()
     try:
-        for stored in engines_dir().glob(f"*-*-*{_UNFINISHED}"):
-            _clear(stored)
+        for record in engines_dir().glob(f"*-*-*{_UNFINISHED}"):
+            _clear(record)
         yield
     finally:
         lock.release()
@@ -79,27 +79,27 @@ def locked(report: Callable[[str], None]) -> Iterator[None]:
 @contextmanager
 def being_made(install: Install, packages: list[dict[str, object]]) -> Iterator[None]:
     """It is written in its final place, since libraries and scripts hold that path. Needs the lock."""
-    if install.stored(_WHOLE).exists():
+    if install.record(_WHOLE).exists():
         remove(install)
     if os.path.lexists(install.folder):
         raise UsageError(f"{install.folder} is in the way, and kvserve did not make it; move it elsewhere")
-    stored = install.stored(_UNFINISHED)
+    record = install.record(_UNFINISHED)
     noted = {"format": _FORMAT, **vars(install), "release": str(install.release), "packages": packages}
     try:
-        write_atomically(stored, json.dumps(noted, indent=1))
+        write_atomically(record, json.dumps(noted, indent=1))
         yield
-        stored.replace(install.stored(_WHOLE))
+        record.replace(install.record(_WHOLE))
     finally:
-        if stored.exists():
-            _clear(stored)
+        if record.exists():
+            _clear(record)
 
 
 def remove(install: Install) -> None:
     """Needs the lock."""
-    _clear(install.stored(_WHOLE).replace(install.stored(_UNFINISHED)))
+    _clear(install.record(_WHOLE).replace(install.record(_UNFINISHED)))
 
 
-def _clear(stored: Path) -> None:
+def _clear(record: Path) -> None:
     with suppress(FileNotFoundError):
-        shutil.rmtree(stored.with_suffix(""))
-    stored.unlink()
+        shutil.rmtree(record.with_suffix(""))
+    record.unlink()
