@@ -50,7 +50,7 @@ def test_gate_passes_a_profile_that_fits_and_checks_every_profile(tmp_path):
     assert (passed.returncode, "0.26.0" in passed.stdout) == (0, True), passed.stdout
     assert example("ci-gate.sh", "sm86:8GiB", good).returncode == 1
     failed = example("ci-gate.sh", "l40s", warned, good)
-    assert (failed.returncode, "open-without-key" in failed.stdout, "good-one" in failed.stdout) == (
+    assert (failed.returncode, "open-without-key" in failed.stdout, "good one" in failed.stdout) == (
         1,
         True,
         True,
