@@ -34,7 +34,7 @@ class Sieve:
 
     def matching(self, line: str) -> tuple[int, ...]:
         """The numbers of the patterns that the line may match, in any order."""
-        return tuple(self._each.Match(line.encode(errors="replace")) or ())
+        return tuple(self._each.Match(line.encode("utf-8", "replace")) or ())
 
 
 def _loosened(pattern: str) -> str:

@@ -40,8 +40,9 @@ _DRAFT_LOADS, _MTP_LOADS, _ALL_LOADED = "loading draft model", "creating MTP dra
 _WEIGHTS_LOAD, _RETRIES = "loading model tensors", "retrying without pipeline parallelism"
 LOADING_CUES = (_DRAFT_LOADS, _MTP_LOADS, _ALL_LOADED, _WEIGHTS_LOAD, _RETRIES)
 _REQUEST_CUES = ("print_timing: id", "release: id", " eval time =", "stop processing: ", "send_error: ")
-_TASK = re.compile(r"(?:print_timing|release): id +\d+ \| task (\d+)")
-_TIMING = re.compile(r"(prompt)? eval time = +[\d.]+ ms / +(\d+) tokens")
+# A pattern that begins with plain text is found several times as fast.
+_TASK = re.compile(r": id(?:(?<=print_timing: id)|(?<=release: id)) +\d+ \| task (\d+)")
+_TIMING = re.compile(r" eval time(?:(?<=(prompt) eval time))? = +[\d.]+ ms / +(\d+) tokens")
 _RELEASED = re.compile(r"stop processing: n_(?:tokens|past) = (\d+), truncated = (\d)")
 _TOO_LONG = re.compile(
     r"send_error: .{0,200}(?:request|input) (?:\((\d+) tokens\) )?"
@@ -241,10 +242,10 @@ class LlamaServerMonitor(Monitor):
             self._ending = {"task": int(task[1])}
         ending = self._ending
         if "eval time" in line:
-            for timing in _TIMING.finditer(line):
-                ending[timing[1] or "output"] = int(timing[2])
+            for kind, tokens in _TIMING.findall(line):
+                ending[kind or "output"] = int(tokens)
         if "stop processing" in line and (released := _RELEASED.search(line)):
-            ending |= {"held": int(released[1]), "cut": int(released[2])}
+            ending["held"], ending["cut"] = int(released[1]), int(released[2])
         if not ("held" in ending and "prompt" in ending and "output" in ending):
             return None
         self._ending, computed = {}, ending["prompt"]
