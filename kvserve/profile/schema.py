@@ -19,9 +19,11 @@ class State(Section):
     kind: str = key(
         REQUIRED, values.choice("mamba", "gated-delta", "conv", "linear"), "The kind of recurrent layer."
     )
-    conv_values: int = key(REQUIRED, values.whole(0), "Values of convolution state, per request.")
-    ssm_values: int = key(REQUIRED, values.whole(0), "Values of recurrent state, per request.")
-    ssm_dtype: str | None = key(None, values.DTYPE, "Its type, if the model asks for one.")
+    conv_values: int = key(
+        REQUIRED, values.whole(0), "The number of values in one request's convolution state."
+    )
+    ssm_values: int = key(REQUIRED, values.whole(0), "The number of values in one request's recurrent state.")
+    ssm_dtype: str | None = key(None, values.DTYPE, "The recurrent state's type, if the model sets one.")
 
 
 @record
@@ -30,75 +32,95 @@ class LayerShape(Section):
     kv_heads: int | None = key(None, values.COUNT, "Key/value heads. Default: attention_heads.")
     head_dim: int | None = key(None, values.COUNT, "Size of one head.")
     v_head_dim: int | None = key(None, values.COUNT, "Size of a value head, if it differs.")
-    sliding_window: int | None = key(None, values.COUNT, "Tokens that a sliding layer sees.")
+    sliding_window: int | None = key(
+        None, values.COUNT, "The attention window of a sliding layer, in tokens."
+    )
     attention_chunk: int | None = key(None, values.COUNT, "Tokens in a chunk of local attention.")
     kv_lora_rank: int | None = key(None, values.COUNT, "Size of the MLA latent.")
     qk_rope_head_dim: int | None = key(None, values.whole(0), "Size of MLA's RoPE part. Default: 64.")
-    sparse: bool = key(False, values.SWITCH, "Sparse MLA.")
+    sparse: bool = key(False, values.SWITCH, "Whether the layer uses sparse MLA.")
     index_head_dim: int | None = key(None, values.COUNT, "Head size of sparse MLA's indexer.")
     compression: int | None = key(
         None,
         values.COUNT,
         "Tokens in one entry of the compressed cache behind the window, as in DeepSeek-V4.",
     )
-    sinks: bool = key(False, values.SWITCH, "Attention sinks, as in gpt-oss.")
-    shares_kv: bool = key(False, values.SWITCH, "Reads an earlier layer's cache, and keeps none.")
+    sinks: bool = key(False, values.SWITCH, "Whether the layer has attention sinks, as in gpt-oss.")
+    shares_kv: bool = key(False, values.SWITCH, "Whether the layer reuses an earlier layer's KV cache.")
 
 
 @record
 class LayerGroup(LayerShape):
     layers: tuple[int, ...] = key(REQUIRED, values.LAYER_NUMBERS, "Layer numbers: 3, 0-11 or 0-22/2.")
-    attention: bool | None = key(None, values.SWITCH, "Default: true, or false with a state.")
+    attention: bool | None = key(
+        None, values.SWITCH, "Whether these layers have attention. Default: true, unless they have a state."
+    )
     state: State | None = key(None, State, "The recurrent state that these layers keep.")
 
 
 @record
 class Shape(LayerShape):
     layers: int = key(REQUIRED, values.LAYER_COUNT, "Number of layers.")
-    max_context: int | None = key(None, values.COUNT, "The longest context of the model.")
+    max_context: int | None = key(None, values.COUNT, "The longest context that the model supports.")
     weights: int | None = key(None, values.SIZE, "Size of the weight files.")
     dtype: str = key("bf16", values.DTYPE, "The type that the model computes in.")
     family: str | None = key(None, values.TEXT, "`model_type` of config.json, such as llama.")
-    hidden_size: int | None = key(None, values.COUNT, "Narrows the overhead estimate.")
-    ffn_size: int | None = key(None, values.COUNT, "Feed-forward width that one token uses.")
-    vocab_size: int | None = key(None, values.COUNT, "Narrows the overhead estimate.")
-    tied_embeddings: bool = key(False, values.SWITCH, "One matrix is input and output.")
+    hidden_size: int | None = key(None, values.COUNT, "The hidden size, for a better overhead estimate.")
+    ffn_size: int | None = key(None, values.COUNT, "The feed-forward width that is active for one token.")
+    vocab_size: int | None = key(None, values.COUNT, "The vocabulary size, for a better overhead estimate.")
+    tied_embeddings: bool = key(
+        False, values.SWITCH, "Whether the input and output embeddings are one matrix."
+    )
     experts: int = key(0, values.whole(0), "Routed experts in a layer.")
-    multimodal: bool = key(False, values.SWITCH, "Has an image or audio encoder.")
+    multimodal: bool = key(False, values.SWITCH, "Whether the model has an image or audio encoder.")
     quantization: str | None = key(None, values.TEXT, "`quant_method` of config.json.")
-    weight_type: str | None = key(None, values.TEXT, "fp8, nvfp4, mxfp4, int8 or int4.")
-    checkpoint_kv: str | None = key(None, values.PRECISION, "The cache type that it has scales for.")
+    weight_type: str | None = key(
+        None, values.TEXT, "The type of quantized weights: fp8, nvfp4, mxfp4, int8 or int4."
+    )
+    checkpoint_kv: str | None = key(
+        None, values.PRECISION, "The KV cache type that the checkpoint has scales for."
+    )
     groups: tuple[LayerGroup, ...] = key(
-        (), LayerGroup, "Layers that differ from the keys above.", is_list=True
+        (), LayerGroup, "Groups of layers whose shape differs from the rest.", is_list=True
     )
 
 
 @record
 class RopeScaling(Section):
-    type: str = key("yarn", values.choice("yarn", "linear"), "The scaling method.")
-    factor: float = key(REQUIRED, values.FACTOR, "Multiplies the model's limit.")
-    original_context: int | None = key(None, values.COUNT, "What it multiplies, if not that limit.")
+    type: str = key("yarn", values.choice("yarn", "linear"), "The RoPE scaling method: yarn or linear.")
+    factor: float = key(REQUIRED, values.FACTOR, "The factor by which the model's context limit grows.")
+    original_context: int | None = key(
+        None, values.COUNT, "The context that the factor multiplies. Default: the model's limit."
+    )
 
 
 @record
 class ModelFiles(Section):
-    hf: str | None = key(None, values.TEXT, "A hub id or a folder.")
-    gguf: str | None = key(None, values.TEXT, "`repo:quant` or a file. llama.cpp prefers it.")
-    revision: str = key("main", values.TEXT, "A branch, tag or commit on the hub.")
-    shape: Shape | None = key(None, Shape, "Used only when the model's own metadata cannot be read.")
+    hf: str | None = key(None, values.TEXT, "A Hugging Face repository or a local folder.")
+    gguf: str | None = key(
+        None, values.TEXT, "A GGUF, as `repo:quant` or a file. llama.cpp uses it instead of `hf`."
+    )
+    revision: str = key("main", values.TEXT, "A branch, tag or commit of the repository.")
+    shape: Shape | None = key(
+        None, Shape, "The model's dimensions, used only if its metadata cannot be read."
+    )
 
 
 @record
 class ModelOptions(ModelFiles):
-    served_name: str | None = key(None, values.TEXT, "What clients send. Default: the model's id.")
-    rope_scaling: RopeScaling | None = key(None, RopeScaling, "Raises the model's context limit.")
+    served_name: str | None = key(
+        None, values.TEXT, "The model name that clients send. Default: the model's id."
+    )
+    rope_scaling: RopeScaling | None = key(
+        None, RopeScaling, "RoPE scaling, which raises the model's context limit."
+    )
     vision: str | None = key(
         None,
         values.choice("on", "off", off="off", otherwise=values.parse_text),
         "Image input: on, off, or a projector's GGUF. Default: on, if the model has it.",
     )
     adapters: dict[str, str] = key(
-        {}, values.ADAPTERS, "LoRA adapters by name: each a folder, a hub id or a GGUF."
+        {}, values.ADAPTERS, "LoRA adapters by name: each a folder, a repository or a GGUF."
     )
 
 
@@ -107,10 +129,13 @@ class Speculation(Section):
     method: str | None = key(
         None,
         values.choice("mtp", "draft", "eagle3", "ngram"),
-        "mtp, draft, eagle3 or ngram. Default: draft, if a model is named.",
+        "The method of speculative decoding: mtp, draft, eagle3 or ngram. Default: draft, if a "
+        "model is named.",
     )
-    model: ModelFiles | None = key(None, ModelFiles, "For draft and eagle3, in the forms that `model` takes.")
-    tokens: int | None = key(None, values.whole(1, 1024), "Tokens guessed in one step.")
+    model: ModelFiles | None = key(
+        None, ModelFiles, "The draft model for draft and eagle3, written like `model`."
+    )
+    tokens: int | None = key(None, values.whole(1, 1024), "Draft tokens per step.")
 
     @property
     def chosen(self) -> str | None:
@@ -120,42 +145,50 @@ class Speculation(Section):
 
 @record
 class CacheOptions(Section):
-    precision: str = key("16bit", values.PRECISION, "Sets k and v: a class or an exact type.")
-    k: str | None = key(None, values.PRECISION, "The type of keys.")
-    v: str | None = key(None, values.PRECISION, "The type of values.")
+    precision: str = key(
+        "16bit",
+        values.PRECISION,
+        "The KV cache type: 16bit, 8bit, 4bit, auto, or an exact type such as fp8_e4m3 or q8_0.",
+    )
+    k: str | None = key(None, values.PRECISION, "The cache type for keys, if it differs from `precision`.")
+    v: str | None = key(None, values.PRECISION, "The cache type for values, if it differs from `precision`.")
     prefix_caching: bool = key(True, values.SWITCH, "Reuse the cache of a shared prompt prefix.")
     size: int | Literal["needed"] | None = key(
         None,
         values.choice("needed", otherwise=values.above(0, units.parse_size, "8GiB")),
-        "Cache per GPU; `needed` is just context x concurrency.",
+        "The KV cache size per GPU, such as 8GiB. `needed` is just enough for context x concurrency.",
     )
     block_size: int | Literal["auto"] = key(
-        "auto", values.choice("auto", otherwise=units.parse_tokens), "Tokens in a block or page."
+        "auto", values.choice("auto", otherwise=units.parse_tokens), "Tokens in a KV cache block, or page."
     )
     skip_layers: tuple[int | str, ...] = key(
-        (), values.SKIPPED_LAYERS, "Layers that stay at 16 bits: numbers or sliding_window."
+        (), values.SKIPPED_LAYERS, "Layers whose cache stays at 16 bits: layer numbers, or sliding_window."
     )
     scales: str = key(
         "checkpoint",
         values.choice("checkpoint", "calculate", otherwise=values.parse_text),
-        "FP8 scales: checkpoint, calculate or a file.",
+        "Where an FP8 cache gets its scales: checkpoint, calculate or a file.",
     )
     offload: int | Literal["auto"] = key(
         "auto",
         values.choice("auto", otherwise=units.parse_size),
-        "Host RAM for reusable prefixes. auto is the engine's default, within the free RAM; 0 is none.",
+        "Host RAM for offloaded prefixes. auto is the engine's default, capped by free RAM; 0 turns it off.",
     )
-    persist: bool = key(False, values.SWITCH, "Keep reusable prefixes on disk across restarts.")
-    persist_size: int = key(16 * units.GIB, values.ROOM, "The most that `persist` keeps on disk.")
+    persist: bool = key(
+        False, values.SWITCH, "Save llama-server's KV cache to disk at a stop, and load it at the next start."
+    )
+    persist_size: int = key(16 * units.GIB, values.ROOM, "The disk space that `persist` may use.")
     full_window: bool = key(
-        False, values.SWITCH, "Keep sliding-window layers at full length, for prefix reuse."
+        False, values.SWITCH, "Cache the whole context in sliding-window layers too, for prefix reuse."
     )
     overflow: str = key(
         "error",
         values.choice("error", "shift"),
-        "At the context's end: error, or shift out the oldest tokens.",
+        "What happens when the context is full: error, or shift, which drops the oldest tokens.",
     )
-    keep_tokens: int = key(4, values.whole(0), "Tokens at the start that a shift keeps.")
+    keep_tokens: int = key(
+        4, values.whole(0), "Tokens at the start of the prompt that a context shift keeps."
+    )
 
     @property
     def given_offload(self) -> int:
@@ -165,12 +198,16 @@ class CacheOptions(Section):
 
 @record
 class Parallel(Section):
-    tensor: int = key(1, values.whole(1, 1024), "GPUs that share each layer.")
-    pipeline: int = key(1, values.whole(1, 1024), "Stages that the layers are split into.")
+    tensor: int = key(1, values.whole(1, 1024), "The tensor-parallel size: GPUs that share each layer.")
+    pipeline: int = key(1, values.whole(1, 1024), "The number of pipeline-parallel stages.")
     nodes: int = key(1, values.whole(1, 1024), "Machines that the GPUs are spread over.")
-    data: int = key(1, values.whole(1, 1024), "Copies of the whole split, each on its own GPUs.")
-    expert: bool = key(False, values.SWITCH, "Give each GPU whole experts, not a slice of each.")
-    context: int = key(1, values.whole(1, 1024), "Tensor-parallel GPUs that share out a request's cache.")
+    data: int = key(1, values.whole(1, 1024), "Data-parallel replicas, each on its own GPUs.")
+    expert: bool = key(False, values.SWITCH, "Expert parallelism: each GPU holds whole experts.")
+    context: int = key(
+        1,
+        values.whole(1, 1024),
+        "Decode context parallelism: the tensor-parallel GPUs that split one request's KV cache.",
+    )
 
 
 @record
@@ -181,7 +218,7 @@ class Server(Section):
         values.choice("auto", otherwise=values.whole(1, 65535).parse),
         "The port to listen on; with auto, `up` picks a free one.",
     )
-    api_key_env: str | None = key(None, values.VARIABLE, "The variable that holds the API key.")
+    api_key_env: str | None = key(None, values.VARIABLE, "The environment variable that holds the API key.")
 
     @property
     def port_number(self) -> int:
@@ -191,17 +228,27 @@ class Server(Section):
 
 @record
 class Health(Section):
-    startup_timeout: float = key(1200.0, values.DURATION, "Time to get ready, without downloads.")
-    interval: float = key(5.0, values.DURATION, "Time between probes.")
-    timeout: float = key(5.0, values.DURATION, "Time that one probe may take.")
-    failures: int = key(3, values.COUNT, "Failed probes in a row before a restart.")
-    stall_timeout: float = key(120.0, values.DURATION, "Time with work but no progress.")
-    stop_timeout: float = key(20.0, values.DURATION, "Time to stop before SIGKILL.")
+    startup_timeout: float = key(
+        1200.0, values.DURATION, "The time allowed for a start, not counting downloads."
+    )
+    interval: float = key(5.0, values.DURATION, "The time between health checks.")
+    timeout: float = key(5.0, values.DURATION, "The time that one health check may take.")
+    failures: int = key(3, values.COUNT, "Failed health checks in a row that cause a restart.")
+    stall_timeout: float = key(
+        120.0,
+        values.DURATION,
+        "How long requests may make no progress before the watchdog restarts the engine.",
+    )
+    stop_timeout: float = key(20.0, values.DURATION, "The time from SIGTERM to SIGKILL.")
 
 
 @record
 class Restart(Section):
-    policy: str = key("on-failure", values.choice("on-failure", "never", off="never"), "on-failure or never.")
+    policy: str = key(
+        "on-failure",
+        values.choice("on-failure", "never", off="never"),
+        "When to restart: on-failure or never.",
+    )
     max_restarts: int = key(5, values.whole(0), "Restarts within the window before giving up.")
     window: float = key(600.0, values.DURATION, "The time over which restarts are counted.")
 
@@ -210,21 +257,36 @@ class Restart(Section):
 class Options(Section):
     """A profile as one engine sees it: `extends`, its `backends` section and `--set` are applied."""
 
-    version: int = key(FORMAT_VERSION, values.COUNT, "The profile format.")
-    name: str | None = key(None, values.NAME, "The server's name. Default: the file's stem.")
-    backend: str = key("auto", values.BACKEND, "vllm, sglang, llamacpp, llamacpp-python or auto.")
-    target: str | None = key(None, values.TEXT, "Stands in for `--gpu` where this machine has no GPU.")
+    version: int = key(FORMAT_VERSION, values.COUNT, "The version of the profile format.")
+    name: str | None = key(
+        None, values.NAME, "The server's name. Default: the file's name, without its extension."
+    )
+    backend: str = key("auto", values.BACKEND, "The engine: vllm, sglang, llamacpp, llamacpp-python or auto.")
+    target: str | None = key(
+        None,
+        values.TEXT,
+        "The GPUs that the profile is meant for, such as l40s. Used as `--gpu` on a machine with no GPU.",
+    )
     accept: tuple[str, ...] = key((), values.CODES, "The codes of warnings that `--strict` lets pass.")
-    model: ModelOptions = key(REQUIRED, ModelOptions, "Or one string: a hub id, a folder or a .gguf file.")
+    model: ModelOptions = key(
+        REQUIRED,
+        ModelOptions,
+        "A Hugging Face repository, a folder or a .gguf file, or a mapping of the model's keys.",
+    )
     context: int | Literal["auto", "max", "model"] = key(
         "auto",
         values.choice("auto", "max", "model", otherwise=units.parse_tokens),
-        "Tokens that one request gets; or auto, max or model.",
+        "The context length of one request. max is the longest that fits, model is the model's "
+        "limit, and auto is max capped at 32k.",
     )
-    concurrency: int = key(1, values.COUNT, "Full-context requests that must fit at once.")
-    max_requests: int | None = key(None, values.COUNT, "Cap on running requests of any length.")
+    concurrency: int = key(1, values.COUNT, "Full-length requests that must fit in the KV cache at once.")
+    max_requests: int | None = key(
+        None, values.COUNT, "The most requests that may run at once, whatever their length."
+    )
     memory_fraction: float | None = key(
-        None, values.FRACTION, "Share of each GPU's memory for the whole server."
+        None,
+        values.FRACTION,
+        "The share of each GPU's memory for the whole server, as in vLLM's --gpu-memory-utilization.",
     )
     flash_attention: str = key(
         "auto", values.choice("auto", "on", "off", off="off"), "A fused attention kernel: auto, on or off."
@@ -232,36 +294,39 @@ class Options(Section):
     chunked_prefill: int | Literal["auto", "off"] = key(
         "auto",
         values.choice("auto", "off", off="off", otherwise=units.parse_tokens),
-        "auto, off, or tokens per chunk.",
+        "Chunked prefill: auto, off, or tokens per chunk.",
     )
-    kv_cache: CacheOptions = key(CacheOptions(), CacheOptions, "The cache.")
+    kv_cache: CacheOptions = key(CacheOptions(), CacheOptions, "The KV cache.")
     gpus: tuple[int | str, ...] | None = key(
-        None, values.GPUS, "Indices or UUIDs among the visible GPUs; none is the CPU."
+        None, values.GPUS, "The GPUs to use, by index or UUID among the visible ones. none runs on the CPU."
     )
     gpu_layers: int | Literal["all", "auto"] = key(
         "all",
         values.choice("all", "auto", otherwise=lambda value: units.parse_tokens(value, 0)),
-        "Layers that llama.cpp puts on the GPU; all, or auto for the most that fit.",
+        "Layers that llama.cpp puts on the GPU: a number, all, or auto for the most that fit.",
     )
     cpu_experts: int | Literal["all", "auto"] = key(
         0,
         values.choice("all", "auto", otherwise=lambda value: units.parse_tokens(value, 0)),
-        "Layers whose experts stay in host RAM; all, or auto for the fewest that fit.",
+        "Layers whose experts stay in host RAM: a number, all, or auto for as few as are needed to fit.",
     )
     speculation: Speculation = key(Speculation(), Speculation, "Speculative decoding.")
-    parallel: Parallel = key(Parallel(), Parallel, "Several GPUs.")
-    server: Server = key(Server(), Server, "Where it listens.")
-    health: Health = key(Health(), Health, "Probes and deadlines.")
-    restart: Restart = key(Restart(), Restart, "After a failure.")
+    parallel: Parallel = key(Parallel(), Parallel, "How the model is spread over several GPUs.")
+    server: Server = key(Server(), Server, "The server's address and API key.")
+    health: Health = key(Health(), Health, "Health checks and timeouts.")
+    restart: Restart = key(Restart(), Restart, "Restarts after a failure.")
     command: tuple[str, ...] = key(
-        (), values.WORDS, "The engine. Default: PATH, this Python, then those that kvserve installed."
+        (),
+        values.WORDS,
+        "The command that starts the engine. Default: the first found on PATH, in this Python, or "
+        "among those that kvserve installed.",
     )
     release: Release | None = key(
-        None, values.RELEASE, "Pins the engine, as 0.35.0 or b9222. `up` offers to install it."
+        None, values.RELEASE, "The engine release to use, such as 0.35.0 or b9222. `up` offers to install it."
     )
     attention_backend: str | None = key(None, values.TEXT, "Forces the engine's attention backend.")
-    args: tuple[str, ...] = key((), values.WORDS, "Passed to the engine unchanged.")
-    env: dict[str, str] = key({}, values.ENVIRONMENT, "Variables for the engine.")
+    args: tuple[str, ...] = key((), values.WORDS, "Extra flags, passed to the engine unchanged.")
+    env: dict[str, str] = key({}, values.ENVIRONMENT, "Environment variables for the engine.")
 
     @property
     def wanted_types(self) -> tuple[str, str]:

@@ -12,6 +12,7 @@ from kvserve.backends import get_backend
 from kvserve.cli.rulebook import rules_by_owner
 from kvserve.core.engines import BACKENDS
 from kvserve.core.releases import ALL_RELEASES
+from kvserve.core.units import size_literal
 from kvserve.hardware.catalogue import CARDS, named_machine
 from kvserve.hardware.vendor import Accelerator
 from kvserve.model.description import Attention, Layer, latent_attention
@@ -50,6 +51,8 @@ def page(title, *parts):
 def shown_default(key, default):
     if isinstance(default, float) and key.startswith(("health.", "restart.")):
         return f"`{default / 60:g}m`" if default >= 60 else f"`{default:g}s`"
+    if key.endswith("_size") and isinstance(default, int):
+        return f"`{size_literal(default)}`"
     return "" if default in (None, (), {}) else f"`{str(default).lower()}`"
 
 
@@ -74,11 +77,15 @@ def profile_keys():
     headings = ("Key", "Default", "Meaning")
     return page(
         "Profile keys",
-        "[Profiles](profiles.md) explains the file as a whole. `kvserve schema` prints this as JSON Schema.",
+        "This page lists every key of a profile. A dot stands for nesting: `kv_cache.precision` is "
+        "`precision` under `kv_cache` in the file, and `--set kv_cache.precision=8bit` on the command "
+        "line. [Profiles](profiles.md) explains the file as a whole, and `kvserve schema` prints these "
+        "keys as JSON Schema.",
         table(headings, [row for row in rows if row not in shape]),
         "## The shape of a model",
-        "A group takes any of the keys from `attention_heads` to `shares_kv`, for its layers alone. "
-        "`kvserve init` writes the shape for you.",
+        "These keys go under `model.shape`, and `kvserve init` writes them for you. They let kvserve "
+        "check a profile when it cannot read the model's own metadata. An entry of `groups` may override "
+        "any key from `attention_heads` to `shares_kv` for its layers.",
         table(headings, [(key.replace("model.shape.", ""), *rest) for key, *rest in shape]),
     )
 
@@ -96,18 +103,21 @@ def engine_flags():
             for row in backend.table
         ]
         rows += [
-            (f"`{key}`", "none", "", f"Reported: {reason}.") for key, reason in backend.unsupported.items()
+            (f"`{key}`", "none", "", f"Not supported: {reason}.")
+            for key, reason in backend.unsupported.items()
         ]
-        classes = "; ".join(f"`{name}` is {', '.join(kinds)}" for name, kinds in backend.classes.items())
+        classes = "; ".join(f"`{name}` tries {', '.join(kinds)}" for name, kinds in backend.classes.items())
         parts += [
             f"## {backend.title}",
-            f"The first that works: {classes}.",
+            f"A precision class becomes the first cache type that works: {classes}.",
             table(("Key", "Flag", "Releases", "Note"), rows),
         ]
     return page(
         "How settings map to each engine",
-        "`render` and `import` read these same tables. A flag with no key is kvserve's own default, which a "
-        "flag in `args` replaces.",
+        "This page shows which engine flag each profile key becomes. For example, `context` becomes "
+        "`--max-model-len` on vLLM. `render` and `import` use these same tables. kvserve adds a flag that "
+        "has no key by default, and your own flag in `args` replaces it. A key whose flag is `none` is "
+        "not supported by that engine, and `check` says so if you set it.",
         *parts,
     )
 
@@ -126,8 +136,10 @@ def finding_codes():
         )
     return page(
         "Finding codes",
-        "An error blocks a launch, a warning fails only `--strict`, and an info is a note. A rule may lower "
-        "or raise its usual severity for one case. `kvserve explain CODE` gives the long form.",
+        "Each message of `kvserve check` is a finding with a stable code. An error stops `up`, a warning "
+        "fails only under `--strict`, and an info is a note. The table gives the usual severity, which "
+        "can differ in a particular case. For a full explanation, run `kvserve explain "
+        "vllm-fp8-needs-sm89` with the code that you got.",
         *parts,
     )
 
@@ -185,16 +197,21 @@ def support_matrix():
     ]
     return page(
         "Support matrix",
-        "What `kvserve check` answers for a bf16 model on a default build, by kind of GPU. A cell "
-        "says how the type runs; `?` is unknown. A row that is `no` everywhere is left out. Dense is head "
-        "size 128, sinks is gpt-oss, and MLA is DeepSeek-V3. [Finding codes](findings.md) gives each rule's "
-        "evidence.",
+        "This page shows which KV cache types work on which GPUs, as `kvserve check` answers for a bf16 "
+        "model on the engine's default build. For one card, `kvserve check --gpu rtx4090` is quicker.",
+        "NVIDIA columns are compute capabilities, which [Named GPUs](#named-gpus) gives for each card. A "
+        "cell says how the type runs, and `?` means unknown. `native` means that attention computes in "
+        "the cache's type, and `storage only` that the cache is converted to 16 bits first. A row that is "
+        "`no` everywhere is left out. The `dense` model has a head size of 128; `sinks` is like gpt-oss, "
+        "and `MLA` is like DeepSeek-V3.",
+        "[Finding codes](findings.md) gives each rule's evidence, and this table says how each platform "
+        "was tested.",
         re.search(r"(?s)\| Hardware \| Run .*?(?=\n\n)", (ROOT / "README.md").read_text("utf-8"))[0],
         *parts,
         "## Named GPUs",
-        "For `--gpu`. On NVIDIA cards engines see 450 to 770 MiB less than nvidia-smi shows; the last "
-        "column says whether that total comes from an engine's log. "
-        "`4090:48GiB` names a card with other memory.",
+        "`--gpu` and `target` take these names. To name a card with another amount of memory, write "
+        "`4090:48GiB`. On NVIDIA cards, engines see 450 to 770 MiB less than nvidia-smi shows. The last "
+        "column says whether kvserve has that smaller total from an engine's log, or estimates it.",
         table(("Name", "Card", "Capability or target", "MiB", "Engine's total"), cards),
     )
 
