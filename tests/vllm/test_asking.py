@@ -90,14 +90,16 @@ def test_the_real_vllm_sizes_unknown_families_and_tells_a_refusal_from_a_failure
     unreachable = json.dumps({"method": "eagle", "model": "org/head", "num_speculative_tokens": 2})
     listed = (
         (SLIDING, sized | {"parallel": {"pipeline": 2}}, "2xh100"),
-        (HYBRID, sized, "h100"),
+        (HYBRID, sized | with_args("--enable-auto-tool-choice", "--tool-call-parser", "hermes"), "h100"),
         (DENSE, {"context": "max", "concurrency": 200}, "rtx3090"),
+        (DENSE, with_args("--enable-auto-tool-choice", "--tool-call-parser", "qwen"), "h100"),
         (DENSE, {"parallel": {"tensor": 3}}, "3xh100"),
         (DENSE, with_args("--speculative-config", unreachable), "h100"),
     )
     cases = [(profile_for(each[0], tmp_path / str(at), each[1]), each[2]) for at, each in enumerate(listed)]
     formulas = [plan_with(profile, Gatherer(gpu)) for profile, gpu in cases]
-    *answered, (refusal, refused), (failure, unknown) = asked_without_families(cases, monkeypatch, tmp_path)
+    outcomes = asked_without_families(cases, monkeypatch, tmp_path)
+    *answered, (misnamed, _), (refusal, refused), (failure, unknown) = outcomes
 
     for (outcome, plan), formula in zip(answered, formulas, strict=False):
         assert isinstance(outcome, VllmAnswer), outcome
@@ -109,6 +111,8 @@ def test_the_real_vllm_sizes_unknown_families_and_tells_a_refusal_from_a_failure
             assert said.capacity_tokens == expected.capacity_tokens
         else:
             assert plan.settings.context == pytest.approx(formula.settings.context, rel=0.03)
+    assert isinstance(misnamed, Refusal)
+    assert "invalid tool call parser: qwen" in str(misnamed)
     assert refusal == Refusal("32000 is not divisible by 3")
     assert "engine-refuses" in codes(refused, "error")
     assert isinstance(failure, ProbeError)
