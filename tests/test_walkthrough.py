@@ -14,6 +14,7 @@ from tests.support import ROOT, SMOLLM2, free_port, kvserve, program
 
 PAGE = (ROOT / "docs/walkthrough.md").read_text("utf-8")
 BLOCKS = re.findall(r"(?ms)^```bash\n(.*?)^```", PAGE)
+STATUS = "kvserve status coder"
 
 
 def steps(variant):
@@ -38,6 +39,10 @@ def test_the_cpu_variant_gives_a_tool_call_and_reuses_its_prefix(tmp_path):
     # The repeated request stands in for the agent's second turn.
     script = "".join(blocks).replace(request, f"{{\n{request}}} > answer.json\n" * 2)
     script = script.replace(":8000", f":{port}").replace(SMOLLM2, f"{SMOLLM2} --set server.port={port}")
+    # The figures are those of the last health check.
+    script = script.replace(
+        STATUS, f"timeout 60 sh -c 'until {STATUS} | grep -E \"^  requests +2\"; do sleep 1; done'\n{STATUS}"
+    )
     try:
         output = run(script, tmp_path)
     finally:
