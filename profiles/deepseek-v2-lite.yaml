@@ -1,5 +1,6 @@
 # yaml-language-server: $schema=../docs/profile.schema.json
-# DeepSeek-V2-Lite on vLLM. MLA keeps one latent of 576 values per token and layer, in place of K and V.
+# DeepSeek-V2-Lite on vLLM. It uses multi-head latent attention (MLA), which caches one vector
+# of 576 values per token and layer instead of keys and values.
 # Meant for: --gpu h100
 version: 1
 backend: vllm
@@ -13,5 +14,5 @@ model:
 context: 32k
 concurrency: 16
 kv_cache:
-  precision: 16bit  # 30 KiB a token already; K and V cannot differ
+  precision: 16bit  # the cache takes only 30 KiB per token even at 16 bits
   block_size: auto  # a fixed size can force a slower attention backend

@@ -1,5 +1,6 @@
 # yaml-language-server: $schema=../docs/profile.schema.json
-# gpt-oss-20b on vLLM with an FP8 cache. Its attention sinks rule FP8 out on Ampere cards.
+# gpt-oss-20b on vLLM with an FP8 KV cache. On Ampere cards, no attention backend supports both FP8
+# and this model's attention sinks.
 # Meant for: --gpu h100
 version: 1
 backend: vllm
@@ -14,5 +15,5 @@ context: 128k
 concurrency: 8
 kv_cache:
   precision: fp8
-  # Every second layer sees only 128 tokens. These layers stay at 16 bits.
+  # Every second layer has a sliding window of only 128 tokens. Those layers stay at 16 bits.
   skip_layers: [sliding_window]

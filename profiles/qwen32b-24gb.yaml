@@ -13,21 +13,22 @@ model:
 context: 32k
 flash_attention: on  # a quantized V cache needs it
 kv_cache:
-  # 3.25 GiB, where f16 takes 8 GiB. Keys are the sensitive half, so they keep 8 bits.
-  # CUDA builds of llama.cpp from before September 2026 need equal types, and get q8_0 for both.
+  # This cache takes 3.25 GiB, and f16 would take 8 GiB. Keys are more sensitive, so they keep 8 bits.
+  # CUDA builds of llama.cpp from before September 2026 need the same type for K and V.
+  # They get q8_0 for both, which may not fit at 32k.
   k: q8_0
   v: q4_0
-# No memory_fraction: the server was measured at 22,698 MiB, which is above 0.92 of the card.
+# memory_fraction is unset: the server was measured at 22,698 MiB, more than 0.92 of the card.
 backends:
-  # The AWQ weights leave no room for 32k in 24 GB.
+  # vLLM and SGLang load the AWQ weights, which leave no room for a 32k context on this card.
   vllm: &awq
     context: 8k
     model:
       shape: {weights: 18.1GiB, quantization: awq, weight_type: int4}
   sglang:
     <<: *awq
-    # SGLang's own default on 24 GB is less than the weights take.
+    # SGLang's default fraction leaves too little memory for the KV cache on this card.
     memory_fraction: 0.95
     chunked_prefill: 2048
-    # fa3, the default on an H100, is not known to pair an FP8 cache with an f16 model.
+    # fa3, the default on an H100, may not support an FP8 cache with a float16 model.
     attention_backend: flashinfer

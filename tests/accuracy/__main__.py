@@ -1,4 +1,4 @@
-"""Print the accuracy table of docs/memory.md, and then the notes on each row.
+"""Print the accuracy figures that docs/memory.md quotes, each with its bar, and then the notes on each row.
 
 usage: python -m tests.accuracy
 """
@@ -13,6 +13,12 @@ import pytest
 from tests.accuracy import llamacpp, models, sglang, vllm
 from tests.tools.make_docs import table
 
+HOW_TO_READ = """
+The bars for public logs were set with their errors in view. They catch a regression, and promise nothing
+for another setup. A log goes unjudged only by the criterion in its row, whatever its error: llama.cpp
+aborted on a size that had overflowed, its build is older than the rules, or vLLM ran its V0 engine, which
+measured the activation peak in another way."""
+
 
 def main():
     try:
@@ -21,6 +27,7 @@ def main():
         sys.exit(f"cannot measure: {missing}")
     lines = [(row.reference, row.cases, row.bar, row.result, "yes" if row.holds else "NO") for row in rows]
     print(table(("Reference", "Cases", "Bar", "Result", "Holds"), lines))
+    print(HOW_TO_READ)
     for reference, alike in groupby(rows, lambda row: row.reference):
         if notes := [f"- {note}" for row in alike for note in row.notes]:
             print(f"\n### {reference}\n\n" + "\n".join(notes))
