@@ -96,7 +96,8 @@ class ModelFacts:
         if self.model.layers or shape is None:
             return self
         shaped = describe_shape(shape)
-        known = {key: getattr(self.model, key) or getattr(shaped, key) for key in ("weights", "max_context")}
+        kept = ("weights", "max_context", "architecture", "has_own_code")
+        known = {key: getattr(self.model, key) or getattr(shaped, key) for key in kept}
         return replace(self, model=replace(shaped, **known), from_shape=True)
 
 

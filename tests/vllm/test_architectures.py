@@ -7,6 +7,8 @@ import pytest
 
 from kvserve.model.config import describe_config
 from kvserve.model.families import BY_CONFIG
+from kvserve.model.source import ModelFacts, Source
+from kvserve.profile.schema import Shape
 from tests import corpus, support
 from tests.support import codes, planned
 from tests.tools import architectures
@@ -92,6 +94,14 @@ def test_a_release_loads_only_what_it_has_code_for(backend, name, version, own_c
     config = ROWS[name]["config"] | ({"auto_map": {"AutoModelForCausalLM": "own.Model"}} if own_code else {})
     plan = plan_of(name, backend=backend, version=version, model=describe_config(config))
     assert {"model-unsupported", "model-fallback"} & set(codes(plan)) == {code} - {None}
+
+
+def test_a_shape_does_not_vouch_that_the_engine_loads_the_model():
+    unknown = describe_config({"architectures": ["NewForCausalLM"], "model_type": "new"})
+    shape = Shape(layers=4, attention_heads=4, head_dim=128)
+    model = ModelFacts(Source("org/new", is_gguf=False), unknown).completed_by(shape).model
+    assert model.layers
+    assert "model-fallback" in codes(planned("vllm", model=model))
 
 
 @pytest.mark.slow
