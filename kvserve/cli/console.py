@@ -7,11 +7,11 @@ import threading
 import time
 from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from kvserve.cli.output import error_text, paint, printable, wrap
 from kvserve.core.errors import KvserveError
+from kvserve.core.records import record
 
 _STYLES = {"ready": "green", "warning": "yellow", "unhealthy": "yellow", "restarting": "yellow"}
 _LEVELS = {"failed": "error", "warning": "warning", "unhealthy": "warning", "restarting": "warning"}
@@ -19,7 +19,7 @@ _MOST_WAITING_BYTES = 1024 * 1024
 _FLUSH_SECONDS = 2
 
 
-@dataclass(frozen=True)
+@record
 class Style:
     json_document: bool
     json_log: bool

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 from base64 import b64decode, b64encode
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -51,8 +52,11 @@ def stop_signals() -> list[signal.Signals]:
     return [signal.SIGINT, signal.SIGTERM, *heeded]
 
 
-def hand_over(handover: Handover, *, detach: bool) -> NoReturn:
-    """Become the resident, or with `detach` start it and wait until its server is ready."""
+def hand_over(handover: Handover, *, detach: bool, meanwhile: Callable[[], None]) -> NoReturn:
+    """Become the resident, or with `detach` start it and wait until its server is ready.
+
+    `meanwhile` is work that the engine's start need not wait for.
+    """
     # A signal that comes from here on waits for its new handler.
     signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
     files = [handover.claim.lock, handover.claim.control]
@@ -65,9 +69,11 @@ def hand_over(handover: Handover, *, detach: bool) -> NoReturn:
                 launched = launch(handover.job)
                 handover = replace(handover, head_start=launched)
                 files += [launched.keeper.line, launched.output]
+        meanwhile()
         for file in files:
             os.set_inheritable(file, True)
         os.execve(sys.executable, command, _environment_with(handover))
+    meanwhile()
     ready, theirs = os.pipe()
     environment = _environment_with(replace(handover, ready_pipe=theirs))
     inherited = [*files, theirs, *filter(None, [handover.port_hold])]

@@ -69,7 +69,6 @@ def run(
     from kvserve.supervise.ports import require_free_port
     from kvserve.supervise.prepare import make_job, require_launchable, with_port
     from kvserve.supervise.reservation import reserved
-    from kvserve.supervise.started import keep_profile
 
     console = Console(Style(as_json, log_format is LogFormat.JSON, verbose))
     if console.style.json_log:
@@ -104,13 +103,19 @@ def run(
                 require_free_port(job.host, metrics_port, "--metrics-port")
             plan = fetch_weights(plan, lambda step: console.log("fetch", step))
             job = replace(make_job(plan, rank=node_rank, head=head), verify=not no_verify)
-            keep_profile(plan, job.name)
     except KvserveError as error:
         console.fail(error)
         raise typer.Exit(error.exit_code) from None
     finally:
         console.flush()
-    resident.hand_over(resident.Handover(job, claim, console.style, metrics_port, port_hold), detach=detach)
+    handover = resident.Handover(job, claim, console.style, metrics_port, port_hold)
+    resident.hand_over(handover, detach=detach, meanwhile=lambda: _keep_profile(plan, job.name))
+
+
+def _keep_profile(plan: "Plan", name: str) -> None:
+    from kvserve.supervise.started import keep_profile
+
+    keep_profile(plan, name)
 
 
 def _on_stop_signals(handler: Callable[..., None]) -> None:

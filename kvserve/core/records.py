@@ -1,4 +1,4 @@
-"""Records that cost little to define, for the code that every `check` loads."""
+"""Records that cost little to define, for the code that `check` and `up` load."""
 
 from dataclasses import dataclass, field, fields
 from operator import attrgetter

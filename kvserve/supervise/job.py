@@ -1,10 +1,10 @@
 """All that a supervisor needs of a plan, as plain data. It lets the supervisor run without the planner."""
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from kvserve.core.launch import Launch
 from kvserve.core.memory import Memory
+from kvserve.core.records import record
 from kvserve.core.settings import Settings
 
 if TYPE_CHECKING:
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from kvserve.supervise.notebook import Notebook
 
 
-@dataclass(frozen=True)
+@record
 class Policy:
     """The profile's `health` and `restart` sections."""
 
@@ -27,7 +27,7 @@ class Policy:
     window: float
 
 
-@dataclass(frozen=True)
+@record
 class Wanted:
     settings: Settings
     memory: Memory
@@ -37,7 +37,7 @@ class Wanted:
     """Settings that the profile leaves to the engine, so that `settings` only predicts them."""
 
 
-@dataclass(frozen=True)
+@record
 class Job:
     name: str
     backend: str

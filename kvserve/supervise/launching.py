@@ -8,10 +8,10 @@ import subprocess
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from kvserve.core.errors import EngineFailed
+from kvserve.core.records import record
 from kvserve.runstate.record import Folder
 from kvserve.supervise import secrets
 from kvserve.supervise.gpus import GpuMemory
@@ -23,7 +23,7 @@ _KEEPER = "import sys; sys.path.append(sys.argv[1]); from kvserve.supervise.keep
 _PACKAGE_PARENT = Path(__file__).parents[2]
 
 
-@dataclass(frozen=True)
+@record
 class Keeper:
     pid: int
     line: int
@@ -31,7 +31,7 @@ class Keeper:
     program: str
 
 
-@dataclass(frozen=True)
+@record
 class Launched:
     keeper: Keeper
     output: int

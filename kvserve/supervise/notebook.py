@@ -1,17 +1,18 @@
 """Note down how a start went, for the next plan."""
 
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 
 from kvserve.backends.contract.monitor import Monitor
 from kvserve.core.evidence import Evidence, Kind
 from kvserve.core.observation import Observed, Verified
+from kvserve.core.records import record
 from kvserve.core.secrets import Mask
 from kvserve.core.starts import History, Room, Start
 from kvserve.supervise.verify import contradiction
 
 
-@dataclass(frozen=True)
+@record
 class Notebook:
     evidence: Evidence
     key: str

@@ -1,6 +1,7 @@
 """How fast `up` reads, masks and stores what an engine writes before it is ready."""
 
 import os
+import re
 import time
 
 from tests.benchmarks import measuring as m
@@ -10,6 +11,7 @@ from tests.supervise.test_monitors import all_logs, is_failure
 from tests.tiny_models import tiny_model
 
 FLOOD_BYTES = 200_000_000
+_FIRST_REQUEST = re.compile(rb"(?m)^.*(?:slot get_availabl|slot launch_slot_|POST /v1/)")
 SECRETS = {"HF_TOKEN": "hf_" + "a1B2" * 9, "BENCHMARK_KEY": "k3y-0f-the-benchmark"}
 
 
@@ -33,12 +35,17 @@ def _speeds(folder, backend, output):
     return [rounds * len(output) / 1e6 / seconds for seconds in spent]
 
 
+def _start_of(recording):
+    """Some recordings go on with requests."""
+    return _FIRST_REQUEST.split(recording.read_bytes(), maxsplit=1)[0]
+
+
 def log_speed(folder):
     logs = all_logs()
     for backend in ("vllm", "sglang", "llamacpp", "llamacpp-python"):
         good, failed = (
             b"".join(
-                path.read_bytes() for of, path, name in logs if of == backend and is_failure(name) == fails
+                _start_of(path) for of, path, name in logs if of == backend and is_failure(name) == fails
             )
             for fails in (False, True)
         )

@@ -36,6 +36,8 @@ def line_by_line(backend, data):
     for line in lines_of(data):
         tally.read(line)
         monitor.read(line)
+        begun = [(line.rfind(text), phase) for text, phase in monitor.phases.items() if text in line]
+        monitor.phase = max(begun)[1] if begun else monitor.phase
         monitor.last_line = monitor._last_words(line) or monitor.last_line
     return conclusions(monitor, tally)
 

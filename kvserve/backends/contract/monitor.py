@@ -9,7 +9,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -17,6 +17,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 from kvserve.backends import load_part
 from kvserve.backends.contract.sieve import Sieve, sieve_for
 from kvserve.core.observation import Counters, Histogram, LoggedRequest, Observed
+from kvserve.core.records import record
 from kvserve.core.starts import Room, Shortage
 
 _LONGEST_QUOTE = 400
@@ -35,7 +36,7 @@ _SAMPLE = re.compile(r'([\w:]+)(?:\{((?:[^"}]|"(?:[^"\\]|\\.)*+")*+)\})? (\S+)')
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
 
 
-@dataclass(frozen=True)
+@record
 class Reply:
     status: int | None
     """None where no answer came."""
@@ -67,7 +68,7 @@ class Ask(Protocol):
         """GET, or POST with a body. It never raises."""
 
 
-@dataclass(frozen=True)
+@record
 class Diagnosis:
     line: str
     """The engine's own words."""
@@ -148,7 +149,6 @@ class _Leads(NamedTuple):
     """What is worth trying on a line."""
 
     patterns: list[tuple[str, re.Pattern[str]]]
-    phases: list[tuple[str, str]]
     causes: list[tuple[re.Pattern[str], str]]
     may_be_error: bool
 
@@ -172,6 +172,8 @@ class Monitor(ABC):
     """Pattern of an error line -> its fix."""
     cues: ClassVar[Sequence[str]] = ()
     """Text in the other lines that its own `read` or `logged_request` acts on. `sift` drops the rest."""
+    recoveries: ClassVar[Sequence[str]] = _PASSED_OVER
+    """Text at which `read` forgets an earlier error."""
     shortages: ClassVar[Sequence[str]] = ()
     """Those of `causes` that say that the model and its cache did not fit."""
     length_histograms: ClassVar[tuple[str, str] | None] = None
@@ -189,7 +191,7 @@ class Monitor(ABC):
         self._prompt = "kvserve:"
         self._found: dict[str, list[re.Match[str]]] = {}
         self._causes = {**self.causes, **_COMMON_CAUSES}
-        words = map(re.escape, (*self.phases, *self.cues, *_PASSED_OVER))
+        words = map(re.escape, (*self.cues, *_PASSED_OVER))
         self._sought = (*self.patterns.values(), *self._causes, *words, _ERROR_WORD)
         self._leads_for = lru_cache(256)(self._leads)
         self._known: Diagnosis | None = None
@@ -205,9 +207,23 @@ class Monitor(ABC):
         """The lines that `read` and `logged_request` need. Give them these before sifting more."""
         data = data.replace(b"\r", b"\n")
         self.last_line = next(filter(None, map(self._last_words, _backwards(data))), self.last_line)
-        # Each line of a traceback can have the word ERROR, and only the first error counts.
-        has_error = self._first_error and not any(text.encode() in data for text in _PASSED_OVER)
-        return (sieve_for(*self._sought[:-1]) if has_error else self._sieve).lines(data)
+        latest = max((data.rfind(text.encode()), phase) for text, phase in self.phases.items())
+        self.phase = latest[1] if latest[0] >= 0 else self.phase
+        # Only the first error counts, and only so many lines of each pattern.
+        errors = []
+        if self.diagnosis() and not any(text.encode() in data for text in self.recoveries):
+            errors = [_ERROR_WORD, *(self._causes if self._known else ())]
+        if (at := self._fresh_start(data)) is None:
+            full = [self.patterns[name] for name, kept in self._found.items() if len(kept) >= _MOST_KEPT]
+            return self._lines(data, but=errors + full)
+        return self._lines(data[:at], but=[*errors, *self.patterns.values()]) + self._lines(data[at:], errors)
+
+    def _lines(self, data: bytes, but: Sequence[str]) -> list[str]:
+        return sieve_for(*(each for each in self._sought if each not in but)).lines(data)
+
+    def _fresh_start(self, data: bytes) -> int | None:
+        """If `read` may forget the lines that it has kept: a place before which none will be left."""
+        return None
 
     def _last_words(self, line: str) -> str:
         return "" if _WARNING.match(line) else _quoted(_PREFIX.sub("", line, count=1))
@@ -217,21 +233,16 @@ class Monitor(ABC):
         causes = [(re.compile(text, re.ASCII), fix) for text, fix in self._causes.items() if text in likely]
         return _Leads(
             [(name, re.compile(text, re.ASCII)) for name, text in self.patterns.items() if text in likely],
-            [(text, phase) for text, phase in self.phases.items() if re.escape(text) in likely],
             causes,
             bool(causes or likely & {_ERROR_WORD, *map(re.escape, _PASSED_OVER)}),
         )
 
     def read(self, line: str) -> None:
         """Take the next line of the engine's output."""
-        patterns, phases, _, may_be_error = self._leads_for(self._sieve.matching(line))
+        patterns, _, may_be_error = self._leads_for(self._sieve.matching(line))
         for name, pattern in patterns:
             if len(kept := self._found.setdefault(name, [])) < _MOST_KEPT and (match := pattern.search(line)):
                 kept.append(match)
-        for text, phase in phases:
-            if text in line:
-                self.phase = phase
-                break
         if may_be_error and self._known is None and not _WARNING.match(line):
             self._look_for_cause(_PREFIX.sub("", line, count=1))
 

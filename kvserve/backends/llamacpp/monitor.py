@@ -54,6 +54,7 @@ class LlamaServerMonitor(Monitor):
     has_workers = False
     logs_requests = True
     key_variable = "LLAMA_API_KEY"
+    recoveries = (*Monitor.recoveries, _RETRIES)
     shortages = (_METAL_IS_FULL, _ALLOCATION_FAILED)
     cues: ClassVar[Sequence[str]] = (*LOADING_CUES, *_REQUEST_CUES)
     patterns: ClassVar = {
@@ -122,6 +123,12 @@ class LlamaServerMonitor(Monitor):
         elif _RETRIES in line:
             self._known = None  # it gets over that failure to allocate
         super().read(line)
+
+    def _fresh_start(self, data: bytes) -> int | None:
+        if (at := data.rfind(_WEIGHTS_LOAD.encode())) < 0:
+            return None
+        may_be_draft = self._reads_draft or _DRAFT_LOADS.encode() in data or _MTP_LOADS.encode() in data
+        return 0 if may_be_draft else data.rfind(b"\n", 0, at) + 1
 
     def _last_words(self, line: str) -> str:
         return super()._last_words(_message(line))
