@@ -165,6 +165,7 @@ class _Parser:
     def _case(self, first: Command) -> Branching:
         arms: list[Arm] = []
         falling: list[Arm] = []
+        testing_on: list[int] = []
         self._skip_gaps()
         while self._left and not self._take("esac"):
             line, patterns = self._left[-1].line, []
@@ -177,5 +178,8 @@ class _Parser:
                 earlier.body.append(Group("{", arms[-1].body[:]))
             end = self._take(*_ARM_ENDS)
             falling = [*falling, arms[-1]][-MAX_NESTING:] if end and end.mark == ";&" else []
+            testing_on += [len(arms)] if end and end.mark == ";;&" else []
             self._skip_gaps()
+        for done in testing_on[-MAX_NESTING:]:
+            arms[done - 1].body += [Branching(first.line, arms[done:], first.words[1])] if arms[done:] else []
         return Branching(first.line, arms, first.words[1])

@@ -44,6 +44,7 @@ SCRIPTS = {
     "here document": 'C=1; cmd=$(cat <<- EOF\nvllm serve m \\\n--c $C\nEOF\n)\neval $cmd',
     "set in another branch": 'if [ "$FP8" = 1 ]; then KV="--kv fp8"; A=(--a); fi; vllm serve m $KV "${A[@]}"',
     "fall through": "case a in a) A=--a ;& b) A+=b ;; c) A=c ;; esac; vllm serve m $A",
+    "go on testing": "case ab in a*) A=--a ;;& c) A=c ;;& *b) A+=b ;; *) A=d ;; esac; vllm serve m $A",
     "indices": 'M=(a b); for i in "${!M[@]}"; do A+=$i${M[$i]}; done; vllm serve $A',
     "links": 'S="$0"; while [ -h "$S" ]; do S="$(readlink "$S")"; done; vllm serve "$(CDPATH= cd -P "$(dirname "$S")" && pwd)/m"',
     "unset in a comparison": "A=a; (( BIG > 0 )) && A=b; [[ $BIG -eq 0 ]] && A+=c; vllm serve $A",
