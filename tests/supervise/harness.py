@@ -127,7 +127,8 @@ class Up:
 
     @property
     def engine(self):
-        return engine_process(self.record.engine_pid, self.output)
+        # The engine may have written to the log before the supervisor has recorded it.
+        return engine_process(self.until(lambda record: record.engine_pid).engine_pid, self.output)
 
     @property
     def worker(self):
