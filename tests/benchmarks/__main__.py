@@ -119,14 +119,10 @@ def _model_of(folder, vocabulary=1000, tensors=10, shards=1):
     return [write_gguf(path, "llama", keys, table, vocabulary) for path in paths][0]  # noqa: RUF015 (writes all)
 
 
-def _growth(name, small, large):
+def _growth(name, small, large, is_flat=True):
     result = f"{small.cpu:.2f} to {large.cpu:.2f} CPU s; {small.mib:.0f} to {large.mib:.0f} MiB"
-    return (
-        name,
-        "time at most 10x, memory flat",
-        result,
-        large.cpu <= 10 * small.cpu and large.mib <= small.mib * 1.1,
-    )
+    memory, most = ("memory flat", small.mib * 1.1) if is_flat else ("60 MiB", 60)
+    return name, f"time at most 10x, {memory}", result, large.cpu <= 10 * small.cpu and large.mib <= most
 
 
 def scaling(folder):
@@ -138,7 +134,8 @@ def scaling(folder):
         for profile in profiles:
             os.utime(json.loads(profile.read_text())["model"])  # so that the header is read, not recalled
             costs.append(m.cost([KVSERVE, "check", profile]))
-        yield _growth(f"First `check`, {name} {size:,} to {size * 10:,}", *costs)
+        # Each tensor's name and size are kept, since --override-tensor places them one by one.
+        yield _growth(f"First `check`, {name} {size:,} to {size * 10:,}", *costs, is_flat=name != "tensors")
 
 
 def log_volume(folder):

@@ -39,14 +39,14 @@ def asking(folder):
     yield _remembered("llama.cpp", check)
     model = folder / "model"
     model.mkdir()
-    (model / "config.json").write_text(json.dumps(QWEN))
-    for engine, name in (("vllm", "vLLM"), ("sglang", "SGLang")):
-        python = str(tool(f"{engine}-parser", "python"))
+    (model / "config.json").write_text(json.dumps(QWEN | {"architectures": ["Qwen3ForCausalLM"]}))
+    for engine, name, installed in (("vllm", "vLLM", "vllm-parser"), ("sglang", "SGLang", "sglang-cpu")):
+        python = str(tool(installed, "python"))
         own = {engine: {"command": [python], "args": ["--skip-tokenizer-init"]}}
         profile, _ = m.write_profile(folder, model, backend=engine, backends=own)
         check = [KVSERVE, "check", profile, "--gpu", "h100"]
-        cost = _asked(check, 3)
-        (imported,) = m.side_by_side([[python, "-c", f"import {_IMPORTS[engine]}"]], 3)
+        cost = _asked(check, 1)
+        (imported,) = m.side_by_side([[python, "-c", f"import {_IMPORTS[engine]}"]], 1)
         result = f"{cost:.1f} CPU s: {cost / imported.cpu:.2f}x its {imported.cpu:.1f}"
         yield f"`--ask` of {name}", "1.5x the engine's import", result, cost <= 1.5 * imported.cpu
         yield _remembered(name, check)

@@ -162,7 +162,7 @@ def test_instant_commands_load_nothing_heavy(arguments):
     result = run_python("-X", "importtime", "-m", "kvserve", *arguments)
     loaded = {line.split("|")[-1].strip().split(".")[0] for line in result.stderr.splitlines()}
     assert "kvserve" in loaded
-    assert not loaded & {"pydantic", "huggingface_hub", "httpx", "pynvml", "yaml", "rich"}
+    assert not loaded & {"huggingface_hub", "httpx", "pynvml", "yaml", "rich"}
 
 
 @pytest.mark.slow

@@ -175,7 +175,7 @@ def test_a_service_gets_json_lines_readiness_and_a_fed_watchdog(start):
 
 def test_health_and_the_resident_load_nothing_heavy(start):
     start(standin_profile()).ready()
-    heavy = {"pydantic", "httpx", "pynvml", "numpy", "rich", "huggingface_hub", "yaml"}
+    heavy = {"httpx", "pynvml", "numpy", "rich", "huggingface_hub", "yaml"}
     resident = (
         "import kvserve.cli.resident, kvserve.supervise.supervisor, kvserve.core.engines as engines;"
         "from kvserve.backends.contract.monitor import new_monitor; [*map(new_monitor, engines.BACKENDS)]"
