@@ -1,6 +1,8 @@
 """`kvserve check`."""
 
 import sys
+from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -57,13 +59,18 @@ def run(
         changes.pop("kv_cache.precision", None)
         changes["kv_cache.precision"] = required
 
-    def plan_of(subject: str) -> "Plan":
+    uses_answers = ask is not False
+
+    @cache
+    def planner(subject: str) -> "Callable[..., Plan]":
+        return shared.planner_for(
+            subject, changes, gpu, engine_version, uses_answers=uses_answers, heeds_target=True
+        )
+
+    def plan_of(subject: str, *stopping: str) -> "Plan":
         from kvserve.planning.facts import Gatherer
 
-        uses_answers, release = ask is not False, engine_version
-        plan = shared.planner_for(
-            subject, changes, gpu, release, uses_answers=uses_answers, heeds_target=True
-        )()
+        plan, release = planner(subject)(*stopping), engine_version
         if release and len(profiles) > 1:
             from kvserve.planning.fleet.upgrade import is_for_another_engine, on_release
 

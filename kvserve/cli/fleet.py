@@ -39,7 +39,7 @@ class Entry:
 
 
 def check_each(
-    sources: Sequence[str], plan_of: Callable[[str], Plan], *, upgrade: str | None, share: bool
+    sources: Sequence[str], plan_of: Callable[..., Plan], *, upgrade: str | None, share: bool
 ) -> list[Entry]:
     """A profile that cannot be planned is an entry like any other, unless it is the only one."""
     named, release = read_upgrade(upgrade) if upgrade is not None else ("auto", None)
@@ -54,6 +54,8 @@ def check_each(
     valid = [(entry, entry.result) for entry in entries if isinstance(entry.result, Plan)]
     judged = together if share else list
     plans = [plan for _, plan in valid]
+    if share and (running := [name for plan in plans for name in plan.facts.machine.stopped]):
+        plans = [plan_of(entry.source, *running) for entry, _ in valid]
     if release and plans:
         engine = engine_to_upgrade(named, release, {plan.backend.name for plan in plans})
         for (entry, _), plan in zip(valid, judged(plans), strict=True):

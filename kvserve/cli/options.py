@@ -106,32 +106,46 @@ def write_file(path: Path, text: str) -> None:
 
 
 def plan_from(profile: "Profile", gpu: str | None = None, engine_version: str | None = None) -> "Plan":
-    from kvserve.planning.api import plan
-
-    return plan(with_known_codes(profile), gpu=gpu, engine_version=engine_version)
+    return planner_for(profile, {}, gpu, engine_version, heeds_target=True)()
 
 
 def planner_for(
-    subject: str,
+    subject: "str | Profile",
     changes: dict[str, object],
     gpu: str | None = None,
     engine_version: str | None = None,
     *,
     uses_answers: bool = True,
     heeds_target: bool = False,
-) -> "Callable[[], Plan]":
-    """Reads a profile or a model's name once. Each call then plans it for the machine as it is by then."""
+) -> "Callable[..., Plan]":
+    """Reads a profile or a model's name once. Each call then plans it for the machine as it is by then.
+
+    A call may name running servers that stop first, as the profile's own does.
+    """
     from kvserve.planning.api import plan_with
     from kvserve.planning.facts import Gatherer
+    from kvserve.planning.running import as_if_stopped
     from kvserve.planning.targets import gpu_for
     from kvserve.profile.layers import looks_like_model
     from kvserve.profile.loading import load_profile, names_profile
 
-    is_profile = names_profile(subject) or not looks_like_model(subject, Path())
-    profile = with_known_codes(load_profile(subject if is_profile else {"model": subject}, changes))
+    is_profile = True
+    if isinstance(subject, str):
+        is_profile = names_profile(subject) or not looks_like_model(subject, Path())
+        subject = load_profile(subject if is_profile else {"model": subject}, changes)
+    profile = with_known_codes(subject)
     gpu = gpu_for(profile, gpu) if heeds_target else gpu
     plan = plan_with if is_profile else _plan_model
-    return lambda: plan(profile, Gatherer(gpu, engine_version, uses_answers=uses_answers))
+
+    def planned(*stopping: str) -> "Plan":
+        gatherer = Gatherer(gpu, engine_version, uses_answers=uses_answers)
+        first = plan(profile, gatherer)
+        machine = as_if_stopped(gatherer.machine, (first.profile.name, *stopping))
+        if not machine.stopped:
+            return first
+        return plan(profile, Gatherer(machine, engine_version, uses_answers=uses_answers))
+
+    return planned
 
 
 def _plan_model(wishes: "Profile", gatherer: "Gatherer") -> "Plan":

@@ -20,6 +20,7 @@ from kvserve.planning import (
     passed_args,
     passed_paths,
     placement,
+    running,
     targets,
     workers,
 )
@@ -42,6 +43,7 @@ def rules_by_owner() -> dict[str, tuple[Rule, ...]]:
             workers,
             builds,
             devices,
+            running,
             targets,
             cuda_tools,
             passed_args,

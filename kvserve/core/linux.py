@@ -1,4 +1,4 @@
-"""All that supervision uses of Linux alone. Elsewhere each function does nothing, or has no answer."""
+"""What only Linux tells or does about processes. Elsewhere each function does nothing, or has no answer."""
 
 import os
 import sys
@@ -25,6 +25,12 @@ def start_stamp(pid: int) -> str | None:
     """Tells a process from a later one with its pid. Setting the clock does not change it."""
     status, boot = _status(str(pid)), _read("/proc/sys/kernel/random/boot_id").strip()
     return f"{boot}+{status[19]}" if len(status) > 19 else None
+
+
+def own_bytes(pid: int) -> int:
+    """The RAM that its end would free: what it holds, less the pages of files."""
+    pages = _read(f"/proc/{pid}/statm").split()
+    return (int(pages[1]) - int(pages[2])) * os.sysconf("SC_PAGE_SIZE") if pages else 0
 
 
 def _status(pid: str) -> list[str]:

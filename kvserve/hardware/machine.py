@@ -72,3 +72,5 @@ class Machine:
     """Every variable that has a say in which GPUs are visible, with its value."""
     is_in_bus_order: bool = False
     """CUDA_DEVICE_ORDER has CUDA number the GPUs as nvidia-smi does."""
+    stopped: tuple[str, ...] = ()
+    """Running servers whose memory counts as free."""

@@ -20,6 +20,7 @@ from kvserve.planning.passed_args import CLASH, Absorbed, absorb
 from kvserve.planning.passed_paths import review_paths
 from kvserve.planning.plan import Plan
 from kvserve.planning.resets import with_reset
+from kvserve.planning.running import review_running
 from kvserve.planning.targets import review_target
 from kvserve.planning.workers import review_workers, select_gpus
 from kvserve.profile.loading import Profile
@@ -56,6 +57,7 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
         *review_companions(backend, request),
         *review_workers(backend, request),
         *devices.review_devices(backend, request),
+        *review_running(machine, profile.name),
         *review_target(profile, request),
         *general.review_options(backend, request),
         *general.review_move(backend, profile),
