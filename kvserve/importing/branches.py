@@ -30,6 +30,9 @@ class Fork:
     names: Sequence[str | None] = ()
     """The value that selects each outcome, where there is one."""
 
+    def name_of(self, outcome: int) -> str | None:
+        return self.names[outcome] if outcome < len(self.names) else None
+
     @property
     def others(self) -> list[int]:
         return [outcome for outcome in range(len(self.outcomes)) if outcome != self.taken]
@@ -84,14 +87,15 @@ def _ways(run: Run, play: Play, trials: Reading, dead_ends: set[tuple[Key, int]]
         for outcome in fork.others:
             if (key, outcome) not in dead_ends:
                 ways = _ways(_trial(run, key, outcome, play, trials), play, trials, dead_ends)
-                dead_ends |= set() if ways else {(key, outcome)}
+                if not ways:
+                    dead_ends.add((key, outcome))
                 found += ways
     return found
 
 
 def _named(server: Server, run: Run) -> Server:
-    forks = ((run.forks[key], outcome) for key, outcome in run.forced.items() if key in run.forks)
-    name = "-".join(name for fork, at in forks for name in fork.names[at : at + 1] if name)
+    names = (run.forks[key].name_of(outcome) for key, outcome in run.forced.items() if key in run.forks)
+    name = "-".join(filter(None, names))
     place = replace(server.place, label=f"{server.place.label}, for {name}", name=name)
     return replace(server, place=place) if name else server
 
@@ -101,7 +105,7 @@ def _notes(run: Run, play: Play, trials: Reading) -> Iterator[Note]:
         variables = " or ".join(fork.variables[:_MOST_NAMED])
         if key in run.forced:
             if fork.is_sure:
-                value = "".join(name or "" for name in fork.names[run.forced[key] :][:1]) or "given"
+                value = fork.name_of(run.forced[key]) or "given"
                 yield info(f"The script starts no server without {variables}, which was taken to be {value}.")
             continue
         changes: dict[str, bool] = {}
@@ -112,7 +116,7 @@ def _notes(run: Run, play: Play, trials: Reading) -> Iterator[Note]:
             yield warning("The script has too many branches to compare them all, so check its settings.")
             return
         listed = ", ".join(sorted(changes, key=lambda name: not changes[name])[:_MOST_NAMED])
-        listed += " and more" * (len(changes) > _MOST_NAMED)
+        listed += " and more" if len(changes) > _MOST_NAMED else ""
         taken = f"{fork.where} {fork.outcomes[fork.taken]}"
         if changes and fork.is_sure:
             yield info(f"By default, {taken}. Another value of {variables} would change {listed}.")
