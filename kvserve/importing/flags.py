@@ -99,7 +99,7 @@ def _split(line: CommandLine, words: Sequence[str], notes: list[Note]) -> Iterat
 def _respelt(passed: Passed, line: CommandLine, notes: list[Note]) -> Iterator[PassedFlag]:
     for flag in passed:
         words = line.respelt(flag, passed)
-        if words:
+        if words and words[0] != flag.name:
             notes.append(info(f"{flag.name} was read as {words[0]}, which means the same."))
         yield from (flag,) if words is None else line.grammar.split(words)
 
@@ -113,7 +113,11 @@ def _unabbreviated(line: CommandLine, word: str) -> str:
     if not any(name.startswith(written.replace("_", "-")) for name in line.grammar.by_name):
         return word
     names = (catalogue.grammar(release).full_name(written) for release in reversed(catalogue.releases))
-    return next(filter(None, names), written) + equals + value
+    name = next(filter(None, names), written)
+    # A whole name may be a flag from before those releases: vLLM's --device is not --device-ids.
+    if name.startswith(f"{written}-") and not any(row.name == name for row in line.backend.table):
+        return word
+    return name + equals + value
 
 
 def _with_named_model(flags: list[PassedFlag], line: CommandLine) -> list[PassedFlag]:

@@ -7,7 +7,7 @@ import pytest
 from kvserve.backends import get_backend
 from kvserve.backends.llamacpp.overrides import EXPERTS
 from kvserve.planning.passed_args import absorb
-from tests.importing.support import imported, options_of, profile_of
+from tests.importing.support import imported, messages, options_of, profile_of
 
 VLLM, SGLANG = "vllm serve org/m", "sglang serve --model-path org/m"
 LLAMA, PYTHON = "llama-server -m /m.gguf", "python -m llama_cpp.server --model /m.gguf"
@@ -103,3 +103,9 @@ def test_defaults_are_those_of_the_release():
 def test_a_placeholder_for_a_token_does_not_hide_the_real_one():
     options = options_of("HF_TOKEN='<YOUR_TOKEN>' EOS_TOKEN='<eos>' vllm serve org/model")
     assert options.env == {"EOS_TOKEN": "<eos>"}
+
+
+def test_a_removed_flag_is_not_taken_for_the_start_of_a_newer_one():
+    result = imported(f"{VLLM} --device cpu")
+    assert result.tree["backends"]["vllm"]["args"] == ["--device", "cpu"]
+    assert "knows has --device" in messages(result, "warning")
