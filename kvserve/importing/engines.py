@@ -15,6 +15,8 @@ OLLAMA_PROGRAM = "ollama"
 """Marks Ollama's server, whose words `ollama.py` writes once the model is known."""
 
 _QUERIES = ("-h", "--help", "--usage", "--version", "--list-devices")
+_COMPANION = re.compile(r"(^|[-_])(router|proxy|gateway|exporter|operator|controller|(web)?ui)($|[-_])")
+"""An image such as vllm-router runs beside the engine that it is named after."""
 
 
 def command_lines() -> Iterator[CommandLine]:
@@ -66,6 +68,8 @@ def image_parts(image: str) -> tuple[str, str]:
 
 def engine_of_image(image: str) -> CommandLine | None:
     name = image_parts(image)[0][:200]
+    if _COMPANION.search(name):
+        return None
     return next((line for line in command_lines() if re.fullmatch(line.image, name)), None)
 
 

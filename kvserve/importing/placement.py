@@ -7,7 +7,7 @@ from kvserve.core.network import is_loopback
 from kvserve.hardware.vendors import CHOOSERS
 from kvserve.importing.draft import Draft
 from kvserve.importing.engines import image_parts
-from kvserve.importing.paths import is_windows_path, mounted, on_host
+from kvserve.importing.paths import is_windows_path, on_host, with_host_paths
 from kvserve.importing.records import Place, PublishedPort, Server, info, warning
 from kvserve.importing.variables import shown, variable_in
 from kvserve.profile.schema import Server as ServerOptions
@@ -29,7 +29,7 @@ def read_environment(draft: Draft, env: Mapping[str, str], place: Place) -> None
     _read_gpus(draft, rest, place)
     kept = {}
     for name, value in rest.items():
-        value = mounted(value, place) or value
+        value = with_host_paths(value, place)
         if draft.lacks_values(shown(name), name, value):
             continue
         if fault := draft.fault_in("env", {name: value}):

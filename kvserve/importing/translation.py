@@ -14,7 +14,7 @@ from kvserve.importing import placement
 from kvserve.importing.draft import Draft, placed
 from kvserve.importing.engines import release_of_image
 from kvserve.importing.flags import flags_of
-from kvserve.importing.paths import is_path, is_windows_path, mounted, on_host
+from kvserve.importing.paths import is_path, is_windows_path, on_host, unmounted_paths, with_host_paths
 from kvserve.importing.records import Note, Place, Server, info, warning
 from kvserve.importing.secrets import screen
 from kvserve.importing.settings import FlagReader
@@ -23,6 +23,7 @@ from kvserve.profile.writing import profile_text
 
 _NO_MODEL = "$MODEL"
 _RELATIVE_FILE = re.compile(r"\.\.?/.*|[\w./-]+\.(gguf|jinja|json|ya?ml)")
+_TAKES_A_FILE = re.compile("model|template|mmproj|lora|speculative|tokenizer|plugin")
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,9 @@ def translate(server: Server, release: Release | None = None) -> Imported:
     defaults = _read_model(draft, screened.passed, line, place)
     placement.read_environment(draft, screened.env, place)
     placement.read_program(draft, server)
-    others = (_on_host(flag, place) for flag in screened.passed if not flag.is_called(*line.model_flags))
+    others = [
+        _on_host(draft, flag, place) for flag in screened.passed if not flag.is_called(*line.model_flags)
+    ]
     FlagReader(draft, line, release).read(_without_rank(draft, Passed(others), line), defaults)
     placement.read_address(draft, place)
     draft.notes += map(info, line.departures(screened.passed))
@@ -109,19 +112,18 @@ def _read_model(draft: Draft, passed: Passed, line: CommandLine, place: Place) -
     return []
 
 
-def _on_host(flag: PassedFlag, place: Place) -> PassedFlag:
-    """A file in a mounted folder, or in the folder that a script changed to, under its whole path."""
-    outside = mounted(flag.value, place) if flag.name and len(flag.values) == 1 else None
-    if (
-        place.folder
-        and not place.container
-        and len(flag.values) == 1
-        and _RELATIVE_FILE.fullmatch(flag.value)
-    ):
-        outside = on_host(flag.value, place)
-    if not outside or not flag.name or re.search("name|alias|hf", flag.name):
+def _on_host(draft: Draft, flag: PassedFlag, place: Place) -> PassedFlag:
+    """Files in a mounted folder, or in the folder that a script changed to, under their whole paths."""
+    if not flag.name or re.search("name|alias|hf", flag.name):
         return flag
-    return replace(flag, values=(outside,), words=(flag.name, outside))
+    values = tuple(with_host_paths(value, place) for value in flag.values)
+    if values == flag.values and _TAKES_A_FILE.search(flag.name):
+        for path in unmounted_paths(" ".join(values), place):
+            message = f"{path}, in {flag.name}, is inside the container, with no host folder behind it."
+            draft.notes.append(warning(message))
+    if not place.container and len(values) == 1 and _RELATIVE_FILE.fullmatch(flag.value):
+        values = (on_host(flag.value, place) or flag.value,)
+    return flag if values == flag.values else replace(flag, values=values, words=(flag.name, *values))
 
 
 def _without_rank(draft: Draft, passed: Passed, line: CommandLine) -> Passed:
@@ -168,11 +170,15 @@ def _image(place: Place, release: Release | None) -> list[Note]:
     if place.container is None or not place.container.image:
         return []
     advice = f" To check against that release, add --engine-version {release}." if release else ""
-    return [
+    notes = [
         info(
             f"The engine came from the image {place.container.image}, which a profile does not name.{advice}"
         )
     ]
+    patches = [path for path in place.container.mounts if re.search("/(site|dist)-packages/", path)]
+    if names := ", ".join(path.partition("-packages/")[2] for path in patches):
+        notes.append(warning(f"Mounts replace these parts of the engine, and are not imported: {names}."))
+    return notes
 
 
 def _holds(tree: dict[str, Any], key: str) -> bool:

@@ -198,3 +198,30 @@ models:
 def test_a_broken_file_is_refused_with_its_cause(text, words):
     with pytest.raises(KvserveError, match=words):
         imported(text)
+
+
+def test_paths_inside_a_value_are_those_of_the_host():
+    text = f"""docker run -v /host:/in -e PYTHONPATH=/in/fix:/opt {IMAGE} org/m --lora-modules a=/in/a b=/in/b \\
+        --speculative-config '{{"method": "eagle3", "model": "/in/draft"}}' --chat-template '{{{{ x }}}} /think'"""
+    result = imported(text)
+    assert result.tree["speculation"]["model"] == "/host/draft"
+    assert result.tree["model"]["adapters"] == {"a": "/host/a", "b": "/host/b"}
+    assert options_of(text).env == {"PYTHONPATH": "/host/fix:/opt"}
+    assert not messages(result, "warning")
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "words"),
+    [
+        ("", "--chat-template /app/t.jinja", "/app/t.jinja, in --chat-template, is inside the container"),
+        ("", """--speculative-config '{"model": "/data/draft"}'""", "/data/draft, in --speculative-config"),
+        ("-v ./fix.py:/usr/lib/dist-packages/vllm/a.py", "", "not imported: vllm/a.py"),
+    ],
+)
+def test_what_only_the_container_has_is_a_warning(options, flags, words):
+    assert words in messages(imported(f"docker run {options} {IMAGE} org/m {flags}"), "warning")
+
+
+def test_a_router_that_is_named_after_its_engine_is_no_server():
+    text = f"services:\n  a: {{image: org/vllm-router, command: --port 1}}\n  b: {{image: {IMAGE}, command: org/m}}"
+    assert options_of(text).model.hf == "org/m"
