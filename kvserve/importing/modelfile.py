@@ -9,6 +9,7 @@ from kvserve.core.textfile import plain_spaces
 _INSTRUCTION = re.compile(
     r"(?i)(from|adapter|draft|template|system|license|renderer|parser|requires|parameter|message)\s+(.*)"
 )
+_OF_A_DOCKERFILE = re.compile(r"(RUN|COPY|ENV|CMD|ENTRYPOINT|WORKDIR|EXPOSE) ")
 
 
 class Statement(NamedTuple):
@@ -54,5 +55,9 @@ def is_modelfile(text: str) -> bool:
     first = next(statements, None)
     if not (first and first.instruction):
         return False
-    found = {first.instruction, *(each.instruction for each in statements)}
+    found = {first.instruction}
+    for each in statements:
+        if not each.instruction and _OF_A_DOCKERFILE.match(each.value or ""):
+            return False
+        found.add(each.instruction)
     return "PARAMETER" in found or ("FROM" in found and found != {"FROM", ""})

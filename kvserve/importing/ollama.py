@@ -3,7 +3,7 @@
 Ollama writes that command in llm/llama_server.go.
 """
 
-import posixpath
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -31,7 +31,6 @@ _PARAMETERS = {
     "num_thread": "--threads {}",
     "num_keep": "--context-shift --keep {}",
     "main_gpu": "--split-mode none --main-gpu {}",
-    "draft_num_predict": "--spec-draft-n-max {}",
     "num_predict": "--n-predict {}",
     "temperature": "--temp {}",
     "typical_p": "--typical {}",
@@ -44,6 +43,12 @@ _PARAMETERS = {
     "presence_penalty": "--presence-penalty {}",
     "frequency_penalty": "--frequency-penalty {}",
 }
+_ZERO_IS_UNSET = ("num_batch", "num_thread")
+_IGNORED = re.compile(
+    r"penalize_newline|low_vram|f16_kv|logits_all|vocab_only|use_mlock|mirostat(_tau|_eta)?"
+)
+_LATER_SHARD = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
+_DRAFT_TOKENS = "4"
 _MOVED = "The profile is for llama-server, which has no /api routes, and its own defaults for sampling."
 _NO_SERVER = (
     "A Modelfile does not hold the cache type or the number of slots, so Ollama's defaults stand: f16 and "
@@ -74,44 +79,72 @@ def _server(statements: Sequence[Statement], daemon: Place | None, folder: Path)
     own = {key: value.strip("\"' ") for key, value in place.env.items() if key.startswith("OLLAMA_")}
     parameters = {each.name: each.value or "" for each in statements if each.instruction == "PARAMETER"}
     notes = [info(_MOVED), *([] if daemon else [info(_NO_SERVER)])]
-    files = _files(statements, folder, notes)
     # Each of these removes what it reads, so that the rest can be named.
+    files = [*_weights(statements, folder, notes), *_draft(statements, parameters, folder, notes)]
     words = [*files, *_cache(parameters, own, notes), *_parameters(parameters)]
     words += _address(own, daemon) if daemon else ["--port", unresolved("$PORT")]
     notes += _left_behind(statements, parameters, own)
     # The Modelfile's paths are the host's, wherever the server runs.
-    container = place.container and replace(place.container, mounts={path: path for path in files[1::2]})
+    container = place.container and replace(place.container, mounts={path: path for path in files})
     env = {key: value for key, value in place.env.items() if not key.startswith("OLLAMA_")}
     place = replace(place, env=env, folder="", container=container)
     return Server("llamacpp", tuple(words), place.noting(*notes))
 
 
-def _files(statements: Sequence[Statement], folder: Path, notes: list[Note]) -> list[str]:
-    """Pairs of a flag and a file. `ollama show` prints the projector as a second FROM."""
+def _values(statements: Sequence[Statement], instruction: str) -> list[str]:
+    return [each.value for each in statements if each.instruction == instruction and each.value]
 
-    def values(instruction: str) -> list[str]:
-        return [each.value for each in statements if each.instruction == instruction and each.value]
 
-    def located(path: str) -> str:
-        if path.startswith(("/", "~")) or is_windows_path(path):
-            return path
-        if not path.lower().endswith((".gguf", ".bin")):
-            notes.append(warning(f"llama-server loads only GGUF files; convert {path} if it is none."))
-        return str(folder / path) if folder.parts else posixpath.join(".", path.removeprefix("./"))
+def _located(path: str, folder: Path, notes: list[Note]) -> str:
+    if path.startswith(("/", "~")) or is_windows_path(path):
+        return path
+    if not path.lower().endswith((".gguf", ".bin")):
+        notes.append(warning(f"llama-server loads only GGUF files; convert {path} if it is none."))
+    return os.path.normpath(folder.absolute() / path) if folder.parts else f"./{path.removeprefix('./')}"
 
-    words = []
-    for flag, source in zip(("--model", "--mmproj"), values("FROM"), strict=False):
-        if on_hub := re.fullmatch(r"(?i)(?:https://)?(?:hf|huggingface)\.co/(.+?)(?::latest)?", source):
-            words += ["--hf-repo" if flag == "--model" else flag, on_hub[1]]
-        elif re.match(r"[./~]|.*\.(gguf|bin)$", source, re.IGNORECASE) or is_windows_path(source):
-            words += [flag, located(source)]
+
+def _is_file(source: str, folder: Path) -> bool:
+    """Ollama looks on the disk first, and then takes it for a name."""
+    looks_so = re.match(r"(?i)[./~]|.*\.(gguf|bin|safetensors)$", source) or is_windows_path(source)
+    return bool(looks_so) or os.path.exists(folder / source)  # noqa: PTH110 (Path.exists raises on a long name)
+
+
+def _weights(statements: Sequence[Statement], folder: Path, notes: list[Note]) -> list[str]:
+    """More FROM lines name the model's other shards, or its projector."""
+    sources = [source for source in _values(statements, "FROM") if not _LATER_SHARD.search(source)]
+    sources.sort(key=lambda source: "mmproj" in source.lower())
+    words: list[str] = []
+    for source in sources:
+        on_hub = re.fullmatch(r"(?i)(?:https://)?(?:hf|huggingface)\.co/(.+?)(?::latest)?", source)
+        is_file = not on_hub and _is_file(source, folder)
+        if is_file and "--mmproj" not in words:
+            words += ["--mmproj" if words else "--model", _located(source, folder, notes)]
+        elif words:
+            notes.append(warning(f"A profile is one model, so FROM {source} is left out."))
+        elif on_hub:
+            words += ["--hf-repo", on_hub[1]]
         else:
-            words += [flag, OLLAMA + source]
+            words += ["--model", OLLAMA + source]
             notes.append(info(f"Parameters that {source} has in Ollama's store are not imported."))
-    words += [word for path in values("ADAPTER") for word in ("--lora", located(path))]
-    for path in values("DRAFT"):
-        words += ["--spec-type", "draft-mtp", "--model-draft", located(path)]
+    if adapters := _values(statements, "ADAPTER"):
+        words += ["--lora", _located(adapters[-1], folder, notes)]
+    if len(adapters) > 1:
+        notes.append(info("Ollama keeps only the last ADAPTER, and so does the profile."))
     return words
+
+
+def _draft(
+    statements: Sequence[Statement], parameters: dict[str, str], folder: Path, notes: list[Note]
+) -> list[str]:
+    """Without DRAFT, a number of tokens turns on the model's own MTP layers."""
+    drafts = _values(statements, "DRAFT")
+    tokens = parameters.pop("draft_num_predict", _DRAFT_TOKENS if drafts else "0")
+    if tokens == "0" or tokens.startswith("-"):
+        return []
+    reason = "Ollama tells the kind of speculation from the GGUF, which is not read; the profile assumes MTP."
+    notes.append(warning(reason, "speculation.method"))
+    words = ["--spec-type", "draft-mtp", "--spec-draft-n-max", tokens]
+    return [*words, "--model-draft", _located(drafts[-1], folder, notes)] if drafts else words
 
 
 def _cache(parameters: dict[str, str], variables: dict[str, str], notes: list[Note]) -> list[str]:
@@ -147,9 +180,11 @@ def _cache(parameters: dict[str, str], variables: dict[str, str], notes: list[No
 
 
 def _parameters(parameters: dict[str, str]) -> list[str]:
-    words = ["--no-mmap"] if truth(parameters.pop("use_mmap", "")) is False else []
+    words = ["--load-mode", "none"] if truth(parameters.pop("use_mmap", "")) is False else []
     for name in [name for name in parameters if name in _PARAMETERS]:
-        if re.fullmatch(r"-?[0-9.]+(e-?[0-9]+)?", parameters[name]):
+        if name in _ZERO_IS_UNSET and parameters[name] == "0":
+            del parameters[name]
+        elif re.fullmatch(r"-?[0-9.]+(e-?[0-9]+)?", parameters[name]):
             words += _PARAMETERS[name].format(parameters.pop(name)).split()
     return words
 
@@ -170,13 +205,19 @@ def _left_behind(
     of_memory = [name for name in variables if re.search("CACHE|CTX|CONTEXT|FLASH|GPU|VRAM", name)]
     harmless = [name for name in variables if name not in of_memory]
     harmless += [name for name in given if name in ("LICENSE", "REQUIRES")]
-    notes = []
+    ignored = [name for name in parameters if _IGNORED.fullmatch(name)]
+    notes = [info(f"Ollama ignores these parameters too: {', '.join(ignored)}.")] if ignored else []
     if prompt := ", ".join(name for name in given if name in _OF_THE_PROMPT):
         notes.append(warning(f"The chat template inside the GGUF is used, so these are left out: {prompt}."))
-    if parameters or of_memory:
-        notes.append(warning(f"These settings are not imported: {', '.join([*parameters, *of_memory])}."))
+    if lost := [name for name in (*parameters, *of_memory) if name not in ignored]:
+        notes.append(warning(f"These settings are not imported: {', '.join(lost)}."))
     if strays := [str(each.line) for each in statements if not each.instruction][:20]:
         notes.append(warning(f"These lines are no instructions, and are skipped: {', '.join(strays)}."))
+    for each in statements:
+        if "\nPARAMETER " in (each.value or ""):
+            notes.append(
+                warning(f"The quotes on line {each.line} enclose PARAMETER lines, which set nothing.")
+            )
     if harmless:
         notes.append(info(f"These settings are Ollama's own: {', '.join(harmless)}."))
     return notes

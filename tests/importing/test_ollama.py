@@ -1,5 +1,7 @@
 """Ollama's Modelfiles and server variables."""
 
+from pathlib import Path
+
 import pytest
 
 from kvserve.core.errors import KvserveError
@@ -86,6 +88,8 @@ def test_the_servers_variables_count_from_either_side(name, tmp_path):
         ("FROM m", "Without num_ctx"),
         ("FROM m\nPARAMETER num_ctx many", "many is left out"),
         ("FROM m\nPARAMETER kv_cache_type q8_0", "not imported: kv_cache_type"),
+        ("FROM a\nFROM b", "FROM b is left out"),
+        ('FROM m\nSYSTEM "Hi".\nPARAMETER num_ctx 9\nPARAMETER stop "x"', "line 2 enclose PARAMETER lines"),
         ("FROM ./checkpoint", "loads only GGUF"),
         ("FROM m\nPARAMETER seed 1\nPARAMTER num_ctx 9", "are skipped: 3"),
         ("OLLAMA_FLASH_ATTENTION=0 OLLAMA_KV_CACHE_TYPE=q4_0 ollama serve", "needs flash attention"),
@@ -105,3 +109,51 @@ def test_open_quotes_are_refused():
 def test_another_engine_beside_ollama_is_the_one_server():
     text = SERVERS["compose.yaml"] + "\n  chat: {image: vllm/vllm-openai, command: org/m}"
     assert options_of(text).backend == "vllm"
+
+
+@pytest.mark.parametrize(
+    ("lines", "model"),
+    [
+        ("FROM /m-00001-of-00002.gguf\nFROM /m-00002-of-00002.gguf", {"gguf": "/m-00001-of-00002.gguf"}),
+        ("FROM /mmproj.gguf\nFROM /m.gguf", {"gguf": "/m.gguf", "vision": "/mmproj.gguf"}),
+        ("FROM /m.gguf\nADAPTER /a.gguf\nADAPTER /b.gguf", {"gguf": "/m.gguf", "adapters": {"b": "/b.gguf"}}),
+    ],
+)
+def test_several_files(lines, model):
+    result = imported(f"{lines}\nPARAMETER num_ctx 512")
+    assert result.tree["model"] == model
+    assert not messages(result, "warning")
+
+
+def test_a_name_that_is_on_the_disk_is_a_path_that_holds_anywhere(tmp_path, monkeypatch):
+    (tmp_path / "work" / "merged").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    assert options_of("FROM merged", folder=Path("work")).model.gguf == str(tmp_path / "work" / "merged")
+
+
+@pytest.mark.parametrize(
+    ("lines", "speculation"),
+    [
+        ("PARAMETER draft_num_predict 2", {"method": "mtp", "tokens": 2}),
+        ("DRAFT /d.gguf", {"method": "mtp", "tokens": 4, "model": {"gguf": "/d.gguf"}}),
+        ("DRAFT /d.gguf\nPARAMETER draft_num_predict 0", None),
+    ],
+)
+def test_speculation(lines, speculation):
+    result = imported(f"FROM m\n{lines}")
+    assert result.tree.get("speculation") == speculation
+    assert ("assumes MTP" in messages(result, "warning")) is bool(speculation)
+
+
+def test_parameters_that_ollama_passes_to_no_flag():
+    lines = ["num_ctx 512", "num_thread 0", "num_batch 0", "f16_kv true", "use_mmap false"]
+    result = imported("\nPARAMETER ".join(["FROM m", *lines]))
+    assert result.tree["backends"] == {"llamacpp": {"args": ["--load-mode", "none"]}}
+    assert "chunked_prefill" not in result.tree
+    assert not messages(result, "warning")
+
+
+def test_a_dockerfile_that_writes_a_modelfile_is_a_dockerfile():
+    text = "FROM ollama/ollama\nENV OLLAMA_KV_CACHE_TYPE=q8_0\nRUN cat >M <<END\nPARAMETER seed 1\nEND"
+    tree = imported(text).tree
+    assert (tree["model"], tree["kv_cache"]) == ({"gguf": "$MODEL"}, {"precision": "q8_0"})
