@@ -98,6 +98,7 @@ _ONLY_TURN_ON = (
     "vllmConfig.enableChunkedPrefill",
     "sglangConfig.enablePrefixCaching",
 )
+_METAL_CONTEXT = "2048"
 _PORTS = {"llamacpp": "8080", "vllm": "8000", "sglang": "30000"}
 
 
@@ -112,35 +113,43 @@ def llmkube_servers(resources: Sequence[dict[str, Any]], reading: Reading) -> It
         beside = _of_kind("InferenceService", _beside(reading))
         services = [(name, spec) for name, spec in beside if _model_name(spec) in models]
         notes.append(info("The InferenceService was read from the input's folder."))
-    elif missing := {_model_name(spec) for _, spec in services} - models.keys():
-        models = dict(_of_kind("Model", _beside(reading))) | models
-        if found := ", ".join(sorted(missing & models.keys())):
-            notes.append(info(f"The Model {found} was read from the input's folder."))
+    elif missing := {name for _, spec in services for name in _model_names(spec)} - {"", *models}:
+        beside = [(name, spec) for name, spec in _of_kind("Model", _beside(reading)) if name in missing]
+        models |= dict(beside)
+        for name, spec in beside:
+            if spec == models[name]:
+                notes.append(info(f"The Model {name} was read from the input's folder."))
+            else:
+                notes.append(warning(f"Several Models in the folder are called {name}; the last was taken."))
     if not services:
         raise UnknownKindError(
             f"{reading.source} holds no InferenceService, which is where LLMKube keeps a server's settings; "
             "put it in the same file or folder as its Model"
         )
-    if not (known := [(name, spec) for name, spec in services if _runtime(spec) in (*_PORTS, "generic")]):
+    known = []
+    for name, spec in services:
+        service = _Service(Fields(spec), Fields(models.get(_model_name(spec), {})), models, list(notes))
+        if service.runtime in (*_PORTS, "generic"):
+            known.append(service.workload(name))
+    if not known:
         raise UnknownKindError(
-            f"{reading.source} uses LLMKube's runtime {_runtime(services[0][1])}; "
+            f"{reading.source} uses LLMKube's runtime {service.runtime}; "
             f"kvserve imports {', '.join(_PORTS)} and generic"
         )
-    for name, spec in known:
-        service = _Service(Fields(spec), Fields(models.get(_model_name(spec), {})), models, list(notes))
-        yield from service.workload(name, _runtime(spec)).servers(reading)
+    for workload in known:
+        yield from workload.servers(reading)
 
 
 def _of_kind(kind: str, resources: Iterable[dict[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
     return [(name_of(each), mapping(each, "spec")) for each in resources if each.get("kind") == kind]
 
 
-def _runtime(service: dict[str, Any]) -> str:
-    return text_of(service.get("runtime")) or "llamacpp"
-
-
 def _model_name(service: dict[str, Any]) -> str:
     return text_of(service.get("modelRef"))
+
+
+def _model_names(service: dict[str, Any]) -> tuple[str, str]:
+    return _model_name(service), text_of(mapping(service, "speculativeDecoding").get("draftModelRef"))
 
 
 def _beside(reading: Reading) -> Iterator[dict[str, Any]]:
@@ -159,13 +168,28 @@ class _Service:
     notes: list[Note]
 
     @property
+    def runtime(self) -> str:
+        """Unless the resource names one, the agent on a Mac has its own for models in Apple's format."""
+        default = "for MLX models" if self.model.peek("format") == "mlx" else "llamacpp"
+        return self.spec.text("runtime") or default
+
+    @property
+    def is_metal(self) -> bool:
+        """An agent on the Mac starts it, with defaults of its own (pkg/agent/executor.go)."""
+        return self.model.text("hardware.accelerator") == "metal"
+
+    @property
+    def has_gpu(self) -> bool:
+        return bool(self.gpus or self.is_metal or self.model.peek("hardware.gpu.resourceClaims"))
+
+    @property
     def gpus(self) -> int:
         counts = (self.model.text("hardware.gpu.count"), self.spec.text("resources.gpu"))
         return next((int(count) for count in counts if re.fullmatch("[1-9][0-9]?", count)), 0)
 
-    def workload(self, name: str, runtime: str) -> Workload:
-        spec = self.spec
-        spec.mark("runtime", "modelRef")
+    def workload(self, name: str) -> Workload:
+        spec, runtime = self.spec, self.runtime
+        spec.mark("modelRef")
         container: dict[str, Any] = {"image": spec.text("image"), "env": list(spec.entries("env"))}
         container |= {"envFrom": spec.entries("envFrom"), "volumeMounts": spec.entries("extraVolumeMounts")}
         if runtime == "generic" or (spec.peek("command") and spec.peek("args")):
@@ -177,6 +201,9 @@ class _Service:
             container["command"] = [*words, *address, *spec.words("extraArgs")]
         if spec.take(f"{runtime}Config.hfTokenSecretRef"):
             container["env"].append(secret_variable("HF_TOKEN"))
+        if self._is_on_cpu():
+            container["env"].append({"name": "CUDA_VISIBLE_DEVICES", "value": ""})
+            self.notes.append(info("Neither resource asks for a GPU, so the pod has none.", "gpus"))
         for path in _ONLY_TURN_ON:
             if spec.switch(path) is False:
                 self.notes.append(info(f"LLMKube writes no flag for {path}: false, so the default holds."))
@@ -187,6 +214,13 @@ class _Service:
         )
         workload.notes += [*self.notes, *spec.left_behind()]
         return workload
+
+    def _is_on_cpu(self) -> bool:
+        """An image or an accelerator of the user's choice may reach a GPU in another way."""
+        is_plain = not self.spec.peek("image") and self.model.peek("hardware.accelerator") in (None, "cpu")
+        return (
+            self.runtime == "llamacpp" and is_plain and bool(self.model.peek("source")) and not self.has_gpu
+        )
 
     def _weights(self, name: str, flag: str, *, is_gguf: bool = False) -> list[str]:
         """`flag` and a Model's source, as a profile names it."""
@@ -221,8 +255,14 @@ class _Service:
             is_local = weights[0] == "--model"
             home = weights[1].rpartition("/")[0] + "/" if is_local else weights[1].partition(":")[0] + ":"
             words += ["--mmproj", home + projector]
-        words += [*spec.switches(_LLAMACPP_SWITCHES), *spec.options(_LLAMACPP_OPTIONS)]
-        words += ["--flash-attn", "on"] if spec.switch("flashAttention") else []
+        is_fused, options = spec.switch("flashAttention"), dict(_LLAMACPP_OPTIONS)
+        if self.is_metal:
+            words += ["--ctx-size", _METAL_CONTEXT]
+            is_fused = is_fused is not False
+            if spec.text("parallelSlots") == "1":
+                del options["parallelSlots"]  # the agent passes only a higher number
+        words += [*spec.switches(_LLAMACPP_SWITCHES), *spec.options(options)]
+        words += ["--flash-attn", "on"] if is_fused else []
         if (method := spec.text("speculativeDecoding.type")) not in ("", "disabled"):
             words += ["--spec-type", _DRAFT_TYPES.get(method, method)]
             words += spec.options(
@@ -234,7 +274,7 @@ class _Service:
 
     def _placement(self) -> list[str]:
         model = self.model
-        if not (self.gpus or model.peek("hardware.gpu.resourceClaims")):
+        if not self.has_gpu:
             return []
         layers = model.text("hardware.gpu.layers")
         words = ["--n-gpu-layers", "99" if layers in ("", "0", "-1") else layers]

@@ -4,10 +4,11 @@ The templates are helm/templates/deployment-vllm-multi.yaml and ray-cluster.yaml
 """
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
-from kvserve.importing.documents import UnknownKindError, mapping, mappings
+from kvserve.importing.documents import UnknownKindError, mapping, mappings, yaml_documents
 from kvserve.importing.fields import Fields
 from kvserve.importing.kubernetes import Workload, secret_variable
 from kvserve.importing.records import Note, Reading, Server, info, warning
@@ -35,10 +36,13 @@ _LMCACHE_VARIABLES = {
 
 
 def stack_values(data: Any) -> dict[str, Any] | None:
-    """They may lie under a parent chart's key, or in a resource of Flux or Argo CD."""
+    """They may lie under a parent chart's key, or in a resource of Flux or Argo CD, there also as text."""
     if _ENGINES in mapping(data):
         return mapping(data)
-    return next(filter(None, map(stack_values, mapping(data).values())), None)
+    if isinstance(text := mapping(data, "helm").get("values"), str) and _ENGINES in text:
+        return stack_values(next(yaml_documents(text, "helm.values"), None))
+    children = [*mapping(data).values(), *mappings(mapping(data).get("sources"))]
+    return next(filter(None, map(stack_values, children)), None)
 
 
 def stack_servers(values: dict[str, Any], reading: Reading) -> Iterator[Server]:
@@ -50,12 +54,18 @@ def stack_servers(values: dict[str, Any], reading: Reading) -> Iterator[Server]:
         raise UnknownKindError(
             f"{reading.source} enables no model under {_ENGINES}.modelSpec; import the values that do"
         )
-    has_cache_server = mapping(values, "cacheserverSpec") and (
-        Fields(values).switch("cacheserverSpec.enabled") is not False
-    )
     for model in models:
-        notes = [warning("The LMCache server of cacheserverSpec is not imported.")] * bool(has_cache_server)
+        notes = _beside_the_engine(values, model.get("name"))
         yield from _workload(Fields(model), Fields(shared), notes).servers(reading)
+
+
+def _beside_the_engine(values: dict[str, Any], name: object) -> list[Note]:
+    notes = []
+    if mapping(values, "cacheserverSpec") and Fields(values).switch("cacheserverSpec.enabled") is not False:
+        notes.append(warning("The LMCache server of cacheserverSpec is not imported."))
+    if any(adapter.get("baseModel") == name for adapter in mappings(values.get("loraAdapters"))):
+        notes.append(warning("The loraAdapters are not imported; name them in model.adapters."))
+    return notes
 
 
 def _workload(model: Fields, shared: Fields, notes: list[Note]) -> Workload:
@@ -64,27 +74,39 @@ def _workload(model: Fields, shared: Fields, notes: list[Note]) -> Workload:
     port = shared.text("containerPort") or "8000"
     words = ["vllm", "serve", *model.words("modelURL"), "--host", "0.0.0.0", "--port", port]
     words += _engine_flags(model, notes)
-    variables = dict(mapping(shared.take("configs")))
+    lmcache: dict[str, str] = {}
     if model.switch("lmcacheConfig.enabled"):
         role = model.text("lmcacheConfig.kvRole") or "kv_both"
         words += ["--kv-transfer-config", json.dumps({"kv_connector": "LMCacheConnectorV1", "kv_role": role})]
-        sizes = {name: model.text(f"lmcacheConfig.{key}") for key, name in _LMCACHE_VARIABLES.items()}
-        variables |= {name: value for name, value in sizes.items() if value}
-        if sizes["LMCACHE_MAX_LOCAL_CPU_SIZE"] not in ("", "0"):
-            variables["LMCACHE_LOCAL_CPU"] = "True"
-    env = [{"name": name, "value": value} for name, value in variables.items()]
-    env += [secret_variable("HF_TOKEN")] * bool(model.take("hf_token"))
-    env += [secret_variable("VLLM_API_KEY")] * bool(shared.take("vllmApiKey"))
+        lmcache = _lmcache_variables(model)
+    env = _entries(mapping(shared.take("configs")))
+    if model.take("hf_token"):
+        env.append(secret_variable("HF_TOKEN"))
+    if shared.take("vllmApiKey"):
+        env.append(secret_variable("VLLM_API_KEY"))
     container = {
         "image": ":".join(filter(None, (model.text("repository"), model.text("tag")))),
         "command": words,
-        "env": [*env, *shared.entries("env"), *model.entries("env")],
+        "env": [*env, *shared.entries("env"), *model.entries("env"), *_entries(lmcache)],
         "volumeMounts": model.entries("extraVolumeMounts"),
     }
     replicas = "" if _uses_ray(model) else model.text("replicaCount")
     workload = Workload("model", model.text("name"), container, model.entries("extraVolumes"), replicas)
     workload.notes += [*notes, *model.left_behind(), *shared.left_behind()]
     return workload
+
+
+def _lmcache_variables(model: Fields) -> dict[str, str]:
+    variables = {name: model.text(f"lmcacheConfig.{key}") for key, name in _LMCACHE_VARIABLES.items()}
+    if variables["LMCACHE_MAX_LOCAL_CPU_SIZE"] in ("", "0"):
+        del variables["LMCACHE_MAX_LOCAL_CPU_SIZE"]
+    else:
+        variables["LMCACHE_LOCAL_CPU"] = "True"
+    return {name: value for name, value in variables.items() if value}
+
+
+def _entries(variables: dict[str, Any]) -> list[dict[str, Any]]:
+    return [{"name": name, "value": value} for name, value in variables.items()]
 
 
 def _uses_ray(model: Fields) -> bool:
@@ -99,7 +121,11 @@ def _engine_flags(model: Fields, notes: list[Note]) -> list[str]:
     if _uses_ray(model):
         model.mark("raySpec")
         words += model.options({"vllmConfig.pipelineParallelSize": "--pipeline-parallel-size"})
-        notes.append(warning("The chart spreads this model over a Ray cluster; set parallel.nodes."))
+        if re.fullmatch("[0-9]{1,4}", workers := model.text("replicaCount")):
+            words += ["--nnodes", str(int(workers) + 1)]  # and the head
+        notes.append(
+            warning("The chart runs this model on a Ray cluster; kvserve does not.", "parallel.nodes")
+        )
     elif model.peek("vllmConfig") and not caches:
         words.append("--no-enable-prefix-caching")
         if caches is None:

@@ -110,6 +110,7 @@ def test_lmcache():
         (values(vllmConfig={"enablePrefixCaching": "ture"}), "vllmConfig.enablePrefixCaching"),
         (values(vllmConfig={"maxModelLen": {"value": 9}}), "vllmConfig.maxModelLen"),
         (values(raySpec={"headNode": {"requestGPU": 1}}), "Ray cluster"),
+        (CHART_VALUES + "loraAdapters: [{baseModel: chat}]", "loraAdapters are not imported"),
         (resources({"runtime": "vllm", "cacheTypeK": "q8_0"}), "cacheTypeK"),
         (resources({"runtime": "sglang", "sglangConfig": {"pageSize": 4}}), "sglangConfig.pageSize"),
         (resources({}, "pvc://claim/m.gguf"), "neither on the Hugging Face Hub nor a path"),
@@ -197,6 +198,7 @@ def test_the_files_of_a_model():
     [
         (MODEL, "holds no InferenceService"),
         (resources({"runtime": "tgi"}), "runtime tgi"),
+        (resources({}, format="mlx"), "runtime for MLX models"),
         ("servingEngineSpec: {modelSpec: []}", "enables no model"),
         (
             "apiVersion: a.example/v1\nkind: Runner\nspec: {image: vllm/vllm-openai, args: [org/m], ctx: 9}",
@@ -223,3 +225,54 @@ def test_an_unknown_kind_is_refused_with_what_to_do(text, words, backend):
 
 def test_an_unknown_block_does_not_spoil_a_page():
     assert options_of("```\nui: {theme: dark}\n```\n```\nvllm serve org/m\n```").model.hf == "org/m"
+
+
+def test_values_as_text_in_a_source_of_argo():
+    application = {"kind": "Application", "spec": {"sources": [{"helm": {"values": values()}}]}}
+    assert imported(json.dumps(application)).tree == imported(values()).tree
+
+
+def test_a_ray_cluster_is_its_head_and_its_workers():
+    text = values(replicaCount=1, raySpec={"enabled": True}, vllmConfig={"pipelineParallelSize": 2})
+    assert imported(text).tree["parallel"] == {"pipeline": 2, "nodes": 2}
+
+
+@pytest.mark.parametrize(("size", "expected"), [(20, "20"), (0, "7")])
+def test_the_charts_lmcache_variables_come_after_the_models(size, expected):
+    env = [{"name": "LMCACHE_MAX_LOCAL_CPU_SIZE", "value": "7"}]
+    text = values(env=env, lmcacheConfig={"enabled": True, "cpuOffloadingBufferSize": size})
+    assert options_of(text).env["LMCACHE_MAX_LOCAL_CPU_SIZE"] == expected
+
+
+@pytest.mark.parametrize(
+    ("service", "flags"),
+    [
+        ({"parallelSlots": 1}, "-c 2048 -fa on"),
+        ({"contextSize": 512, "parallelSlots": 2, "flashAttention": False}, "-c 512 -np 2"),
+    ],
+)
+def test_llmkube_on_a_mac(service, flags):
+    result = imported(resources(service, "/m.gguf", hardware={"accelerator": "metal"}))
+    expected = imported(f"llama-server -m /m.gguf -ngl 99 --host :: --port 8080 {flags}")
+    assert result.tree == {"name": "m", **expected.tree}
+
+
+@pytest.mark.parametrize(
+    ("service", "gpus"), [({}, "none"), ({"resources": {"gpu": 1}}, None), ({"image": "org/own"}, None)]
+)
+def test_a_pod_that_asks_for_no_gpu_has_none(service, gpus):
+    assert imported(resources(service)).tree.get("gpus") == gpus
+
+
+def test_two_models_of_one_name_in_the_folder(tmp_path):
+    (tmp_path / "a.yaml").write_text(MODEL.replace("Q8_0", "Q4_0"))
+    (tmp_path / "b.yaml").write_text(MODEL)
+    result = imported(SERVICE, folder=tmp_path)
+    assert result.tree["model"]["gguf"] == "org/m-GGUF:m-Q8_0.gguf"
+    assert "Several Models in the folder are called weights" in messages(result, "warning")
+
+
+def test_a_draft_model_in_the_folder(tmp_path):
+    (tmp_path / "draft.yaml").write_text(MODEL)
+    text = resources({"speculativeDecoding": {"type": "draft", "draftModelRef": "weights"}})
+    assert imported(text, folder=tmp_path).tree["speculation"]["model"] == {"gguf": "org/m-GGUF:m-Q8_0.gguf"}
