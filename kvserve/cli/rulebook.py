@@ -19,6 +19,7 @@ from kvserve.planning import (
     ollama,
     passed_args,
     passed_paths,
+    passed_values,
     placement,
     running,
     targets,
@@ -48,6 +49,7 @@ def rules_by_owner() -> dict[str, tuple[Rule, ...]]:
             cuda_tools,
             passed_args,
             passed_paths,
+            passed_values,
             answers,
         )
     }

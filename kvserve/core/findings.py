@@ -42,6 +42,9 @@ class Finding:
         """A change that repeats a secret is not shown: masked, it would make *** the key."""
         return self.set if self.set and not secrets_of(self.set) else None
 
+    def doubted(self) -> "Finding":
+        return replace(self, severity=Severity.WARNING, unknown=True)
+
     def masked(self, mask: Mask) -> "Finding":
         return replace(self, message=mask.text(self.message), fix=self.fix and mask.text(self.fix))
 

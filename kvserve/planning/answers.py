@@ -9,7 +9,7 @@ from kvserve.core.evidence import Kind
 from kvserve.core.findings import Finding, Rule, Severity
 from kvserve.core.memory import Basis
 from kvserve.core.units import format_size
-from kvserve.planning import architectures, general
+from kvserve.planning import architectures, general, passed_values
 from kvserve.planning.facts import Facts
 from kvserve.profile.schema import Options
 
@@ -48,6 +48,7 @@ SETTLED_BY_THE_ENGINE = (
     general.WEIGHTS_ESTIMATED,
     architectures.FALLBACK,
     architectures.UNSUPPORTED,
+    passed_values.UNKNOWN_VALUE,
 )
 _SAME_CACHE = 0.005
 

@@ -166,10 +166,8 @@ def _misuse(backend: Backend, engine: Engine, grammar: Grammar, flag: PassedFlag
             when = f"{older[-1]} still had it" if older else f"{had[0]} has it"
             message, fix = f"{name} has no {flag.name}; {when}.", "Drop the flag."
         else:
-            message, fix = (
-                f"{name} has no {flag.name}{did_you_mean(flag.name, grammar.by_name)}.",
-                "Drop the flag.",
-            )
+            hint = did_you_mean(flag.name, grammar.by_name)
+            message, fix = f"{name} has no {flag.name}{hint}.", "Correct the name, or drop the flag."
         # A flag that both neighbouring releases lack, and that another one had, is surely absent.
         is_sure = engine.release_is_known and (
             grammar.is_exact or (bool(had) and engine.release < backend.newest)

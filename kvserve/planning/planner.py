@@ -18,6 +18,7 @@ from kvserve.planning.offload import choose_offload
 from kvserve.planning.ollama import review_ollama
 from kvserve.planning.passed_args import CLASH, Absorbed, absorb
 from kvserve.planning.passed_paths import review_paths
+from kvserve.planning.passed_values import review_values
 from kvserve.planning.plan import Plan
 from kvserve.planning.resets import with_reset
 from kvserve.planning.running import review_running
@@ -49,6 +50,7 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
         *review_architecture(backend, request),
         *backend.review(decision),
     ]
+    by_release += list(review_values(backend, request, by_release))
     if not facts.engine.release_is_known or facts.engine.release < backend.oldest:
         by_release = [_softened(finding) for finding in by_release]
     findings = [
@@ -151,4 +153,4 @@ def _predictor(backend: Backend, request: Request, k: str, v: str) -> Callable[[
 def _softened(finding: Finding) -> Finding:
     """A rule of another release, or on sizes that a flag changes, is no proof that it fails."""
     is_error = finding.severity is Severity.ERROR and finding.code != CLASH.code
-    return replace(finding, severity=Severity.WARNING, unknown=True) if is_error else finding
+    return finding.doubted() if is_error else finding

@@ -11,7 +11,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
-_VLLM_MODULES = ("common.cli_args", "openai.cli_args")
+_VLLM_MODULES = ("common.cli_args", "launchers.cli_args", "openai.cli_args")
+_DASHES = str.maketrans("-_", "_-")
 
 
 def vllm_parser():
@@ -24,7 +25,15 @@ def vllm_parser():
 
     root = Path(import_module("vllm.entrypoints").__file__).parent
     name = next(each for each in _VLLM_MODULES if (root / f"{each.replace('.', '/')}.py").exists())
-    return import_module(f"vllm.entrypoints.{name}").make_arg_parser(FlexibleArgumentParser())
+    parser = import_module(f"vllm.entrypoints.{name}").make_arg_parser(FlexibleArgumentParser())
+    # It looks these names up only as its API server starts.
+    registries = {
+        "--tool-call-parser": import_module("vllm.tool_parsers").ToolParserManager,
+        "--reasoning-parser": import_module("vllm.reasoning").ReasoningParserManager,
+    }
+    for flag, registry in registries.items():
+        parser._option_string_actions[flag].choices = registry.list_registered()
+    return parser
 
 
 def sglang_parser():
@@ -46,6 +55,29 @@ def status(action):
     return "deprecated" if "Deprecated" in type(action).__name__ else None
 
 
+def converted(action, parser, word):
+    """What the parser makes of the word, in a list; an empty one if it refuses it."""
+    try:
+        value = parser._get_value(action, word)
+        parser._check_value(action, value)
+    except Exception:
+        return []
+    return [value]
+
+
+def values_of(action, parser):
+    """All that it takes: words, and <int> or <float>. None where that is no closed set."""
+
+    def taken(words):
+        return {word for word in words if converted(action, parser, word)}
+
+    if action.choices:
+        listed = {*map(str, action.choices), "None"}
+        respelled = {each for word in listed for each in (word.swapcase(), word.translate(_DASHES))}
+        return None if taken(respelled - listed) else sorted(taken(listed))
+    return {int: ["<int>"], float: ["<float>"]}.get(action.type)
+
+
 def described(action, parser):
     # vLLM accepts more spellings than it leaves in `option_strings`, which is what its help shows.
     flag = min(action.option_strings, key=lambda name: not name.startswith("--"))
@@ -56,6 +88,7 @@ def described(action, parser):
         "takes_value": action.nargs != 0,
         "nargs": action.nargs,
         "choices": action.choices and sorted(map(str, action.choices)),
+        "values": values_of(action, parser),
         "status": status(action),
     }
 

@@ -51,11 +51,13 @@ def ask_llama_package(_engine, python, wanted):
 
 
 def parser_flags(text):
-    dump = json.loads(text)
-    for flag in dump["flags"] if isinstance(dump, dict) else dump:
-        if flag["flag"].startswith("-") and flag.get("status") != "removed":
-            arity = flag.get("nargs") if flag.get("nargs") is not None else int(flag.get("takes_value", True))
-            yield (flag["flag"], *(flag.get("aliases") or ()), str(arity))
+    for flag in json.loads(text)["flags"]:
+        if flag["status"] != "removed":
+            yield (flag["flag"], *flag["aliases"], str(1 if flag["nargs"] is None else flag["nargs"]))
+
+
+def parser_values(text):
+    return {(flag["flag"], value) for flag in json.loads(text)["flags"] for value in flag["values"] or ()}
 
 
 def llama_server_flags(text):
@@ -76,6 +78,9 @@ class Source(NamedTuple):
 
     def entries(self, text):
         return {" ".join(flag) for flag in self.read(text)}
+
+    def values(self, text):
+        return parser_values(text) if self.read is parser_flags else set()
 
 
 SOURCES = {
@@ -112,13 +117,23 @@ def read_catalogue(path):
     }
 
 
-def write_catalogue(path, entries):
-    order = sorted(entries)
+def marked_values(root, engine, order):
+    dumps, grouped = stored_dumps(root, engine), {}
+    taken = [SOURCES[engine].values(read_dump(dumps[each])) for each in order]
+    for flag, value in sorted(set().union(*taken)):
+        marks = "".join(".x"[(flag, value) in each] for each in taken)
+        grouped.setdefault(flag, {}).setdefault(marks, []).append(value)
+    return {flag: {marks: " ".join(words) for marks, words in each.items()} for flag, each in grouped.items()}
+
+
+def write_catalogue(root, engine, entries):
+    path, order = catalogue_path(root, engine), sorted(entries)
     marks = {
         entry: "".join(".x"[entry in entries[each]] for each in order)
         for entry in sorted(set().union(*entries.values()))
     }
     content = json.loads(path.read_text()) | {"releases": list(map(str, order)), "flags": marks}
+    content["values"] = marked_values(root, engine, order)
     path.write_text(json.dumps(content, indent=0) + "\n")
 
 
@@ -132,13 +147,14 @@ def add(root, engine, typed, installed=None, dump=None):
     if not (found := source.entries(text)):
         raise ValueError(f"{installed or dump} lists no flags of {engine}")
     stored = stored_dumps(root, engine).get(wanted)
+    old = read_dump(stored) if stored else None
     # The defaults in a dump vary with the machine, so one with the same flags stays.
-    if not stored or source.entries(read_dump(stored)) != found:
+    if not old or (source.entries(old), source.values(old)) != (found, source.values(text)):
         stored = stored or root / "tests/corpus" / engine / f"{source.dump.replace('*', typed)}.gz"
         stored.write_bytes(gzip.compress(text.encode(), mtime=0))
     entries = read_catalogue(catalogue_path(root, engine))
     is_known = entries.get(wanted) == found
-    write_catalogue(catalogue_path(root, engine), entries | {wanted: found})
+    write_catalogue(root, engine, entries | {wanted: found})
     print(f"{engine} {wanted}: {len(found)} flags{', as already recorded' if is_known else ''}.")
     earlier = max((each for each in entries if each < wanted), default=None)
     gone = set() if is_known or not earlier else names(entries[earlier]) - names(found)
@@ -160,7 +176,7 @@ def remove(root, engine, typed):
     if wanted not in entries:
         raise ValueError(f"{engine} has no release {typed}; it has {', '.join(map(str, entries))}")
     orphans = names(entries.pop(wanted)) - names(set().union(*entries.values()))
-    write_catalogue(catalogue_path(root, engine), entries)
+    write_catalogue(root, engine, entries)
     if stored := stored_dumps(root, engine).get(wanted):
         stored.unlink()
     print(f"{engine} {wanted} is taken out.")

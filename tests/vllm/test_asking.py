@@ -93,13 +93,14 @@ def test_the_real_vllm_sizes_unknown_families_and_tells_a_refusal_from_a_failure
         (HYBRID, sized | with_args("--enable-auto-tool-choice", "--tool-call-parser", "hermes"), "h100"),
         (DENSE, {"context": "max", "concurrency": 200}, "rtx3090"),
         (DENSE, with_args("--enable-auto-tool-choice", "--tool-call-parser", "qwen"), "h100"),
+        (DENSE, with_args("--reasoning-parser", "deepseek-r1"), "h100"),
         (DENSE, {"parallel": {"tensor": 3}}, "3xh100"),
         (DENSE, with_args("--speculative-config", unreachable), "h100"),
     )
     cases = [(profile_for(each[0], tmp_path / str(at), each[1]), each[2]) for at, each in enumerate(listed)]
     formulas = [plan_with(profile, Gatherer(gpu)) for profile, gpu in cases]
     outcomes = asked_without_families(cases, monkeypatch, tmp_path)
-    *answered, (misnamed, _), (refusal, refused), (failure, unknown) = outcomes
+    *answered, (misnamed, _), (misspelled, _), (refusal, refused), (failure, unknown) = outcomes
 
     for (outcome, plan), formula in zip(answered, formulas, strict=False):
         assert isinstance(outcome, VllmAnswer), outcome
@@ -113,6 +114,7 @@ def test_the_real_vllm_sizes_unknown_families_and_tells_a_refusal_from_a_failure
             assert plan.settings.context == pytest.approx(formula.settings.context, rel=0.03)
     assert isinstance(misnamed, Refusal)
     assert "invalid tool call parser: qwen" in str(misnamed)
+    assert "invalid reasoning parser: deepseek-r1" in str(misspelled)
     assert refusal == Refusal("32000 is not divisible by 3")
     assert "engine-refuses" in codes(refused, "error")
     assert isinstance(failure, ProbeError)

@@ -147,14 +147,31 @@ class Catalogue:
     presence: dict[KnownFlag, str]
     """One character for each release: x where the flag exists."""
     is_argparse: bool
+    values: dict[str, dict[str, str]]
+    """For each flag that takes only some values: those values, by the releases that take them."""
 
-    def grammar(self, wanted: Release) -> Grammar:
+    def _neighbours(self, wanted: Release) -> tuple[int, ...]:
         before = [at for at, known in enumerate(self.releases) if known <= wanted][-1:]
         after = [at for at, known in enumerate(self.releases) if known >= wanted][:1]
+        return (*after, *before)
+
+    def grammar(self, wanted: Release) -> Grammar:
         flags = (
-            flag for at in (*after, *before) for flag, marks in self.presence.items() if marks[at] == "x"
+            flag
+            for at in self._neighbours(wanted)
+            for flag, marks in self.presence.items()
+            if marks[at] == "x"
         )
         return Grammar(tuple(flags), self.is_argparse, is_exact=wanted in self.releases)
+
+    def values_of(self, flag: PassedFlag, wanted: Release) -> list[str]:
+        """Words, <int> or <float>. It is empty where one of the nearest releases sets no such limit."""
+        groups = self.values.get(flag.known.names[0], {}) if flag.known else {}
+        taken = [
+            {value for marks, values in groups.items() if marks[at] == "x" for value in values.split()}
+            for at in self._neighbours(wanted)
+        ]
+        return sorted(set().union(*taken)) if all(taken) else []
 
     def any_release(self) -> Grammar:
         """Every flag that some release had; where spellings collide, the newest wins."""
@@ -170,7 +187,7 @@ class Catalogue:
 def load_catalogue(path: Path) -> Catalogue:
     stored = json.loads(path.read_bytes())
     presence = {known_flag(entry.split()): marks for entry, marks in stored["flags"].items()}
-    return Catalogue(tuple(map(release, stored["releases"])), presence, stored["argparse"])
+    return Catalogue(tuple(map(release, stored["releases"])), presence, stored["argparse"], stored["values"])
 
 
 def known_flag(words: Iterable[str]) -> KnownFlag:

@@ -85,6 +85,10 @@ class Backend(ABC, Generic[R]):
     def grammar(self, engine: Engine) -> Grammar:
         return engine.grammar or self.catalogue.grammar(engine.release)
 
+    def checks_value(self, flag: PassedFlag, passed: Passed) -> bool:
+        """False where other flags lift the catalogue's limit on its values."""
+        return True
+
     def combine(self, read: dict[str, object], passed: Passed, concurrency: int) -> dict[str, object]:
         """Correct the values that the table read flag by flag, where flags depend on each other."""
         return read

@@ -39,7 +39,7 @@ class Engine:
     loads_cuda_compat: bool = False
     """A switch of its own has it load NVIDIA's forward-compatibility libraries."""
     is_own_build: bool = False
-    """The user made it, so it may have code that the published builds lack."""
+    """It may have code that the published release lacks: the user's own, a nightly's or a plugin's."""
     is_missing: bool = False
     """The profile says where it is on this machine, and it is not there."""
     has_plain_cpu_kernels: bool = False

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from packaging.version import Version
+
 from kvserve.backends.contract.records import Engine
 from kvserve.core import pythons
 from kvserve.core.records import record
@@ -26,6 +28,7 @@ class Package:
     cuda: tuple[int, int] | None
     fingerprint: str
     """Changes when it is installed again, or its torch or Transformers is."""
+    is_prerelease: bool
 
 
 def find_package(distribution: str, folders: Sequence[Path]) -> Package | None:
@@ -44,7 +47,9 @@ def find_package(distribution: str, folders: Sequence[Path]) -> Package | None:
                     folder / name for name in (found[0], "torch/version.py", "transformers/__init__.py")
                 )
                 accelerator = Accelerator.CUDA if cuda else accelerator
-                return Package(release(found[2]), folder, accelerator, cuda, stamp)
+                return Package(
+                    release(found[2]), folder, accelerator, cuda, stamp, Version(found[2]).is_prerelease
+                )
     return None
 
 
@@ -53,6 +58,19 @@ def _torch_cuda(folder: Path) -> tuple[int, int] | None:
         if match := re.search(r"(?m)^cuda\b.*= '(\d+)\.(\d+)", (folder / "torch/version.py").read_text()):
             return int(match[1]), int(match[2])
     return None
+
+
+def _has_plugins(distribution: str, folders: Sequence[Path]) -> bool:
+    """Another package extends it, through entry points such as vllm.general_plugins."""
+    own = re.compile(rf"{distribution}(_cpu|_rocm)?-", re.IGNORECASE)
+    with suppress(OSError):
+        lists = (path for folder in folders for path in folder.glob("*.dist-info/entry_points.txt"))
+        return any(
+            f"[{distribution}.".encode() in path.read_bytes()
+            for path in lists
+            if not own.match(path.parent.name)
+        )
+    return False
 
 
 def find_engine(options: Options, distribution: str, module: Sequence[str], newest: Release) -> Engine | None:
@@ -80,5 +98,6 @@ def find_engine(options: Options, distribution: str, module: Sequence[str], newe
         accelerator=package.accelerator,
         cuda=package.cuda,
         cuda_tools=tools,
+        is_own_build=package.is_prerelease or (bool(options.args) and _has_plugins(distribution, folders)),
         fingerprint=package.fingerprint,
     )

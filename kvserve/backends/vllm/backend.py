@@ -135,6 +135,13 @@ class Vllm(Backend[Run]):
         is_other = {*"{}\n"} & {*flag.value} or flag.value.startswith("template_")
         return not (flag.is_called("--chat-template") and is_other)
 
+    def checks_value(self, flag: PassedFlag, passed: Passed) -> bool:
+        """A plugin's file can register parsers of both kinds."""
+        if flag.is_called("--tool-call-parser") and not passed.is_on("--enable-auto-tool-choice"):
+            return False
+        plugins = passed.called("--tool-parser-plugin", "--reasoning-parser-plugin", "--config")
+        return not (plugins and flag.is_called("--tool-call-parser", "--reasoning-parser"))
+
     def workers(self, options: Options, passed: Passed) -> Workers:
         """After engine/arg_utils.py. An address or a port alone leaves every copy on this machine."""
         name = "--data-parallel-size"

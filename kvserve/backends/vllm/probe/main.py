@@ -89,13 +89,20 @@ def _limit(model: Any) -> int | None:
     return None
 
 
-def _check_tool_parser(arguments: Any) -> None:
-    """vLLM looks the name up only as its API server starts. With a plugin's file, any name passes."""
-    if arguments.enable_auto_tool_choice and not arguments.tool_parser_plugin:
+def _check_parser_names(arguments: Any) -> None:
+    """vLLM looks them up only as its API server starts. With a plugin's file, any name passes."""
+    if arguments.tool_parser_plugin or arguments.reasoning_parser_plugin:
+        return
+    if arguments.enable_auto_tool_choice:
         from vllm.tool_parsers import ToolParserManager
 
         if arguments.tool_call_parser not in (names := ToolParserManager.list_registered()):
             refuse(f"invalid tool call parser: {arguments.tool_call_parser} (choose from {', '.join(names)})")
+    if arguments.reasoning_parser:
+        from vllm.reasoning import ReasoningParserManager
+
+        if arguments.reasoning_parser not in (names := ReasoningParserManager.list_registered()):
+            refuse(f"invalid reasoning parser: {arguments.reasoning_parser} (choose from {', '.join(names)})")
 
 
 def _configure(parser: Any, words: list[str]) -> Any:
@@ -109,7 +116,7 @@ def _configure(parser: Any, words: list[str]) -> Any:
         if (folder / "params.json").exists() and not any(folder.glob("*.safetensors")):
             GUESSES.append("a choice of format that the weights' names decide")
         _arguments_module().validate_parsed_serve_args(arguments)
-        _check_tool_parser(arguments)
+        _check_parser_names(arguments)
         config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
     split = config.parallel_config
     if not getattr(config.model_config, "is_moe", True):
