@@ -45,6 +45,7 @@ GIB = 2**30
         (f"{SGLANG} --enable-hierarchical-cache --hicache-size 9", {"kv_cache.offload": 9 * 10**9, "args": ()}),
         (f"{SGLANG} --device cpu", {"gpus": (), "args": ()}),
         (f"{SGLANG} --speculative-algorithm EAGLE --speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4", {"speculation.method": "mtp", "speculation.tokens": 3, "args": ()}),
+        (f"""{VLLM} --speculative-config '{{"model": "org/head"}}'""", {"speculation.method": None, "args": ("--speculative-config", '{"model": "org/head"}')}),
         (f"{SGLANG} --speculative-algorithm EAGLE3 --speculative-draft-model-path org/d", {"speculation.method": "eagle3", "speculation.model.hf": "org/d", "args": ()}),
         (f"{SGLANG} --enable-lora --lora-paths sql=org/a org/b", {"model.adapters": {"sql": "org/a", "org/b": "org/b"}, "args": ()}),
         (f"{SGLANG} --tp 4 --ep-size 4 --dcp-size 2 --dp 2", {"parallel.expert": True, "parallel.context": 2, "parallel.data": 2, "args": ()}),

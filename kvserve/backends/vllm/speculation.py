@@ -100,7 +100,9 @@ def read(flag: PassedFlag) -> dict[str, object] | None:
     """None where the flag says more than the keys can, or only a part."""
     config = fields_of(flag)
     is_plain = config.keys() <= _KEY_FIELDS and config.text("method") not in LIKE_NGRAM
-    return as_keys(config) if is_plain and not is_part(flag) else None
+    # With no method, vLLM looks at the checkpoint. Told `draft_model`, it refuses an MTP or EAGLE head.
+    is_guessed = not config.text("method") and _method(config) == "draft"
+    return as_keys(config) if is_plain and not is_guessed and not is_part(flag) else None
 
 
 def write(request: Request, drafting: Drafting) -> str:
