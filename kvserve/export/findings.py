@@ -52,6 +52,13 @@ NEEDS_CONVERTED = Rule(
     "The engine's image holds no kvserve, so it cannot convert a checkpoint. The export mounts the file "
     "that `kvserve up` writes into the cache, and the container does not start without it.",
 )
+NOT_IN_STORE = Rule(
+    "export-model-not-in-store",
+    Severity.ERROR,
+    "The path of a model from Ollama is not known",
+    "The engine takes a file, and only `kvserve up` looks up a name in Ollama's store. So an export can "
+    "name the file only if this machine's store has the model.",
+)
 PATH_NOT_MOUNTED = Rule(
     "export-path-not-mounted",
     Severity.WARNING,

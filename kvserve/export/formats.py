@@ -73,6 +73,13 @@ def as_unit(plan: Plan, place: Place, changes: Sequence[str], switches: Sequence
 
 
 def _review_without_up(plan: Plan) -> Iterator[Finding]:
+    request = plan.decision.request
+    for source in (request.source, *(each.source for each in request.companions.values())):
+        if source.ollama_name and not source.is_local and not request.machine.is_local:
+            yield findings.NOT_IN_STORE.found(
+                f"The export needs the file of {source.text}, and Ollama's store here lacks it.",
+                fix="Pull it here, name a GGUF from the hub, or use --format systemd.",
+            )
     if plan.decision.options.kv_cache.persist and "kv_cache.persist" not in plan.backend.unsupported:
         yield findings.SETTING_DROPPED.found(
             "`kvserve up` saves and restores the cache, and this export runs the engine without it.",

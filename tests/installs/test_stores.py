@@ -40,6 +40,17 @@ def test_a_model_is_known_by_name_content_or_folder(home):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("form", ["shell", "compose"])
+def test_an_export_names_the_file_or_is_refused(home, form):
+    arguments = ("render", "-", "--gpu", "rtx4090", "--format", form)
+    refused = kvserve(*arguments, input="model: ollama:tiny")
+    assert (refused.returncode, refused.stdout) == (1, "")
+    assert "export-model-not-in-store" in refused.stderr
+    blob = pull(home, "tiny", "latest", tiny_models.tiny_model("dense", home))
+    assert str(blob) in kvserve(*arguments, input="model: ollama:tiny").stdout
+
+
+@pytest.mark.slow
 def test_models_lists_each_store(home):
     pull(home, "tiny", "1b", tiny_models.tiny_model("dense", home))
     (home / "ollama/manifests/ollama.example/library/tiny/damaged").write_text("{")
