@@ -82,7 +82,7 @@ def make_plan(profile: Profile, backend: Backend, facts: Facts, *, thorough: boo
     doubted = unsized.doubted_codes(backend, request)
     findings = [_softened(finding) if finding.code in doubted else finding for finding in findings]
     if thorough:
-        findings = [with_reset(finding, profile, backend, replan) for finding in findings]
+        findings = [with_reset(finding, profile, backend, request.passed, replan) for finding in findings]
     plan = Plan(profile, backend, facts, decision, (), longest).with_findings(map(repaired, findings))
     return plan.with_weights_at(str(facts.conversion.target)) if facts.conversion else plan
 

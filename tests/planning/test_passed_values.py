@@ -88,3 +88,16 @@ def test_a_nightly_or_a_plugin_may_add_values(version, plugins, is_own, tmp_path
         "backends": {"vllm": {"command": [sys.executable], "args": ["--seed", "1"]}},
     }
     assert get_backend("vllm").find(load_profile(keys).options("vllm")).is_own_build is is_own
+
+
+@pytest.mark.parametrize(
+    ("backend", "others", "cause"),
+    [
+        ("vllm", "--seed 3 --max-num-seqs 8", "--num-gpu-blocks-override 3"),
+        ("sglang", "--log-level info", "--chunked-prefill-size 99999999"),
+    ],
+)
+def test_a_flag_that_leaves_no_room_is_dropped_alone(backend, others, cause):
+    (error,) = with_args(backend, f"{others} {cause}").errors
+    assert error.set == {f"backends.{backend}.args": others.split()}
+    assert error.fix == f"In the profile, leave out {cause.split()[0]}."
