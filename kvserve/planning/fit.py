@@ -182,7 +182,10 @@ def _shortfall(decision: Decision) -> str:
     total = f"It needs {_span(memory.required)}" if memory.required else "It needs more than there is"
     place = "of RAM" if not gpus else "on each GPU" if len(gpus) > 1 else "on the GPU"
     held = "".join(f" {describe_holders(gpu)}." for gpu in gpus if gpu.holders)
-    return f"{total} ({', '.join(terms)}), and has {format_size(memory.budget_bytes or 0)} {place}.{held}"
+    budget = memory.budget_bytes or 0
+    is_unlikely = memory.is_tight and memory.required and memory.required.likely > budget
+    odds = " The likeliest figures do not fit." if is_unlikely else ""
+    return f"{total} ({', '.join(terms)}), and has {format_size(budget)} {place}.{odds}{held}"
 
 
 def _is_mapped(part: Part) -> bool:

@@ -104,6 +104,9 @@ _SHELL_SIGNAL_BASE = 128
 _FIXES = {
     -9: "If nobody killed it, the system may have run out of memory; `dmesg` would say so.",
     -4: "The engine was built for a newer CPU; install a build for this one.",
-    -11: "It crashed before it could log a reason; try kv_cache.precision: 16bit, or a newer release.",
+    -11: (
+        "It crashed before it could log a reason. Check any limit on its memory, such as `ulimit -v`; "
+        "then try kv_cache.precision: 16bit, or a newer release."
+    ),
     -6: "It aborted; check the values under backends.NAME.args, or try a newer release.",
 }

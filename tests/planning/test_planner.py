@@ -230,3 +230,14 @@ def test_a_command_that_is_not_here_is_reported(backend, tmp_path):
     profile = load_profile(keys, {"backends.llamacpp.command": str(tmp_path / "llama-sever")})
     assert "llama-sever" in finding(plan_with(profile, Gatherer()), "engine-not-found").message
     assert "engine-not-found" not in codes(plan_with(profile, Gatherer("h100")))
+
+
+def test_a_tight_fit_says_when_the_likeliest_figures_fall_short():
+    seen = set()
+    for context in range(16384, 40000, 1024):
+        plan = planned("vllm", {"context": context}, gpu="l4")
+        for message in (each.message for each in plan.findings if each.code == "memory-tight"):
+            is_short = plan.memory.capacity_tokens < context
+            assert ("likeliest figures do not fit" in message) == is_short
+            seen.add(is_short)
+    assert seen == {True, False}
