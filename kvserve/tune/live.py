@@ -38,7 +38,7 @@ def observe(record: Record) -> tuple[Traffic, Figures]:
         traffic = Traffic.of(requests, [_NO_PREFIXES, *(notes if refused else ())])
     elif not (monitor and (traffic := _from_histograms(monitor, record)).count):
         raise UsageError(
-            f"{record.name} is {record.state}, and has told of no request; let it serve some, "
+            f"{record.name} is {record.state}, and has reported no request; let it serve some, "
             "or give a trace with --trace"
         )
     traffic.notes += record.advice

@@ -61,7 +61,7 @@ def test_a_running_server_tells_its_lengths_and_gets_a_longer_context(tmp_path):
         report = json.loads(kvserve("tune", "test", "--write", tmp_path / "better.yaml", "--json").stdout)
     with running(profile) as up:
         up.ready()
-        assert "has told of no request" in kvserve("tune", "test").stderr
+        assert "has reported no request" in kvserve("tune", "test").stderr
     assert report["requests"] == 4
     assert report["lengths"]["prompt"] == {"p50": 300, "p95": 1500, "p99": 1500, "max": 1500}
     assert report["current"]["hit_rate"] == sum(cached) / 900 > 0
