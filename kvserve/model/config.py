@@ -1,6 +1,5 @@
 """A model's description from its config.json."""
 
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -59,13 +58,14 @@ def describe_config(
         model = replace(model, layers=layers_of(text, name))
     except NotUnderstood as reason:
         return replace(model, unknown_reason=str(reason))
-    if model.weights is None or text.optional(*_DRAFT_LAYER_KEYS):
-        with suppress(NotUnderstood):
-            estimate = estimate_weights(model, outer, Metadata(scheme | modelopt))
-            # The files may hold draft layers, which an engine loads only for speculative decoding.
-            if not weight_bytes or 0.94 < estimate.total_bytes / weight_bytes < 0.99:
-                model = replace(model, weights=estimate)
-    return model
+    try:
+        estimate, parts = estimate_weights(model, outer, Metadata(scheme | modelopt))
+    except NotUnderstood:
+        return model
+    # The files may hold draft layers, which an engine loads only for speculative decoding.
+    is_larger = weight_bytes and 0.94 < estimate.total_bytes / weight_bytes < 0.99
+    is_estimated = not weight_bytes or (is_larger and text.optional(*_DRAFT_LAYER_KEYS))
+    return replace(model, weights=estimate if is_estimated else model.weights, parts=parts)
 
 
 def _architecture(config: Metadata) -> str | None:

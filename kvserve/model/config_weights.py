@@ -6,7 +6,7 @@ from fnmatch import translate
 
 from kvserve.model.config_kinds import Kind, kinds_of
 from kvserve.model.config_states import mamba_width
-from kvserve.model.description import Attention, Layer, Model, NotUnderstood, Weights
+from kvserve.model.description import Attention, Layer, Model, NotUnderstood, Parts, Weights
 from kvserve.model.families import BY_CONFIG, Cache, Family
 from kvserve.model.metadata import Metadata
 from kvserve.model.quirks import Quirk
@@ -27,6 +27,8 @@ _SHARED_WIDTH_KEYS = (
     *("moe_shared_expert_intermediate_size", "shared_expert_intermediate_size"),
     *("shared_intermediate_size", "share_expert_dim"),
 )
+_GATED_TOWERS = ("gemma4_vision", "pixtral")
+_PARTS = ("attention", "recurrent", "dense", "shared", "experts", "copied")
 _MODULE_NAMES = {
     "attention": ("self_attn", "self_attn.q_proj", "self_attn.o_proj"),
     "recurrent": ("linear_attn", "linear_attn.out_proj", "mixer.in_proj"),
@@ -43,34 +45,36 @@ def expert_counts(config: Metadata) -> tuple[int, int, int]:
     return (experts, width, active) if experts > 1 else (0, 0, 0)
 
 
-def estimate_weights(model: Model, outer: Metadata, scheme: Metadata) -> Weights:
+def estimate_weights(model: Model, outer: Metadata, scheme: Metadata) -> tuple[Weights, tuple[Parts, ...]]:
     config, family = Metadata(model.config), BY_CONFIG[model.family or ""]
     if Quirk.WEIGHTS_NOT_ESTIMATED in family.quirks:
         raise NotUnderstood("its weights do not follow from the usual keys")
     hidden = config.number("hidden_size", "n_embd", "n_embed")
     plain = 4 if model.dtype == "f32" else 2
-    values: Counter[str] = Counter()
-    for index, (layer, kind) in enumerate(zip(model.layers, kinds_of(config, family), strict=False)):
-        if layer.attention:
-            values["attention"] += _attention_values(layer.attention, config, hidden, family)
-        values["recurrent"] += _recurrent_values(layer, config, hidden)
-        values.update(_feed_forward_values(index, kind, config, hidden, family))
     quantized = _quantized_bytes(model.weight_type, scheme)
-    kept = _kept_plain(scheme, len(model.layers) // 2)
-    sizes = {part: plain if part in kept else quantized or plain for part in values}
+    kept = {"copied", *_kept_plain(scheme, len(model.layers) // 2)}
+    sizes = {part: plain if part in kept else quantized or plain for part in _PARTS}
     if config.get("expert_dtype") == "fp4":
         sizes["experts"] = min(sizes["experts"], _BYTES["nvfp4" if model.weight_type == "nvfp4" else "mxfp4"])
-    body = sum(count * sizes[part] for part, count in values.items())
+    parts = []
+    for index, (layer, kind) in enumerate(zip(model.layers, kinds_of(config, family), strict=False)):
+        values = Counter(_feed_forward_values(index, kind, config, hidden, family))
+        values.update(_recurrent_values(layer, config, hidden))
+        if layer.attention:
+            values["attention"] = _attention_values(layer.attention, config, hidden, family)
+        parts.append({part: values[part] * sizes[part] for part in _PARTS})
+    body = sum(sum(each.values()) for each in parts)
     embedding = (model.vocab_size or config.number("vocab_size")) * hidden * plain
     output = 0 if model.tied_embeddings else embedding
     per_layer_inputs = (config.optional("hidden_size_per_layer_input") or 0) * len(model.layers)
     extras = per_layer_inputs * (config.optional("vocab_size_per_layer_input") or 0) + encoder_values(outer)
+    extras += (model.max_context or 0) * hidden * (Quirk.LEARNED_POSITIONS in family.quirks)
     is_mixed = "MIXED" in str(scheme.get("quant_algo")) or (model.quantization and not quantized)
     if is_mixed or per_layer_inputs or Quirk.WEIGHTS_ROUGHLY_ESTIMATED in family.quirks:
         error = _MIXED_ERROR
     else:
         error = _QUANTIZED_ERROR if quantized or model.multimodal else _PLAIN_ERROR
-    return Weights(round(body + embedding + output + extras * plain), error, embedding)
+    return Weights(round(body + embedding + output + extras * plain), error, embedding), tuple(parts)
 
 
 def _quantized_bytes(weight_type: str | None, scheme: Metadata) -> float | None:
@@ -138,20 +142,23 @@ def compressed_values(attention: Attention, config: Metadata, hidden: int) -> in
     )
 
 
-def _recurrent_values(layer: Layer, config: Metadata, hidden: int) -> int:
+def _recurrent_values(layer: Layer, config: Metadata, hidden: int) -> dict[str, int]:
     if layer.state is None:
-        return 0
+        return {}
     if layer.state.kind == "conv":
-        return 4 * hidden * hidden
+        return {"recurrent": 4 * hidden * hidden}
     if layer.state.kind == "linear":
-        return 0 if layer.attention else 5 * hidden * hidden
+        return {} if layer.attention else {"recurrent": 5 * hidden * hidden}
     if layer.state.kind == "mamba":
         kernel, inner = config.number("conv_kernel", "mamba_d_conv"), mamba_width(config)
     else:
         own = config.section("linear_attn_config") or config
         kernel = own.number("linear_conv_kernel_dim", "short_conv_kernel_size")
         inner = layer.state.ssm_values // own.number("linear_key_head_dim", "linear_head_dim", "head_dim")
-    return hidden * (layer.state.conv_values // max(1, kernel - 1) + 2 * inner)
+    inputs = layer.state.conv_values // max(1, kernel - 1)
+    # All heads read Mamba's B and C if it has only one group of them.
+    copied = inputs - inner if config.optional("n_groups", "mamba_n_groups", "mamba_ngroups") == 1 else 0
+    return {"recurrent": hidden * (inputs - copied + 2 * inner), "copied": hidden * copied}
 
 
 def _feed_forward_values(
@@ -184,6 +191,8 @@ def _feed_forward_values(
         "dense": matrices * hidden * dense * is_dense,
         "experts": matrices * expert_input * width * experts * is_routed,
         "shared": matrices * hidden * shared * is_routed,
+        # The router, and the way to and from experts that work in a narrower space.
+        "copied": hidden * (experts + 2 * expert_input * (expert_input != hidden)) * is_routed,
     }
 
 
@@ -194,5 +203,7 @@ def encoder_values(outer: Metadata) -> int:
     width = vision.optional("vt_intermediate_size", "intermediate_size") or 4 * hidden
     # Qwen's towers end in a feed-forward over each square of patches.
     merged = hidden * (vision.optional("spatial_merge_size") or 0) ** 2
-    output = vision.optional("out_hidden_size")
-    return depth * hidden * (4 * hidden + 2 * width) + (merged * (merged + output) if output else 0)
+    mergers, output = 1 + len(vision.items_of("deepstack_visual_indexes")), vision.optional("out_hidden_size")
+    is_gated = vision.get("hidden_act") == "silu" or vision.get("model_type") in _GATED_TOWERS
+    layers = depth * hidden * (4 * hidden + (3 if is_gated else 2) * width)
+    return layers + (mergers * merged * (merged + output) if output else 0)

@@ -12,6 +12,8 @@ INDEXED_COMPRESSION = 4
 
 Tensors = tuple[tuple[str, int], ...]
 """Names and bytes."""
+Parts = dict[str, float]
+"""The bytes of a layer: attention, recurrent, dense, shared, experts, and copied for what no GPUs divide."""
 
 
 class NotUnderstood(Exception):
@@ -126,6 +128,8 @@ class Model:
     config: dict[str, object] = field(default_factory=dict, compare=False, repr=False)
     """The text part of config.json, or a GGUF's metadata, for rules that need one more key."""
     vision_config: dict[str, object] = field(default_factory=dict, compare=False, repr=False)
+    parts: tuple[Parts, ...] = field(default=(), compare=False, repr=False)
+    """Of each layer, as far as config.json tells."""
 
     def has(self, *quirks: Quirk) -> bool:
         """Whether its family has any of them."""

@@ -24,6 +24,8 @@ class Quirk(Enum):
     UNGATED_FFN = auto()  # two matrices, not three
     ONE_SHARED_EXPERT = auto()
     DENSE_BESIDE_EXPERTS = auto()
+    LEARNED_POSITIONS = auto()
+    NO_POSITIONS = auto()
 
     LLAMACPP_ASSUMES_SHARED_INDEXERS = auto()  # in a long-context file that does not list them
     LLAMACPP_CANNOT_SHIFT = auto()
@@ -50,6 +52,7 @@ class Quirk(Enum):
     SGLANG_PREFERS_TRTLLM_MLA = auto()
     SGLANG_TRITON_CAME_LATE = auto()  # until then refused, with FlashInfer as the default on Blackwell
 
+    VLLM_COPIES_FEED_FORWARD = auto()  # its class in Transformers has no plan for tensor parallelism
     VLLM_EMBEDS_ON_EVERY_STAGE = auto()
     VLLM_EXPANDS_LATENTS = auto()  # and caches them as ordinary keys and values
     VLLM_FLOAT32_STATE = auto()

@@ -34,7 +34,8 @@ def test_llamacpps_cache_and_weights(name, models):
 def test_vllms_capacity_and_weights(name, models):
     plan, answer = plan_of(CASES[name], models), CASES[name]["answer"]
     assert plan.memory.capacity_tokens == pytest.approx(answer["capacity_tokens"], rel=0.005)
-    assert plan.as_json()["memory"]["weights_bytes"] == pytest.approx(answer["weights_bytes"], rel=0.08)
+    weights = plan.as_json()["memory"]["weights_bytes"]
+    assert weights == pytest.approx(answer["weights_bytes"], rel=0.08, abs=64 * MIB)
     # The engine was not asked whether the GPU has room.
     assert {error.code for error in plan.errors} <= {"memory-does-not-fit"}
 

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 
 from kvserve.backends.contract.records import Request
 from kvserve.model.config_weights import compressed_values, encoder_values, expert_counts
-from kvserve.model.description import Attention, Layer, Model
+from kvserve.model.description import Attention, Layer, Model, Parts
 from kvserve.model.metadata import Metadata
 from kvserve.model.quirks import Quirk
 
 _USUAL_DRAFT_VOCABULARY = 32_000
+_FIXED, _FEED_FORWARD = ("attention", "recurrent", "copied"), ("dense", "shared", "experts")
+_EMPTY: Parts = dict.fromkeys((*_FIXED, *_FEED_FORWARD), 0)
 _LOW_RANK_KEYS = ("q_lora_rank", "o_lora_rank", "o_groups", "index_n_heads")
 
 
@@ -21,26 +23,32 @@ class Makeup:
         self.output = 0 if model.tied_embeddings else self.embedding
         self.tower = plain * encoder_values(Metadata({"vision_config": model.vision_config}))
         self.body = max(0, total - self.embedding - self.output - self.tower)
-        # Checkpoints in FP4 mostly keep their attention unquantized.
-        bits = (model.weight_type or "").removeprefix("fp").removeprefix("int")
-        self._width = int(bits) / 8 if bits.isdigit() else plain
         self._is_compressed = model.is_compressed and all(map(self._config.optional, _LOW_RANK_KEYS))
-        mixers = sum(self.mixer(layer, 1) for layer in model.layers)
-        self._dense_layers = (self._config.optional("first_k_dense_replace") or 0) if model.experts else 0
-        self._dense = 3 * self._hidden * (self._config.optional("intermediate_size") or 0) * self._width
-        rest = self.body - mixers - self._dense_layers * self._dense
-        self.feed_forward = max(0, rest) / max(1, len(model.layers) - self._dense_layers)
-        self._scale = min(1.0, self.body / max(1, self.body - rest))
+        parts = model.parts if len(model.parts) == len(model.layers) else self._guessed(plain)
+        sums = {name: sum(each[name] for each in parts) for name in _EMPTY}
+        values = sum(self._attention(layer.attention, 1) for layer in model.layers if layer.attention)
+        self._width = sums["attention"] / max(1, values)
+        fixed = sum(sums[name] for name in _FIXED)
+        self._stretch = max(0, self.body - fixed) / max(1, sum(sums[name] for name in _FEED_FORWARD))
+        self._scale = min(1.0, self.body / max(1, fixed))
+        # A layer for multi-token prediction follows the others, and is like the heaviest.
+        self._parts = (*parts, max(parts, key=lambda each: each["experts"], default=_EMPTY))
 
-    def mixer(self, layer: Layer, ranks: int) -> float:
-        """Attention and recurrent layers, on one of so many GPUs."""
-        values = self._attention(layer.attention, ranks) if layer.attention else 0
-        if layer.state:
-            kernel = self._config.optional("linear_conv_kernel_dim", "conv_kernel") or 4
-            size = self._config.optional("linear_key_head_dim", "ssm_state_size") or 128
-            inputs = layer.state.conv_values / max(1, kernel - 1)
-            values += self._hidden * (inputs + 2 * layer.state.ssm_values / size) / ranks
-        return values * self._width
+    def _guessed(self, plain: int) -> list[Parts]:
+        """Without a config's figures, all feed-forwards are taken to be alike."""
+        # Checkpoints in FP4 mostly keep their attention unquantized.
+        bits = (self._model.weight_type or "").removeprefix("fp").removeprefix("int")
+        width, name = (
+            int(bits) / 8 if bits.isdigit() else plain,
+            "experts" if self._model.experts else "dense",
+        )
+        parts: list[Parts] = []
+        for layer in self._model.layers:
+            # With the usual kernel of 4, and keys of 128.
+            state = self._hidden * (own.conv_values / 3 + own.ssm_values / 64) if (own := layer.state) else 0
+            attention = self._attention(layer.attention, 1) if layer.attention else 0
+            parts.append(_EMPTY | {"attention": attention * width, "recurrent": state * width, name: 1})
+        return parts
 
     def _attention(self, attention: Attention, ranks: int) -> float:
         hidden, heads, config = self._hidden, attention.heads / ranks, self._config
@@ -56,10 +64,17 @@ class Makeup:
         queries = (query_rank or hidden) * (plain + attention.head_dim - rank)
         return on_every_gpu + heads * (queries + rank * (plain + value) + value * hidden)
 
+    def experts(self, index: int) -> float:
+        """The routed experts of a layer, on all GPUs together."""
+        return self._parts[index]["experts"] * self._stretch
+
     def layer(self, index: int, layer: Layer, attention: int, dense: int, routed: int) -> float:
         """On one GPU, where so many share each of its parts."""
-        own = self._dense / dense if index < self._dense_layers else self.feed_forward / routed
-        return (self.mixer(layer, attention) + own) * self._scale
+        own = self._parts[index]
+        mixer = self._attention(layer.attention, attention) * self._width if layer.attention else 0
+        mixer += own["recurrent"] / attention if layer.state else 0
+        feed_forward = own["dense"] / dense + (own["shared"] + own["experts"]) / routed
+        return (mixer + own["copied"]) * self._scale + feed_forward * self._stretch
 
 
 def has_mtp_layers(model: Model) -> bool:

@@ -1,24 +1,28 @@
 """The weights on a GPU of each pipeline stage: the model's share, a draft, and the slots for adapters."""
 
+from collections.abc import Iterable
 from functools import partial
 from itertools import cycle
+from math import prod
 
+from kvserve.backends.contract.records import Request
 from kvserve.backends.shared.makeup import Makeup, has_mtp_layers, head_values
 from kvserve.backends.vllm import history
 from kvserve.backends.vllm.adapters import slot_bytes
 from kvserve.backends.vllm.answer import Stage, answer_of
+from kvserve.backends.vllm.cache_types import capabilities
+from kvserve.backends.vllm.kernels import BLACKWELL, HOPPER
 from kvserve.backends.vllm.overheads import NOTHING, largest, scaled
 from kvserve.backends.vllm.placement import Loaded, Offload
 from kvserve.backends.vllm.resolve import Run
 from kvserve.backends.vllm.speculation import mtp_depth
 from kvserve.core.memory import Span
-from kvserve.core.units import MIB
+from kvserve.core.units import MIB, round_up
 from kvserve.model.config_weights import expert_counts
 from kvserve.model.description import Layer, Model
 from kvserve.model.metadata import Metadata
 from kvserve.model.quirks import Quirk
 
-_EXPERT_ALIGNMENT = 32
 _BUFFERS = Span(0, 48 * MIB, 96 * MIB)
 
 
@@ -35,7 +39,7 @@ def _built(run: Run, is_known: bool, stage: Stage, predicted: Loaded) -> Loaded:
 
     def loaded(size: int) -> Span:
         exact = Span.exactly(size)
-        return _repacked(model, exact) if _is_quantized(model) else scaled(exact, 1, 1, 1.01)
+        return _repacked(run, model, exact) if _is_quantized(model) else scaled(exact, 1, 1, 1.01)
 
     draft = loaded(stage.draft_bytes)
     if stage.draft_bytes and run.drafting and run.drafting.method not in ("mtp", "draft"):
@@ -69,11 +73,13 @@ def _is_quantized(model: Model) -> bool:
     return bool(model.quantization or model.weight_type)
 
 
-def _repacked(model: Model, size: Span) -> Span:
+def _repacked(run: Run, model: Model, size: Span) -> Span:
     """Kernels repack quantized weights, with wider scales and padding."""
     if model.weight_type == "nvfp4" and not model.experts:
         return scaled(size, 1, 1.005, 1.01)  # every kernel keeps its scales of one byte
-    return scaled(size, 1, 1.02, 1.08) if model.weight_type == "mxfp4" else scaled(size, 1, 1.005, 1.03)
+    # Only kernels that pad an expert's input keep MXFP4 in the shape that it was built in.
+    is_reshaped = model.weight_type == "mxfp4" and _expert_padding(run)[1] == 1
+    return scaled(size, 1, 1.02, 1.08) if is_reshaped else scaled(size, 1, 1.005, 1.03)
 
 
 def _whole(run: Run, model: Model) -> Span | None:
@@ -81,32 +87,38 @@ def _whole(run: Run, model: Model) -> Span | None:
         return None
     size = Span.around(model.weights.total_bytes, model.weights.error)
     if _is_quantized(model):
-        return _repacked(model, size)
+        return _repacked(run, model, size)
     if run.quantizes_on_load and model is run.request.model:
         return scaled(size, 0.25, 0.57, 1)
     return size * (_width(run) / (4 if model.dtype == "f32" else 2))
 
 
-def _layer(run: Run, makeup: Makeup, index: int, layer: Layer) -> float:
+def _expert_ranks(run: Run) -> int:
     """Copies for data parallelism share the routed experts among them, and each has all else."""
-    model, tensor = run.request.model, run.tensor
-    copies = run.request.workers.copies if model.experts and run.request.gpus else 1
-    size = makeup.layer(index, layer, tensor, tensor, tensor * copies)
-    if copies == 1:
-        return size
-    config = Metadata(model.config)
-    shared = (config.optional("n_shared_experts", "num_shared_experts") or 0) + (
-        config.optional("shared_expert_intermediate_size") or 0
-    ) / max(1, expert_counts(config)[1])
-    alone = makeup.layer(index, layer, tensor, tensor, tensor)
-    return size + (alone - size) * shared / max(1, shared + model.experts)
+    return run.tensor * (run.request.workers.copies if run.request.gpus else 1)
+
+
+def _is_undivided(request: Request) -> bool:
+    return (
+        request.model.has(Quirk.VLLM_COPIES_FEED_FORWARD)
+        and request.release in history.BIGCODE_IN_TRANSFORMERS
+    )
+
+
+def _layers(run: Run, makeup: Makeup, layers: Iterable[tuple[int, Layer]]) -> list[float]:
+    tensor = run.tensor
+    dense, elsewhere = 1 if _is_undivided(run.request) else tensor, 1 / tensor - 1 / _expert_ranks(run)
+    return [
+        makeup.layer(at, each, tensor, dense, tensor) - makeup.experts(at) * elsewhere for at, each in layers
+    ]
 
 
 def _share(run: Run, makeup: Makeup, whole: Span, stage: range) -> tuple[Span, int]:
     """What stays on one GPU of the stage, and what it keeps on the host."""
     request, model, tensor = run.request, run.request.model, run.tensor
     is_first, is_last = stage.start == 0, stage.stop == len(model.layers)
-    sizes = [_layer(run, makeup, at, model.layers[at]) for at in stage]
+    sizes = _layers(run, makeup, ((at, model.layers[at]) for at in stage))
+    experts = [makeup.experts(at) / _expert_ranks(run) for at in stage]
     if not sizes:
         ranks = request.options.parallel.pipeline * (request.workers.copies if model.experts else 1)
         sizes = [makeup.body / tensor / (ranks if request.gpus else 1)]
@@ -119,7 +131,6 @@ def _share(run: Run, makeup: Makeup, whole: Span, stage: range) -> tuple[Span, i
     # Gemma 4 keeps its whole tower on each GPU, and its embeddings for each layer on every stage.
     tower *= tensor if model.has(Quirk.TWO_HEAD_SIZES) else 1
     layers = sum(sizes) + _layer_embeddings(run) * (len(model.layers) - len(stage)) / tensor
-    layers += len(stage) * _expert_padding(run)
     # Files hold the MTP layers too, which an estimate from the config leaves out.
     in_files = has_mtp_layers(model) and model.weights and not model.weights.error
     unloaded = _mtp(run, makeup).likely * len(stage) / max(1, len(model.layers)) if in_files else 0
@@ -132,23 +143,70 @@ def _share(run: Run, makeup: Makeup, whole: Span, stage: range) -> tuple[Span, i
     if not request.gpus:
         return part, 0
     if len(request.gpus) > 1 or request.options.parallel.nodes > 1:
-        # Norms and routers are on every GPU, and so is a tower whose heads do not divide.
+        # Norms are on every GPU, and so is a tower whose heads do not divide.
         is_rough = model.experts and request.workers.copies > 1
         is_uneven = is_rough or len(run.stages) > 1
         part = scaled(part, 0.97 if is_uneven else 1, 1, 1.08 if is_rough else 1.03)
     if has_spare and not model.has(Quirk.VLLM_EMBEDS_ON_EVERY_STAGE):
         part += Span(0, 0, makeup.embedding // tensor)  # not every family was examined
-    offloaded, staged = _offloaded(run, makeup, sizes)
-    return largest(part + (staged - offloaded), NOTHING) + _BUFFERS, offloaded
+    offloaded, staged = _offloaded(run.offload, experts if run.offload.only_experts else sizes)
+    # Another kernel, or the model's class in Transformers, may do without these.
+    padding, tables = round(sum(experts) * (prod(_expert_padding(run)) - 1)), _position_tables(run)
+    part += Span(0, padding, padding) + (staged - offloaded)
+    return largest(part, NOTHING) + largest(_BUFFERS, Span(0, tables, tables)), offloaded
 
 
-def _expert_padding(run: Run) -> int:
-    """FlashInfer's kernels for unquantized experts round up the width that one GPU has of each."""
-    model = run.request.model
-    if model.weight_type or run.tensor == 1 or run.request.options.parallel.expert:
-        return 0
-    experts, width, _ = expert_counts(Metadata(model.config))
-    return -(width // run.tensor) % _EXPERT_ALIGNMENT * 3 * experts * (model.hidden_size or 0) * _width(run)
+def _expert_tile(run: Run, gpu: int) -> tuple[int, int]:
+    """The multiples that the default kernel makes of an expert's width on one GPU, and of its input."""
+    model, release, dtype = run.request.model, run.request.release, run.dtype
+    if model.weight_type == "mxfp4":
+        is_wide = gpu in BLACKWELL and release not in history.TRTLLM_PADS_MXFP4_LESS
+        return (64, 1) if gpu in HOPPER else (256 if is_wide else 128, 256)
+    if _is_quantized(model) or run.quantizes_on_load or dtype == "f32":
+        return 1, 1
+    is_gelu = "gelu" in (Metadata(model.config).text("hidden_activation", "hidden_act") or "")
+    if gpu in BLACKWELL and release in history.TRTLLM_PADS_PLAIN_EXPERTS and dtype == "bf16" and not is_gelu:
+        return 128, 1
+    return 32 if gpu in HOPPER and release in history.CUTEDSL_EXPERTS else 1, 1
+
+
+def _expert_padding(run: Run) -> tuple[float, float]:
+    """The factors by which the two sides of an expert's matrices grow."""
+    request, hidden = run.request, run.request.model.hidden_size
+    width = expert_counts(Metadata(request.model.config))[1]
+    width //= 1 if request.options.parallel.expert else _expert_ranks(run)
+    tiles = [_expert_tile(run, gpu) for gpu in capabilities(request)]
+    if not width or not hidden or not tiles:
+        return 1, 1
+    width_tile, hidden_tile = max(tiles)
+    return round_up(width, width_tile) / width, round_up(hidden, hidden_tile) / hidden
+
+
+def _position_tables(run: Run) -> int:
+    """They are as long as the model's limit, whatever the context, after layers/rotary_embedding/."""
+    request, model = run.request, run.request.model
+    config, limit = Metadata(model.config), model.max_context or 0
+    if model.has(Quirk.LEARNED_POSITIONS, Quirk.NO_POSITIONS):
+        return limit**2 * _is_undivided(request)  # Transformers keeps a causal mask
+    tables, given = set(), config.section("rope_scaling", "rope_parameters")
+    for attention in model.attentions:
+        rope = given.section("sliding_attention" if attention.window else "full_attention") or given
+        size = attention.head_dim - (attention.latent_rank or 0)
+        if rope.get("rope_type") != "proportional":
+            size = config.optional("rotary_dim") or round(
+                size * _factor(config | rope, "partial_rotary_factor")
+            )
+        is_short = rope.get("mrope_interleaved") and request.release in history.SHORT_INTERLEAVED_ROPE
+        stretch: float = 4 if "mrope_section" in rope and not is_short else 1
+        if model.has(Quirk.LIMIT_INCLUDES_ROPE_SCALING) and not attention.window:
+            stretch = _factor(rope, "factor")
+        tables.add((size, stretch, str(rope)))
+    return round(sum(size * stretch for size, stretch, _ in tables) * limit * _width(run))
+
+
+def _factor(keys: dict[str, object], key: str) -> float:
+    value = keys.get(key)
+    return value if isinstance(value, int | float) and 0 < value < 2**20 else 1
 
 
 def _layer_embeddings(run: Run) -> int:
@@ -157,12 +215,8 @@ def _layer_embeddings(run: Run) -> int:
     return width * count * _width(run)
 
 
-def _offloaded(run: Run, makeup: Makeup, sizes: list[float]) -> tuple[int, int]:
+def _offloaded(offload: Offload, sizes: list[float]) -> tuple[int, int]:
     """What goes to the host, and the buffers that it is fetched into. Only the layers' weights can go."""
-    offload, model = run.offload, run.request.model
-    if offload.only_experts:
-        routed = makeup.feed_forward / run.tensor / run.request.workers.copies * bool(model.experts)
-        sizes = [min(size, routed) for size in sizes]
     if not offload.group:
         return min(offload.size, round(sum(sizes))), 0
     moved = [size for at, size in enumerate(sizes) if at % offload.group >= offload.group - offload.in_group]
@@ -173,7 +227,8 @@ def _mtp(run: Run, makeup: Makeup) -> Span:
     """Each is a layer of the model, and a matrix that joins the embedding to the hidden state."""
     model = run.request.model
     attention = next((each for each in model.attentions if not each.window), None)
-    layer = _layer(run, makeup, len(model.layers), Layer(attention or next(iter(model.attentions), None)))
+    own = Layer(attention or next(iter(model.attentions), None))
+    (layer,) = _layers(run, makeup, [(len(model.layers), own)])
     joint = 2 * (model.hidden_size or 0) ** 2 * _width(run)
     # Checkpoints of 4 bits often keep this layer unquantized.
     likely, high = (1, 1.1) if model.weight_type in (None, "fp8", "int8") else (2.5, 4)
