@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
@@ -30,6 +31,8 @@ def install() -> None:
     replace_modules(
         lambda name: _is_extension(name) or name.startswith(_DEEP_GEMM) or name.split(".")[0] in absent
     )
+    if "cutlass" in absent:
+        vars(import_module("cutlass.cute.runtime"))["find_runtime_libraries"] = constant([])
     described_gpu.install()
     _replace_operators()
     _replace_triton_driver()
