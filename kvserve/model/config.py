@@ -26,7 +26,10 @@ def describe_config(
     family = BY_CONFIG.get(name, UNKNOWN)
     text = Metadata({**family.defaults, **text})
     scheme = outer.section("quantization_config") or text.section("quantization_config")
-    modelopt = Metadata(quant_config or {}).section("quantization")
+    beside = Metadata(quant_config or {})
+    modelopt = beside.section("quantization")
+    # The engines take the method and the cache's type from that file only if config.json has no scheme.
+    producer = None if scheme else beside.section("producer").text("name")
     experts, expert_width, active = expert_counts(text)
     dense_width = text.optional(*DENSE_WIDTH_KEYS) or 0
     tied = text.get("tie_word_embeddings", outer.get("tie_word_embeddings"))
@@ -47,10 +50,10 @@ def describe_config(
         experts=experts,
         multimodal=bool(outer.section("vision_config") or outer.section("audio_config")),
         weights=Weights(weight_bytes) if weight_bytes else None,
-        quantization=scheme.text("quant_method"),
+        quantization=scheme.text("quant_method") or ("modelopt" if producer == "modelopt" else None),
         weight_type=_weight_type(scheme) or _weight_type(modelopt),
         weight_block=Metadata(side=next(iter(scheme.items_of("weight_block_size")), 1)).optional("side") or 1,
-        checkpoint_kv=_declared_cache(scheme) or _declared_cache(modelopt),
+        checkpoint_kv=_declared_cache(scheme or modelopt),
         config=text,
         vision_config=outer.section("vision_config"),
     )

@@ -29,6 +29,11 @@ _SHARED_WIDTH_KEYS = (
 )
 _GATED_TOWERS = ("gemma4_vision", "pixtral")
 _PARTS = ("attention", "recurrent", "dense", "shared", "experts", "copied")
+_LISTED_MODULE = re.compile(
+    r"(?P<output>lm_head)|(?<!mtp\.)layers\.(?P<layer>\d{1,4})\.(?:\w+\.(?P<shared>shared_expert)"
+    r"|(?:\w+\.)?(?P<experts>experts)|(?P<attention>self_attn|mixer\.[qkvo]_proj)"
+    r"|(?P<recurrent>linear_attn|mixer\.(?:in|out)_proj)|(?P<dense>(?:mlp|mixer)\.down_proj))"
+)
 _MODULE_NAMES = {
     "attention": ("self_attn", "self_attn.q_proj", "self_attn.o_proj"),
     "recurrent": ("linear_attn", "linear_attn.out_proj", "mixer.in_proj"),
@@ -56,20 +61,24 @@ def estimate_weights(model: Model, outer: Metadata, scheme: Metadata) -> tuple[W
     sizes = {part: plain if part in kept else quantized or plain for part in _PARTS}
     if config.get("expert_dtype") == "fp4":
         sizes["experts"] = min(sizes["experts"], _BYTES["nvfp4" if model.weight_type == "nvfp4" else "mxfp4"])
-    parts = []
+    listed, parts = _listed_bytes(scheme), []
+    if listed:
+        sizes = {part: 1 if scheme.get("weight_block_size") else plain for part in _PARTS} | {"copied": plain}
     for index, (layer, kind) in enumerate(zip(model.layers, kinds_of(config, family), strict=False)):
         values = Counter(_feed_forward_values(index, kind, config, hidden, family))
         values.update(_recurrent_values(layer, config, hidden))
         if layer.attention:
             values["attention"] = _attention_values(layer.attention, config, hidden, family)
-        parts.append({part: values[part] * sizes[part] for part in _PARTS})
+            values["copied"] += _compressor_values(layer.attention, hidden)
+        parts.append({part: values[part] * listed.get((index, part), sizes[part]) for part in _PARTS})
     body = sum(sum(each.values()) for each in parts)
     embedding = (model.vocab_size or config.number("vocab_size")) * hidden * plain
-    output = 0 if model.tied_embeddings else embedding
+    output = 0 if model.tied_embeddings else embedding / plain * listed.get((0, "output"), plain)
     per_layer_inputs = (config.optional("hidden_size_per_layer_input") or 0) * len(model.layers)
     extras = per_layer_inputs * (config.optional("vocab_size_per_layer_input") or 0) + encoder_values(outer)
     extras += (model.max_context or 0) * hidden * (Quirk.LEARNED_POSITIONS in family.quirks)
-    is_mixed = "MIXED" in str(scheme.get("quant_algo")) or (model.quantization and not quantized)
+    is_unlisted = "MIXED" in str(scheme.get("quant_algo")) and not listed
+    is_mixed = is_unlisted or (model.quantization and not quantized)
     if is_mixed or per_layer_inputs or Quirk.WEIGHTS_ROUGHLY_ESTIMATED in family.quirks:
         error = _MIXED_ERROR
     else:
@@ -86,6 +95,19 @@ def _quantized_bytes(weight_type: str | None, scheme: Metadata) -> float | None:
     group = scheme.optional("group_size") or next(listed, None) or 128
     zero_point = 0 if groups else bits
     return (bits + (16 + zero_point) / group) / 8
+
+
+def _listed_bytes(scheme: Metadata) -> dict[tuple[int, str], float]:
+    """A checkpoint of mixed precision lists its modules: the bytes of a value, by layer and part."""
+    modules, listed = scheme.section("quantized_layers"), {}
+    for name in modules:
+        if (".experts." not in name or ".experts.0." in name) and (found := _LISTED_MODULE.search(name)):
+            algorithm = (modules.section(name).text("quant_algo") or "").lower()
+            size = next((size for kind, size in _BYTES.items() if kind in algorithm), None)
+            if size is None:
+                return {}
+            listed[int(found["layer"] or 0), found.lastgroup or ""] = size
+    return listed
 
 
 def _kept_plain(scheme: Metadata, layer: int) -> set[str]:
@@ -130,16 +152,20 @@ def _attention_values(attention: Attention, config: Metadata, hidden: int, famil
     )
 
 
-def compressed_values(attention: Attention, config: Metadata, hidden: int) -> int:
-    """Queries and outputs pass through a low rank. Each compressor projects keys and their scores."""
-    size, index = attention.head_dim, attention.index_head_dim or 0
-    queries = attention.heads * size
-    projections = 4 if index else 2 if attention.compression else 0
-    return (
-        config.number("q_lora_rank") * (hidden + queries + index * config.number("index_n_heads"))
-        + config.number("o_lora_rank") * (queries + config.number("o_groups") * hidden)
-        + hidden * (size + projections * (size + index))
+def compressed_values(attention: Attention, config: Metadata, hidden: int, ranks: int = 1) -> int:
+    """Queries and outputs pass through a low rank. Several GPUs divide only what belongs to the heads."""
+    query_rank, queries = config.number("q_lora_rank"), attention.heads * attention.head_dim
+    indexer = (attention.index_head_dim or 0) * config.number("index_n_heads")
+    divided = query_rank * queries + config.number("o_lora_rank") * (
+        queries + config.number("o_groups") * hidden
     )
+    return divided // ranks + query_rank * (hidden + indexer) + hidden * attention.head_dim
+
+
+def _compressor_values(attention: Attention, hidden: int) -> int:
+    """Each projects keys and their scores, and is never quantized."""
+    index = attention.index_head_dim or 0
+    return hidden * (4 if index else 2) * (attention.head_dim + index) if attention.compression else 0
 
 
 def _recurrent_values(layer: Layer, config: Metadata, hidden: int) -> dict[str, int]:
@@ -184,7 +210,8 @@ def _feed_forward_values(
         step = config.optional("interleave_moe_layer_step", "decoder_sparse_step", "expert_layer_period") or 1
         first = config.optional("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index") or 0
         first = config.items_of("mlp_layer_types").count("dense") or first
-        is_routed = bool(experts) and index >= first and (index + 1) % step == 0
+        is_listed = (config.items_of("moe_layer_freq")[index:] or [1])[0]
+        is_routed = bool(experts and is_listed) and index >= first and (index + 1) % step == 0
         is_dense = not is_routed or Quirk.DENSE_BESIDE_EXPERTS in family.quirks
     expert_input = config.optional("moe_latent_size", "routed_expert_hidden_size") or hidden
     return {

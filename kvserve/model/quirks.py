@@ -53,10 +53,12 @@ class Quirk(Enum):
     SGLANG_TRITON_CAME_LATE = auto()  # until then refused, with FlashInfer as the default on Blackwell
 
     VLLM_COPIES_FEED_FORWARD = auto()  # its class in Transformers has no plan for tensor parallelism
+    VLLM_DIFFUSES = auto()  # a block of tokens at once, which attend in both directions
     VLLM_EMBEDS_ON_EVERY_STAGE = auto()
     VLLM_EXPANDS_LATENTS = auto()  # and caches them as ordinary keys and values
     VLLM_FLOAT32_STATE = auto()
     VLLM_FP8_CACHE_ON_BLACKWELL = auto()
+    VLLM_PREFERS_SPARSE_FLASHMLA = auto()  # the only sparse backend that applies its sinks
     VLLM_REFUSES_FLOAT16 = auto()
     # Model runner V2 became the default for a few families at a time.
     VLLM_V2_RUNNER_FIRST_WAVE = auto()

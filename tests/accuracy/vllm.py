@@ -146,7 +146,7 @@ _LOGS = {
     ),
     "vllm-5090-hybrid-fp8": (
         *("5090", "0.24", "Qwen3.6-35B-A3B-NVFP4"),
-        "the weights of a mixed-precision checkpoint are estimated to ±15%, and the log gives no fraction",
+        "the log gives no fraction",
     ),
     "vllm-a100-gptoss": ("a100", "0.19", "gpt-oss-20b", None),
     "vllm-80g-llama8b": ("h100", "0.13", support.LLAMA_8B, None),

@@ -14,7 +14,14 @@ import kvserve
 from kvserve.model.config import describe_config
 from tests import corpus
 
-_KEPT_WHOLE = ("auto_map", "per_layer_config", "rope_scaling", "rope_parameters", "config_groups")
+_KEPT_WHOLE = (
+    "auto_map",
+    "per_layer_config",
+    "rope_scaling",
+    "rope_parameters",
+    "config_groups",
+    "quantized_layers",
+)
 
 
 @cache

@@ -16,6 +16,7 @@ from tests.tools import architectures
 ROWS = {row["name"]: row for row in corpus.recorded_rows("vllm/architectures.jsonl")}
 AS_ASKED = {"context": 32768, "max_requests": 16, "chunked_prefill": 8192, "kv_cache.size": "40GiB"}
 V4, M3 = "DeepseekV4ForCausalLM", "MiniMaxM3SparseForCausalLM"
+DIFFUSION = "NemotronLabsDiffusionModel"
 ODD_VALUES = (None, 0, 1, -1, 2.5, True, "many", [], [[]] * 200, [{}] * 200, [None] * 200, {"0": 1}, 2**40)
 
 
@@ -62,6 +63,33 @@ def test_a_compressed_cache_is_packed_as_the_release_does(version, stages, token
     """The figures are from each release's own planner."""
     changes = {"kv_cache.size": "16GiB", "parallel": {"tensor": 4 // stages, "pipeline": stages}}
     assert plan_of(V4, changes, version=version).memory.capacity_tokens == tokens
+
+
+@pytest.mark.parametrize(
+    ("name", "gpu", "precision", "backend"),
+    [
+        ("HYV4ForCausalLM", "8xh200", "auto", "FLASHMLA_SPARSE"),
+        ("HYV4ForCausalLM", "8xb200", "fp8", "FLASHMLA_SPARSE"),
+        (DIFFUSION, "b200", "auto", "TRITON_ATTN"),
+        ("NemotronLabsDiffusionForCausalLM", "h100", "auto", "FLASH_ATTN"),
+    ],
+)
+def test_a_model_may_choose_its_own_backend(name, gpu, precision, backend):
+    """The backends are those that vLLM 0.35 built the models with."""
+    assert plan_of(name, {"kv_cache.precision": precision}, gpu=gpu).settings.attention_backend == backend
+
+
+@pytest.mark.parametrize(
+    ("changes", "code"),
+    [
+        ({"backends.vllm.attention_backend": "FLASHINFER"}, "vllm-forced-backend"),
+        ({"parallel.pipeline": 2}, "vllm-split"),
+    ],
+)
+def test_a_diffusion_model_is_refused_as_vllm_does_and_the_fix_passes(changes, code):
+    (error,) = plan_of(DIFFUSION, changes).errors
+    assert error.code == code
+    assert plan_of(DIFFUSION, changes | error.set).ok
 
 
 def test_a_compressed_cache_is_not_sized_where_its_pages_were_not_examined():

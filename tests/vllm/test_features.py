@@ -222,6 +222,35 @@ def test_experts_must_be_whole_fp8_blocks_until_vllm_refines_them(version, found
     assert ("--enable-expert-parallel" in repaired(planned).launch.argv) == bool(found)
 
 
+@pytest.mark.parametrize(
+    ("version", "args", "is_refused"),
+    [
+        ("0.35.0", "", True),
+        ("0.30.0", "--moe-backend triton", True),
+        ("0.31.0", "--moe-backend triton", False),
+    ],
+)
+def test_experts_that_no_finer_block_fits_are_padded_only_for_a_named_kernel(version, args, is_refused):
+    model = recorded_model("Qwen3-235B-A22B-FP8")
+    model = replace(model, weight_block=128, config=model.config | {"moe_intermediate_size": 1408})
+    planned = cases.plan({"parallel.tensor": 8, ARGS: args}, model=model, gpu="8xh200", version=version)
+    assert ("vllm-split" in errors(planned)) == is_refused
+
+
+@pytest.mark.parametrize(
+    ("name", "gpu", "kind", "block", "size"),
+    [
+        ("Llama-3.1-70B-Instruct-FP8", "2xh100", "fp8_e4m3", 64, 5_242_880),
+        ("Qwen3.6-35B-A3B-NVFP4", "1xb200", "bf16", 1088, 22_282_240),
+    ],
+)
+def test_modelopts_own_file_sets_the_cache_only_if_the_config_has_no_scheme(name, gpu, kind, block, size):
+    """Both files declare FP8. The blocks are those of vLLM 0.35 with `--kv-cache-dtype auto`."""
+    planned = plan(name, {"kv_cache.precision": "auto", "parallel.tensor": int(gpu[0])}, gpu=gpu)
+    layout = cases.layout_of(planned.decision.resolved)
+    assert (planned.settings.k, layout.block_size, layout.block_bytes) == (kind, block, size)
+
+
 @pytest.mark.parametrize("version", ["0.16.0", "0.35.0"])
 def test_text_only_frees_the_tower_in_every_release(version):
     with_tower, without = (

@@ -39,6 +39,8 @@ def weights_of(name, gpus, changes=None, version="0.35.0"):
         pytest.param("falcon_h1", "4xh100", {}, 4_360_833_536, id="one group of Mamba"),
         pytest.param("gpt_bigcode", "2xh100", {}, 171_216_064, id="no tensor plan"),
         pytest.param("Qwen3-VL-8B-Instruct", "1xh100", {}, 17_601_946_656, id="several mergers"),
+        pytest.param("Qwen3.6-35B-A3B-NVFP4", "1xb200", {}, 21_752_445_894, id="mixed precision"),
+        pytest.param("MiMo-V2-Flash", "4xh200", {}, 77_778_601_056, id="listed dense layers"),
     ],
 )
 def test_they_are_within_a_hundredth_of_the_built_model(name, gpus, changes, built):
@@ -46,6 +48,11 @@ def test_they_are_within_a_hundredth_of_the_built_model(name, gpus, changes, bui
     assert weights.low <= built <= weights.high
     # The estimate also holds the small buffers that loading allocates.
     assert built * 0.99 <= weights.likely <= built * 1.01 + 48 * MIB
+
+
+def test_every_gpu_has_the_compressors_and_indexers_of_a_compressed_model():
+    weights = weights_of("DeepSeek-V4-Flash", "4xh200", {"kv_cache.precision": "auto"})
+    assert weights.likely == pytest.approx(40_519_127_388, rel=0.015)
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ class Makeup:
             matrices = 3 if self._model.has(Quirk.GATED_ATTENTION) else 2
             return hidden * attention.head_dim * (matrices * heads + 2 * max(1, attention.kv_heads / ranks))
         if self._is_compressed:
-            return compressed_values(attention, config, hidden) / ranks
+            return compressed_values(attention, config, hidden, ranks)
         plain, value = (config.optional(key) or 128 for key in ("qk_nope_head_dim", "v_head_dim"))
         query_rank, rank = config.optional("q_lora_rank"), attention.latent_rank
         indexer = (attention.index_head_dim or 0) * (config.optional("index_n_heads") or 0)

@@ -47,6 +47,9 @@ class Case:
     query_heads: int = 128
     image_prefix: bool = False
     """Image tokens attend in both directions, as in Gemma 3."""
+    diffusion: bool = False
+    preferred: str | None = None
+    """The backend that the model's own code takes wherever it is valid."""
 
 
 @record
@@ -227,7 +230,7 @@ def _order(case: Case) -> list[str]:
             first = ("FLASH_ATTN_MLA_SPARSE_FA4", "FLASHINFER_MLA_SPARSE")
         if not few_heads:
             names.remove("FLASH_ATTN_MLA_SPARSE_FA4")
-    return sorted(names, key=lambda name: name not in first)
+    return sorted(names, key=lambda name: (name != case.preferred, name not in first))
 
 
 def objections(name: str, case: Case) -> Iterator[str]:
@@ -249,6 +252,8 @@ def objections(name: str, case: Case) -> Iterator[str]:
         yield "attention sinks"
     if case.image_prefix and lacks(kernel.image_prefix):
         yield "two-way attention over images"
+    if case.diffusion and name == FLASHINFER:
+        yield "a diffusion model"
     if case.dtype not in kernel.dtypes:
         yield f"a model in {case.dtype}"
     takes_any_block = name == "FLEX_ATTENTION" and case.release not in history.FLEX_BLOCKS_OF_16

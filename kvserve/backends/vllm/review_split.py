@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from math import gcd
 
-from kvserve.backends.vllm import cache_types, history, kernels, rules
+from kvserve.backends.vllm import cache_types, history, kernels, rules, selection
 from kvserve.backends.vllm.placement import PARTITION_VARIABLE, given_partition
 from kvserve.backends.vllm.resolve import Run
 from kvserve.core.findings import Changes, Finding
@@ -24,6 +24,9 @@ def review_split(run: Run) -> Iterator[Finding]:
     yield from _experts(run)
     if split.context > 1:
         yield from _context(run)
+    if split.pipeline > 1 and selection.diffuses(request):
+        changes = {"parallel.pipeline": 1, "parallel.tensor": split.tensor * split.pipeline}
+        yield _refused("vLLM runs a diffusion model in one stage only.", "Split it by tensor.", changes)
     if PARTITION_VARIABLE in request.options.env and request.model.layers and not given_partition(request):
         key = f"backends.vllm.env.{PARTITION_VARIABLE}"
         message = f"{PARTITION_VARIABLE} must share all layers among {split.pipeline} stages."
@@ -85,11 +88,15 @@ def _experts(run: Run) -> Iterator[Finding]:
 
 
 def _mends_blocks(run: Run, finer: int) -> bool:
-    """Later releases make the blocks finer, which only Triton's FP8 kernels read, or else pad the experts."""
-    if finer < _FINEST_BLOCK:
-        return run.request.release in history.PADS_FP8_EXPERTS and not run.lora
+    """Later releases refine the blocks for Triton's FP8 kernels, or pad the experts for a named kernel."""
+    release, flags = run.request.release, run.request.passed
+    is_named = flags.value("--moe-backend") not in (None, "auto") or any(
+        flag.name.startswith("--kernel-config") for flag in flags
+    )
+    if is_named and release in history.PADS_FP8_EXPERTS and not run.lora:
+        return True
     has_kernel = all(gpu >= 89 for gpu in cache_types.capabilities(run.request))
-    return run.request.release in history.REFINES_FP8_BLOCKS and has_kernel
+    return finer >= _FINEST_BLOCK and release in history.REFINES_FP8_BLOCKS and has_kernel
 
 
 def _context(run: Run) -> Iterator[Finding]:

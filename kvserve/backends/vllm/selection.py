@@ -50,9 +50,15 @@ def has_image_prefix(request: Request) -> bool:
     return attends_both_ways(request) and not is_dropped
 
 
+def diffuses(request: Request) -> bool:
+    return request.model.has(Quirk.VLLM_DIFFUSES) and not request.model.config.get("ar_mode")
+
+
 def _model_backend(request: Request, gpu: int, cache: str) -> str | None:
     """Gemma 4's two head sizes must share a backend, and only FlashAttention 4 lets vLLM choose freely."""
     model, release = request.model, request.release
+    if diffuses(request):
+        return kernels.TRITON
     if not model.has(Quirk.TWO_HEAD_SIZES) or len({attention.head_dim for attention in model.attentions}) < 2:
         return None
     if gpu in FLASH_4 and release in history.FLASH_4_TAKES_TWO_HEAD_SIZES:
@@ -115,11 +121,14 @@ def picks(request: Request, kind: str) -> list[Pick]:
         has_image_prefix(request),
         request.options.parallel.tensor,
     )
+    has_sinks = model.has(Quirk.VLLM_PREFERS_SPARSE_FLASHMLA) and model.config.get("learnable_sink", True)
+    preferred = kernels.FLASHMLA_SPARSE if has_sinks else None
     return [
         Pick(
             Case(
                 *(request.release, gpu, _attention_kind(attention), attention.head_dim, name, dtype),
                 *(attention.sinks, block, attention.heads // tensor, image_prefix),
+                *(diffuses(request), preferred),
             ),
             forced or _model_backend(request, gpu, cache),
             target,
