@@ -28,7 +28,7 @@ def describe_config(
     scheme = outer.section("quantization_config") or text.section("quantization_config")
     beside = Metadata(quant_config or {})
     modelopt = beside.section("quantization")
-    # The engines take the method and the cache's type from that file only if config.json has no scheme.
+    # That file names the method only if config.json has no scheme.
     producer = None if scheme else beside.section("producer").text("name")
     experts, expert_width, active = expert_counts(text)
     dense_width = text.optional(*DENSE_WIDTH_KEYS) or 0
@@ -53,7 +53,8 @@ def describe_config(
         quantization=scheme.text("quant_method") or ("modelopt" if producer == "modelopt" else None),
         weight_type=_weight_type(scheme) or _weight_type(modelopt),
         weight_block=Metadata(side=next(iter(scheme.items_of("weight_block_size")), 1)).optional("side") or 1,
-        checkpoint_kv=_declared_cache(scheme or modelopt),
+        checkpoint_kv=_declared_cache(scheme) or _declared_cache(modelopt),
+        scheme_omits_kv=bool(scheme) and not _declared_cache(scheme),
         config=text,
         vision_config=outer.section("vision_config"),
     )

@@ -125,6 +125,8 @@ class Model:
     """The side of the square of FP8 weights that shares one scale."""
     checkpoint_kv: str | None = None
     """The cache type that the checkpoint declares, and has scales for."""
+    scheme_omits_kv: bool = False
+    """config.json has a quantization scheme with no cache type, whatever hf_quant_config.json declares."""
     config: dict[str, object] = field(default_factory=dict, compare=False, repr=False)
     """The text part of config.json, or a GGUF's metadata, for rules that need one more key."""
     vision_config: dict[str, object] = field(default_factory=dict, compare=False, repr=False)

@@ -249,6 +249,7 @@ def test_modelopts_own_file_sets_the_cache_only_if_the_config_has_no_scheme(name
     planned = plan(name, {"kv_cache.precision": "auto", "parallel.tensor": int(gpu[0])}, gpu=gpu)
     layout = cases.layout_of(planned.decision.resolved)
     assert (planned.settings.k, layout.block_size, layout.block_bytes) == (kind, block, size)
+    assert support.get_backend("sglang").view(recorded_model(name)).checkpoint_kv == "fp8_e4m3"
 
 
 @pytest.mark.parametrize("version", ["0.16.0", "0.35.0"])

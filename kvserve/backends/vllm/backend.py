@@ -124,6 +124,8 @@ class Vllm(Backend[Run]):
         return classify(flag)
 
     def view(self, model: Model) -> Model:
+        if model.scheme_omits_kv:
+            model = replace(model, checkpoint_kv=None)  # vLLM reads no further than config.json
         if not (model.is_mla and model.config and model.has(Quirk.VLLM_EXPANDS_LATENTS)):
             return super().view(model)
         config, heads = Metadata(model.config), model.attentions[0].heads
