@@ -89,7 +89,7 @@ def _experts(run: Run) -> Iterator[Finding]:
 
 def _mends_blocks(run: Run, finer: int) -> bool:
     """Later releases refine the blocks for Triton's FP8 kernels, or pad the experts for a named kernel."""
-    release, flags = run.request.release, run.request.passed
+    release, flags = run.request.release, run.flags
     is_named = flags.value("--moe-backend") not in (None, "auto") or any(
         flag.name.startswith("--kernel-config") for flag in flags
     )
