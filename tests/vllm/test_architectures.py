@@ -79,6 +79,12 @@ def test_a_model_may_choose_its_own_backend(name, gpu, precision, backend):
     assert plan_of(name, {"kv_cache.precision": precision}, gpu=gpu).settings.attention_backend == backend
 
 
+@pytest.mark.parametrize("name", ["MiMoV2FlashForCausalLM", M3])
+def test_the_selectors_backend_is_not_named_for_a_model_that_bypasses_it(name):
+    """vLLM 0.35 gives them FLASH_ATTN_DIFFKV and MINIMAX_M3_SPARSE."""
+    assert plan_of(name).settings.attention_backend is None
+
+
 @pytest.mark.parametrize(
     ("changes", "code"),
     [

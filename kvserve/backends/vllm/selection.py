@@ -145,6 +145,8 @@ def attention_backend(request: Request, kind: str) -> str | None:
     forced, each = forced_backend(request), picks(request, kind)
     if forced and all(pick.forced for pick in each):
         return forced
+    if capabilities(request) and request.model.has(Quirk.NARROW_VALUES, Quirk.INDEXED_BLOCKS):
+        return None  # their own code binds a backend that the selector does not list
     names = {pick.backend for pick in each if pick.case.cache == each[0].case.cache}
     # On these GPUs later releases split image and text tokens over two backends.
     is_split = any(pick.case.image_prefix and pick.case.gpu in FLASH_4 for pick in each)
