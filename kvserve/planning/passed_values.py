@@ -1,8 +1,7 @@
 """The values of passed flags, against those that each release's own parser takes."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 
 from kvserve.backends.contract.arguments import PassedFlag
 from kvserve.backends.contract.backend import Backend
@@ -20,7 +19,7 @@ UNKNOWN_VALUE = Rule(
     "The parsers of the examined releases of vLLM and SGLang (each engine's flags.json)",
 )
 
-_NUMBERS = {"<int>": (int, "a whole number"), "<float>": (float, "a number")}
+_NUMBERS = {"<int>": "a whole number", "<float>": "a number"}
 
 
 def review_values(backend: Backend, request: Request, found: Sequence[Finding]) -> Iterator[Finding]:
@@ -38,7 +37,7 @@ def review_values(backend: Backend, request: Request, found: Sequence[Finding]) 
         if meant := next((each for each in taken if _plain(each) == _plain(wrong)), None):
             fix, words = f"Write {meant}.", _respelled(passed, flag, wrong, meant)
         else:
-            wanted = _NUMBERS[taken[0]][1] if taken[0] in _NUMBERS else f"one of {', '.join(taken)}"
+            wanted = _NUMBERS.get(taken[-1]) or f"one of {', '.join(taken)}"
             fix, words = f"Give it {wanted}; or drop the flag.", passed.words_without(flag)
         refuses = "refuses" if is_sure else "probably refuses"
         finding = UNKNOWN_VALUE.found(
@@ -50,13 +49,14 @@ def review_values(backend: Backend, request: Request, found: Sequence[Finding]) 
         yield finding if is_sure else finding.doubted()
 
 
-def _is_among(value: str, taken: Collection[str]) -> bool:
-    for name in _NUMBERS.keys() & taken:
-        with suppress(ValueError):
-            _NUMBERS[name][0](value)
-            return True
+def _is_among(value: str, taken: Sequence[str]) -> bool:
+    if _NUMBERS.keys().isdisjoint(taken):
+        return value in taken
+    try:
+        (float if "<float>" in taken else int)(value)
+    except ValueError:
         return False
-    return value in taken
+    return True
 
 
 def _lacks(words: object, flag: PassedFlag) -> bool:

@@ -43,6 +43,7 @@ def test_a_refused_value_is_an_error_whose_fix_passes(backend, version, words, f
         ("sglang", "0.5.23", "--tool-call-parser qwen25"),
         ("sglang", "0.5.12", "--tool-call-parser gemma4"),
         ("sglang", "1.0.1", "--watchdog-timeout 1e3 --random-seed -1"),
+        ("vllm", "0.19.0", "--block-size 512"),
         ("vllm", "0.35.0", "--tool-call-parser mine"),
         ("vllm", "0.35.0", f"{TOOLS} mine --tool-parser-plugin mine.py"),
         ("vllm", "0.35.0", "--reasoning-parser mine --reasoning-parser-plugin mine.py"),
