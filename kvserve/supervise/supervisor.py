@@ -1,5 +1,6 @@
 """The state machine. One thread runs it and changes the state; all others only wake it."""
 
+import gc
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -127,6 +128,7 @@ class Supervisor:
             self.record.restarts += 1
             self._enter(State.RESTARTING, f"{cause}\nRestarting" + (f" in {delay:g} s." if delay else "."))
             self._end_engine()
+            gc.collect()  # an ended run is a cycle, and an idle process seldom makes a full collection
             self._wait(delay)
 
     def _run_once(self) -> tuple[str, bool]:

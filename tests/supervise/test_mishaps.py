@@ -1,5 +1,6 @@
 """A server stays within reach, and ends whole, whatever happens to its files and its owner."""
 
+import gc
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 import kvserve as package
 from kvserve.runstate.claim import Claim
 from kvserve.runstate.record import Folder, Record, State, all_records, find_record
+from kvserve.supervise.engine import Engine
 from kvserve.supervise.reservation import stop_server
 from tests.supervise.harness import engine_process, lives, standin_profile, wait_for, write_profile
 from tests.support import kvserve
@@ -46,6 +48,19 @@ def test_down_stops_a_server_of_the_api_and_frees_its_name(tmp_path):
         assert kvserve("down").stdout == "Stopped test.\n"
         assert not lives(engine)
         Claim.take("test").release()
+
+
+@pytest.mark.slow
+def test_ended_runs_do_not_pile_up(tmp_path, request):
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    with package.serve(write_profile(tmp_path, standin_profile(), restart={"window": 0.01})) as server:
+        for restarts in range(1, 5):
+            engine_process(server.engine_pid).kill()
+            wanted = {"state": "ready", "restarts": restarts}
+            wait_for(lambda wanted=wanted: wanted.items() <= server.status().items())
+        ports = [each.job.port for each in gc.get_objects() if type(each) is Engine]
+        assert ports.count(int(server.url.rpartition(":")[2])) in (1, 2)
 
 
 @pytest.mark.slow
