@@ -2,10 +2,8 @@
 
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
-
-import msgspec
 
 from kvserve.asking.process import Runner
 from kvserve.backends.contract.asking import Asker, Outcome, ProbeError, Question, Refusal, asker_for
@@ -79,7 +77,7 @@ def _keep(plan: Plan, outcome: Outcome) -> None:
         evidence.keep(Kind.REFUSAL, settings, refusal | {"context": plan.settings.context})
     elif not isinstance(outcome, ProbeError):
         evidence.keep(Kind.REFUSAL, settings, None)
-        evidence.keep(Kind.ANSWER, settings, msgspec.to_builtins(outcome, str_keys=True))
+        evidence.keep(Kind.ANSWER, settings, asdict(outcome))
 
 
 def _quoted(plan: Plan, words: str) -> str:

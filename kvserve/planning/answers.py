@@ -8,6 +8,7 @@ from kvserve.backends.contract.records import Answer, Decision, Request
 from kvserve.core.evidence import Kind
 from kvserve.core.findings import Finding, Rule, Severity
 from kvserve.core.memory import Basis
+from kvserve.core.plain import from_plain
 from kvserve.core.units import format_size
 from kvserve.planning import architectures, general, passed_values
 from kvserve.planning.facts import Facts
@@ -56,10 +57,8 @@ _SAME_CACHE = 0.005
 def recall_answer(backend: Backend, facts: Facts, options: Options) -> Answer | None:
     """A damaged record is a miss."""
     if stored := facts.recall(Kind.ANSWER, options):
-        import msgspec
-
-        with suppress(msgspec.ValidationError):
-            return msgspec.convert(stored, backend.answer_type, str_keys=True)
+        with suppress(ValueError):
+            return from_plain(backend.answer_type, stored)
     return None
 
 

@@ -10,6 +10,7 @@ from kvserve.backends.contract.records import Decision, Request
 from kvserve.core.evidence import Kind
 from kvserve.core.findings import Finding
 from kvserve.core.memory import Basis, Memory, Outcome, Place, Role, Span
+from kvserve.core.plain import from_plain
 from kvserve.core.starts import GPU_NOISE_BYTES, History, Room, Shortage, Start
 from kvserve.planning.answers import SETTLED_BY_THE_ENGINE
 from kvserve.planning.context import STEP, Decide
@@ -43,10 +44,8 @@ def recall_histories(facts: Facts, options: Options) -> dict[str, History]:
     found: dict[str, History] = {}
     if facts.conditions and facts.evidence.records:
         for placement, stored in facts.evidence.under(Kind.STARTS, _settings_key(facts, options)).items():
-            import msgspec
-
-            with suppress(msgspec.MsgspecError):
-                found[placement] = msgspec.convert(stored, History)
+            with suppress(ValueError):
+                found[placement] = from_plain(History, stored)
     return found
 
 

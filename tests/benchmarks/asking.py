@@ -22,7 +22,7 @@ def _asked(check, rounds):
 
 
 def _remembered(name, check):
-    without, remembered = m.side_by_side([[*check, "--no-ask"], check], 21)
+    without, remembered = m.side_by_side([[*check, "--no-ask"], check], 61)
     result = f"{remembered.cpu:.3f} CPU s, against {without.cpu:.3f} with --no-ask"
     return (
         f"`check` with {name}'s remembered answer",

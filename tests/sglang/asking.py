@@ -6,9 +6,9 @@ usage: python -m tests.sglang.asking        records the answers that the quick t
 import gzip
 import json
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 
-import msgspec
 import pytest
 
 from kvserve.asking.questions import put
@@ -89,6 +89,6 @@ if __name__ == "__main__":
         forget_families(patch)
         said = ask([plan_of_kind(kind, scratch, installed()) for kind in KINDS])
     assert all(isinstance(each, Sizes) for each in said), said
-    rows = [{"kind": kind, "answer": answer} for kind, answer in zip(KINDS, said, strict=True)]
-    lines = msgspec.json.Encoder().encode_lines(rows)
+    rows = [{"kind": kind, "answer": asdict(answer)} for kind, answer in zip(KINDS, said, strict=True)]
+    lines = "".join(f"{json.dumps(row)}\n" for row in rows).encode()
     (Path(corpus.__file__).parent / "sglang/asked.jsonl.gz").write_bytes(gzip.compress(lines, mtime=0))

@@ -3,7 +3,6 @@
 import json
 from dataclasses import replace
 
-import msgspec
 import pytest
 
 from kvserve.backends.contract.asking import Ended, ProbeError, Question, Refusal
@@ -11,6 +10,7 @@ from kvserve.backends.sglang.answer import Sizes
 from kvserve.backends.sglang.ask import ASKER
 from kvserve.backends.sglang.layout import layout_of
 from kvserve.backends.sglang.memory import size_up
+from kvserve.core.plain import from_plain
 from kvserve.core.units import GIB
 from kvserve.model.description import Weights
 from tests import corpus
@@ -28,7 +28,7 @@ def unknown(monkeypatch):
 
 
 def replayed(kind, folder, changes=None):
-    return with_answer(plan_of_kind(kind, folder), msgspec.convert(RECORDED[kind], Sizes), changes)
+    return with_answer(plan_of_kind(kind, folder), from_plain(Sizes, RECORDED[kind]), changes)
 
 
 def assert_as_recorded(kind, plan):
@@ -78,13 +78,13 @@ def test_a_cache_size_becomes_tokens_and_slots(unknown, tmp_path):
 def test_an_answer_for_one_cache_type_is_not_used_for_another(unknown, tmp_path):
     said = RECORDED["dense"] | dict.fromkeys(("cache_type", "automatic_type"), "fp8_e4m3")
     plan = plan_of_kind("dense", tmp_path, {"kv_cache.precision": "16bit"})
-    plan = with_answer(plan, msgspec.convert(said, Sizes))
+    plan = with_answer(plan, from_plain(Sizes, said))
     assert (flag_value(plan, "--kv-cache-dtype"), plan.memory.capacity_tokens) == ("bf16", None)
     assert not ASKER.covers(plan.decision.request.answer, plan.decision)
 
 
 def test_weights_far_below_the_files_are_not_believed(unknown, tmp_path):
-    plan, answer = plan_of_kind("dense", tmp_path), msgspec.convert(RECORDED["dense"], Sizes)
+    plan, answer = plan_of_kind("dense", tmp_path), from_plain(Sizes, RECORDED["dense"])
     known = plan.facts.model
     known = replace(known, model=replace(known.model, weights=Weights(2 * answer.weights)))
     plan = with_answer(replace(plan, facts=replace(plan.facts, model=known)), answer)

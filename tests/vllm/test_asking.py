@@ -8,7 +8,6 @@ import os
 import re
 from dataclasses import replace
 
-import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -19,6 +18,7 @@ from kvserve.backends.contract.asking import ProbeError, Refusal
 from kvserve.backends.vllm.answer import Demand, Flight, VllmAnswer
 from kvserve.backends.vllm.ask import ASKER
 from kvserve.backends.vllm.probe.pool import staircase
+from kvserve.core.plain import from_plain
 from kvserve.model.families import BY_CONFIG
 from kvserve.planning.api import plan_with
 from kvserve.planning.facts import Gatherer
@@ -165,7 +165,7 @@ def test_the_cpu_build_answers_with_the_capacity_that_its_real_start_logged(smol
 def test_one_answer_sizes_every_context_as_the_formulas_do(row):
     model = recorded_model(row["model"])
     known = planned("vllm", row["changes"], model=model, gpu=row["gpu"]).decision
-    answer = msgspec.convert(row["answer"], VllmAnswer)
+    answer = from_plain(VllmAnswer, row["answer"])
     request = replace(known.request, model=model.unsized("for a test"), answer=answer)
     decide, formula = (
         decider(get_backend("vllm"), each, known.settings.k, known.settings.v)

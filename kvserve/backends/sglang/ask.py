@@ -15,6 +15,7 @@ from kvserve.backends.sglang.flags import KEY_FILE, write_type
 from kvserve.backends.sglang.memory import size_up, totals
 from kvserve.backends.sglang.scheduler import nominal_bytes
 from kvserve.backends.shared import python_probe
+from kvserve.core.plain import from_plain
 from kvserve.core.records import record
 from kvserve.hardware.vendor import Accelerator
 
@@ -91,15 +92,13 @@ def _describe(question: Question) -> dict[str, Any]:
 
 
 def _read(question: Question, said: dict[str, Any]) -> Answer:
-    import msgspec
-
     decision, earlier = question.decision, question.earlier
     run, automatic = decision.resolved, earlier.automatic_type if isinstance(earlier, Sizes) else None
     kind = run.k
     if write_type(decision) == "auto":
         kind = automatic = _TYPES.get(said["cache_type"], said["cache_type"])
     asked = {"context": decision.settings.context, "named": run.wish[:3]}
-    return msgspec.convert(said | asked | {"cache_type": kind, "automatic_type": automatic}, Sizes)
+    return from_plain(Sizes, said | asked | {"cache_type": kind, "automatic_type": automatic})
 
 
 def _of_all(stages: list[Outcome]) -> Outcome:

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from kvserve.backends.contract.asking import Asker, Outcome, Question, Run
 from kvserve.backends.contract.records import Answer, Decision, Engine
 from kvserve.backends.shared import python_probe
 from kvserve.backends.vllm.answer import VllmAnswer
 from kvserve.backends.vllm.monitor import SIDE_BACKEND
+from kvserve.core.plain import from_plain
 from kvserve.hardware.vendor import Accelerator
 
 _PROBE = "kvserve.backends.vllm.probe.main"
@@ -47,7 +46,7 @@ def _describe(question: Question) -> dict[str, Any]:
 
 def _read(_question: Question, said: dict[str, Any]) -> Answer:
     backend = next((name for name in said["backends"] if not SIDE_BACKEND.search(name)), None)
-    return msgspec.convert(said | {"attention_backend": backend}, VllmAnswer)
+    return from_plain(VllmAnswer, said | {"attention_backend": backend})
 
 
 ASKER = VllmAsker()
