@@ -28,7 +28,6 @@ def review_values(backend: Backend, request: Request, found: Sequence[Finding]) 
     cures = [
         each.set[key] for each in found if each.severity is Severity.ERROR and each.set and key in each.set
     ]
-    is_sure = engine.release in backend.catalogue.releases and not engine.is_own_build
     for flag in passed:
         taken = backend.catalogue.values_of(flag, engine.release)
         wrong = next((value for value in flag.values if taken and not _is_among(value, taken)), None)
@@ -39,6 +38,7 @@ def review_values(backend: Backend, request: Request, found: Sequence[Finding]) 
         else:
             wanted = _NUMBERS.get(taken[-1]) or f"one of {', '.join(taken)}"
             fix, words = f"Give it {wanted}; or drop the flag.", passed.words_without(flag)
+        is_sure = engine.release in backend.catalogue.releases and not engine.is_own_build
         refuses = "refuses" if is_sure else "probably refuses"
         finding = UNKNOWN_VALUE.found(
             f"{backend.title} {engine.release} {refuses} {flag.name} {wrong}.",

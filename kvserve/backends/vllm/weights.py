@@ -189,7 +189,7 @@ def _position_tables(run: Run) -> int:
     if model.has(Quirk.LEARNED_POSITIONS, Quirk.NO_POSITIONS):
         return limit**2 * _is_undivided(request)  # Transformers keeps a causal mask
     tables, given = set(), config.section("rope_scaling", "rope_parameters")
-    for attention in model.attentions:
+    for attention in set(model.attentions):
         rope = given.section("sliding_attention" if attention.window else "full_attention") or given
         size = attention.head_dim - (attention.latent_rank or 0)
         if rope.get("rope_type") != "proportional":
