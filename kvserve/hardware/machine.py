@@ -1,5 +1,7 @@
 """A machine as planning sees it: this one, or one that `--gpu` describes."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from kvserve.core.records import record
@@ -74,3 +76,8 @@ class Machine:
     """CUDA_DEVICE_ORDER has CUDA number the GPUs as nvidia-smi does."""
     stopped: tuple[str, ...] = ()
     """Running servers whose memory counts as free."""
+
+    def with_each_gpu(self, changed: Callable[[Gpu], Gpu]) -> "Machine":
+        """A GPU stands both in `gpus` and in `cards`."""
+        cards = tuple(tuple(map(changed, card)) for card in self.cards)
+        return replace(self, gpus=tuple(map(changed, self.gpus)), cards=cards)

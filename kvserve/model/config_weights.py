@@ -6,7 +6,7 @@ from fnmatch import translate
 
 from kvserve.model.config_kinds import Kind, kinds_of
 from kvserve.model.config_states import mamba_width
-from kvserve.model.description import Attention, Layer, Model, NotUnderstood, Parts, Weights
+from kvserve.model.description import PART_NAMES, Attention, Layer, Model, NotUnderstood, Parts, Weights
 from kvserve.model.families import BY_CONFIG, Cache, Family
 from kvserve.model.metadata import Metadata
 from kvserve.model.quirks import Quirk
@@ -28,7 +28,6 @@ _SHARED_WIDTH_KEYS = (
     *("shared_intermediate_size", "share_expert_dim"),
 )
 _GATED_TOWERS = ("gemma4_vision", "pixtral")
-_PARTS = ("attention", "recurrent", "dense", "shared", "experts", "copied")
 _LISTED_MODULE = re.compile(
     r"(?P<output>lm_head)|(?<!mtp\.)layers\.(?P<layer>\d{1,4})\.(?:\w+\.(?P<shared>shared_expert)"
     r"|(?:\w+\.)?(?P<experts>experts)|(?P<attention>self_attn|mixer\.[qkvo]_proj)"
@@ -58,19 +57,21 @@ def estimate_weights(model: Model, outer: Metadata, scheme: Metadata) -> tuple[W
     plain = 4 if model.dtype == "f32" else 2
     quantized = _quantized_bytes(model.weight_type, scheme)
     kept = {"copied", *_kept_plain(scheme, len(model.layers) // 2)}
-    sizes = {part: plain if part in kept else quantized or plain for part in _PARTS}
+    sizes = {part: plain if part in kept else quantized or plain for part in PART_NAMES}
     if config.get("expert_dtype") == "fp4":
         sizes["experts"] = min(sizes["experts"], _BYTES["nvfp4" if model.weight_type == "nvfp4" else "mxfp4"])
     listed, parts = _listed_bytes(scheme), []
     if listed:
-        sizes = {part: 1 if scheme.get("weight_block_size") else plain for part in _PARTS} | {"copied": plain}
+        sizes = {part: 1 if scheme.get("weight_block_size") else plain for part in PART_NAMES} | {
+            "copied": plain
+        }
     for index, (layer, kind) in enumerate(zip(model.layers, kinds_of(config, family), strict=False)):
         values = Counter(_feed_forward_values(index, kind, config, hidden, family))
         values.update(_recurrent_values(layer, config, hidden))
         if layer.attention:
             values["attention"] = _attention_values(layer.attention, config, hidden, family)
             values["copied"] += _compressor_values(layer.attention, hidden)
-        parts.append({part: values[part] * listed.get((index, part), sizes[part]) for part in _PARTS})
+        parts.append({part: values[part] * listed.get((index, part), sizes[part]) for part in PART_NAMES})
     body = sum(sum(each.values()) for each in parts)
     embedding = (model.vocab_size or config.number("vocab_size")) * hidden * plain
     output = 0 if model.tied_embeddings else embedding / plain * listed.get((0, "output"), plain)

@@ -13,7 +13,9 @@ INDEXED_COMPRESSION = 4
 Tensors = tuple[tuple[str, int], ...]
 """Names and bytes."""
 Parts = dict[str, float]
-"""The bytes of a layer: attention, recurrent, dense, shared, experts, and copied for what no GPUs divide."""
+"""The bytes of a layer, by the names in PART_NAMES. `copied` is what no GPUs divide."""
+FEED_FORWARD_PARTS = ("dense", "shared", "experts")
+PART_NAMES = ("attention", "recurrent", *FEED_FORWARD_PARTS, "copied")
 
 
 class NotUnderstood(Exception):

@@ -25,9 +25,7 @@ def as_if_stopped(machine: Machine, names: Collection[str]) -> Machine:
         return machine
     pids = {pid for each in running.values() for pid in each}
     return replace(
-        machine,
-        gpus=tuple(_freed(gpu, pids) for gpu in machine.gpus),
-        cards=tuple(tuple(_freed(gpu, pids) for gpu in card) for card in machine.cards),
+        machine.with_each_gpu(lambda gpu: _freed(gpu, pids)),
         free_ram_bytes=_raised(machine.free_ram_bytes, sum(map(linux.own_bytes, pids)), machine.ram_bytes),
         stopped=tuple(running),
     )

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 
 from kvserve.backends.contract.records import Request
 from kvserve.model.config_weights import compressed_values, encoder_values, expert_counts
-from kvserve.model.description import Attention, Layer, Model, Parts
+from kvserve.model.description import FEED_FORWARD_PARTS, PART_NAMES, Attention, Layer, Model, Parts
 from kvserve.model.metadata import Metadata
 from kvserve.model.quirks import Quirk
 
 _USUAL_DRAFT_VOCABULARY = 32_000
-_FIXED, _FEED_FORWARD = ("attention", "recurrent", "copied"), ("dense", "shared", "experts")
-_EMPTY: Parts = dict.fromkeys((*_FIXED, *_FEED_FORWARD), 0)
+_EMPTY: Parts = dict.fromkeys(PART_NAMES, 0)
 _LOW_RANK_KEYS = ("q_lora_rank", "o_lora_rank", "o_groups", "index_n_heads")
 
 
@@ -25,11 +24,11 @@ class Makeup:
         self.body = max(0, total - self.embedding - self.output - self.tower)
         self._is_compressed = model.is_compressed and all(map(self._config.optional, _LOW_RANK_KEYS))
         parts = model.parts if len(model.parts) == len(model.layers) else self._guessed(plain)
-        sums = {name: sum(each[name] for each in parts) for name in _EMPTY}
+        sums = {name: sum(each[name] for each in parts) for name in PART_NAMES}
         values = sum(self._attention(layer.attention, 1) for layer in model.layers if layer.attention)
         self._width = sums["attention"] / max(1, values)
-        fixed = sum(sums[name] for name in _FIXED)
-        self._stretch = max(0, self.body - fixed) / max(1, sum(sums[name] for name in _FEED_FORWARD))
+        fixed = sum(sums[name] for name in PART_NAMES if name not in FEED_FORWARD_PARTS)
+        self._stretch = max(0, self.body - fixed) / max(1, sum(sums[name] for name in FEED_FORWARD_PARTS))
         self._scale = min(1.0, self.body / max(1, fixed))
         # A layer for multi-token prediction follows the others, and is like the heaviest.
         self._parts = (*parts, max(parts, key=lambda each: each["experts"], default=_EMPTY))

@@ -128,4 +128,4 @@ def _review_requests(decision: Decision[Run], forecast: Forecast) -> Iterator[Fi
     found = rules.STATE_BLOCKS.found(
         message, field="max_requests", fix="Lower max_requests.", set={"max_requests": sure}
     )
-    yield found if is_sure else replace(found, severity=Severity.WARNING, unknown=True)
+    yield found if is_sure else found.doubted()

@@ -97,9 +97,7 @@ class _Turn:
     def _planned(self, end: Callable[[Span], int], *, thorough: bool = False) -> Plan:
         alone, machine = self._alone, self._alone.facts.machine
         machine = replace(
-            machine,
-            gpus=tuple(self._left(gpu, end) for gpu in machine.gpus),
-            cards=tuple(tuple(self._left(gpu, end) for gpu in card) for card in machine.cards),
+            machine.with_each_gpu(lambda gpu: self._left(gpu, end)),
             free_ram_bytes=machine.free_ram_bytes and max(1, machine.free_ram_bytes - end(self._ram)),
         )
         return make_plan(
