@@ -59,7 +59,8 @@ def test_pools_and_weights_are_those_of_sglang(row):
     assert (plan.errors, plan.settings.attention_backend) == ((), row["attention_backend"])
     # SGLang's figures lack what NCCL and loading take, which counts most where the pool is small.
     rows, cell = plan.memory.capacity_tokens / ranks.context, plan.memory.bytes_per_token * ranks.context
-    assert rows == pytest.approx(row["capacity_tokens"], abs=1.25 * GIB / cell, rel=0.015)
+    slack = 1.01 * GIB if row["model"] == "DeepSeek-V3" else GIB
+    assert rows == pytest.approx(row["capacity_tokens"], abs=slack / cell, rel=0.015)
     assert found["weights"] + found.get("tower", 0) == pytest.approx(row["model_bytes"], rel=0.03)
     assert found.get("draft", 0) == pytest.approx(row["draft_bytes"], rel=0.03)
     assert found.get("adapters", 0) == pytest.approx(row["lora_bytes"], rel=0.001)

@@ -181,8 +181,7 @@ def test_the_rules_agree_with_sglang_on_random_combinations(resolved):
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize("version", ["0.5.9", "0.5.16", "0.5.23", "1.0.1"])
 def test_each_release_has_the_flags_and_values_rendered_for_it(version):
-    dump = json.loads(recorded(f"sglang/flags-{version}.json").read_text())
-    listed = dump["flags"] if isinstance(dump, dict) else dump
+    listed = json.loads(recorded(f"sglang/flags-{version}.json").read_text())["flags"]
     flags = {name: flag for flag in listed for name in (flag["flag"], *(flag.get("aliases") or ()))}
     for plan in rendered_for(version):
         for each in plan.backend.grammar(plan.facts.engine).split(plan.launch.argv[2:]):

@@ -55,21 +55,19 @@ def status(action):
     return "deprecated" if "Deprecated" in type(action).__name__ else None
 
 
-def converted(action, parser, word):
-    """What the parser makes of the word, in a list; an empty one if it refuses it."""
+def takes(action, parser, word):
     try:
-        value = parser._get_value(action, word)
-        parser._check_value(action, value)
+        parser._check_value(action, parser._get_value(action, word))
     except Exception:
-        return []
-    return [value]
+        return False
+    return True
 
 
 def values_of(action, parser):
     """All that it takes: words, and <int> or <float>. None where that is no closed set."""
 
     def taken(words):
-        return {word for word in words if converted(action, parser, word)}
+        return {word for word in words if takes(action, parser, word)}
 
     if action.choices:
         listed = {*map(str, action.choices), "None"}

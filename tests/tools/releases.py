@@ -75,17 +75,19 @@ class Source(NamedTuple):
     ask: Callable
     read: Callable
     pin: str
+    values: Callable = lambda _text: set()
 
     def entries(self, text):
         return {" ".join(flag) for flag in self.read(text)}
 
-    def values(self, text):
-        return parser_values(text) if self.read is parser_flags else set()
-
 
 SOURCES = {
-    "vllm": Source("flags-*.json", ask_parser, parser_flags, ".ci/requirements/vllm-parser.no-deps.txt"),
-    "sglang": Source("flags-*.json", ask_parser, parser_flags, ".ci/requirements/sglang-*.no-deps.txt"),
+    "vllm": Source(
+        "flags-*.json", ask_parser, parser_flags, ".ci/requirements/vllm-parser.no-deps.txt", parser_values
+    ),
+    "sglang": Source(
+        "flags-*.json", ask_parser, parser_flags, ".ci/requirements/sglang-*.no-deps.txt", parser_values
+    ),
     "llamacpp": Source("recordings/help/*.txt", ask_llama_server, llama_server_flags, ".ci/install"),
     "llamacpp-python": Source(
         "recordings/help/*.txt", ask_llama_package, llama_package_flags, ".ci/install and .ci/run"
