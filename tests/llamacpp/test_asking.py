@@ -250,3 +250,17 @@ def test_a_tool_that_fails_leaves_the_formulas(script, reason, monkeypatch, tmp_
     assert reason in message(plan, "ask-failed")
     assert plan.ok
     assert plan.memory == before.memory
+
+
+@slow
+def test_a_tool_that_loses_its_log_many_times_in_a_row_still_answers(monkeypatch, tmp_path):
+    """On a busy machine the real tool has lost it seven times running."""
+    tool, runs = tmp_path / "tool", tmp_path / "runs"
+    tool.write_text(
+        f'#!/bin/sh\necho >>"{runs}"\n[ "$(wc -l <"{runs}")" -le 7 ] && exec 2>/dev/null\n'
+        f'exec "{support.program("llama-fit-params")}" "$@"\n'
+    )
+    tool.chmod(0o755)
+    monkeypatch.setattr(ask, "_tool", lambda _: tool)
+    _, plan = plans(tiny_model("dense", tmp_path))
+    assert plan.memory.basis is Basis.ENGINE

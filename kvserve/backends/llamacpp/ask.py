@@ -49,7 +49,7 @@ _ENVIRONMENT = {"GGML_NO_BACKTRACE": "1"}  # Else an abort starts a debugger.
 # The tool really allocates each slot's recurrent state, and further slots only repeat the first.
 _MOST_SLOTS = 4
 # A thread writes its log, and the tool does not wait for that when it ends.
-_TRIES_FOR_SIZES, _TRIES_FOR_WORDS = 5, 20
+_TRIES = 20
 _LOG_ROUNDING = 0.02 * MIB
 
 
@@ -144,7 +144,7 @@ def _parse(engine: Engine, flags: Passed, run: Run, *, knows_devices: bool) -> R
 
 def _measure(engine: Engine, words: Sequence[str], run: Run) -> Report | Refusal:
     argv = [str(_tool(engine)), *words, "--offline"]
-    for _ in range(_TRIES_FOR_SIZES):
+    for _ in range(_TRIES):
         ended = run([*argv, "--fit-print", "on", "--verbose"], _ENVIRONMENT)
         if ended.code != 0:
             return _refusal(argv, ended.output, run)
@@ -157,7 +157,7 @@ def _refusal(argv: Sequence[str], log: str, run: Run) -> Refusal:
     """With --fit-print it aborts, and so loses its last words far more often than without."""
     if "invalid argument: --fit-print" in log:
         raise ProbeError(f"this {_TOOL} is too old to print sizes")
-    for _ in range(_TRIES_FOR_WORDS):
+    for _ in range(_TRIES):
         if fit_log.refusal_in(log):
             break
         ended = run(argv, _ENVIRONMENT)
