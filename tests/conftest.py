@@ -2,7 +2,6 @@ import os
 import shutil
 import signal
 from collections import defaultdict
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -84,12 +83,15 @@ def vulkan(monkeypatch):
     from tests import support
 
     support.program("llama-server")
-    driver = next(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"), None)
+    driver = next(support.tools_folder().glob("vulkan/share/vulkan/icd.d/lvp_icd*.json"), None)
     if driver is None:
         support.unavailable("Mesa's software Vulkan driver is not installed; run .ci/install vulkan")
     monkeypatch.setenv("VK_ICD_FILENAMES", str(driver))
     # Unless it is named, a software device is skipped.
     monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")
     monkeypatch.setenv("LP_NUM_THREADS", "1")
+    # The driver only emulates cooperative matrices.
+    monkeypatch.setenv("GGML_VK_DISABLE_COOPMAT", "1")
+    monkeypatch.setenv("GGML_VK_DISABLE_COOPMAT2", "1")
     # Compiling the shaders takes a minute, so they are kept between runs.
-    monkeypatch.setenv("MESA_SHADER_CACHE_DIR", str(support.tools_folder() / "mesa-shaders"))
+    monkeypatch.setenv("MESA_SHADER_CACHE_DIR", str(support.tools_folder() / "vulkan/shaders"))

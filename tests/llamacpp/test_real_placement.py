@@ -12,9 +12,7 @@ import kvserve
 from kvserve.backends import get_backend
 from kvserve.backends.llamacpp.memory import predict_devices
 from kvserve.core.units import GIB, MIB
-from kvserve.hardware.catalogue import named_machine
 from kvserve.hardware.machine import Machine
-from kvserve.hardware.vendor import Accelerator
 from kvserve.planning.facts import Gatherer
 from kvserve.planning.planner import make_plan
 from kvserve.supervise.prepare import make_job
@@ -63,13 +61,14 @@ def random_placement(chance, layers):
 
 
 def plan_on_two(model, changes, args):
-    card = replace(named_machine("amd").gpus[0], total_bytes=2 * GIB, free_bytes=2 * GIB)
-    machine = Machine((card, replace(card, index=1)), is_local=True)
     keys = {"model": str(model), "server": {"port": support.free_port()}}
     own = {"backends.llamacpp.args": args, "backends.llamacpp.env": TWO_DEVICES}
     profile, backend = kvserve.load_profile(keys, changes | own), get_backend("llamacpp")
-    facts = Gatherer(machine).facts(backend, profile)
-    facts = replace(facts, engine=replace(facts.engine, accelerator=Accelerator.VULKAN))
+    facts = Gatherer(Machine(is_local=True)).facts(backend, profile)
+    # The driver reports the host's RAM as its memory, and the placements must not depend on that.
+    sizes = dict.fromkeys(("total_bytes", "free_bytes", "nominal_bytes"), 2 * GIB)
+    first, second = (replace(gpu, **sizes) for gpu in facts.machine.gpus)
+    facts = replace(facts, machine=replace(facts.machine, gpus=(first, second), cards=((first,), (second,))))
     return make_plan(profile, backend, facts, thorough=False)
 
 
