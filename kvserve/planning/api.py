@@ -10,6 +10,7 @@ from kvserve.planning.facts import Gatherer
 from kvserve.planning.general import ENGINE_PASSED_OVER, review_command
 from kvserve.planning.plan import Plan
 from kvserve.planning.planner import make_plan
+from kvserve.planning.running import as_if_stopped
 from kvserve.planning.targets import gpu_for
 from kvserve.profile.loading import Profile, load_profile
 
@@ -25,7 +26,10 @@ def plan(
     loaded = profile if isinstance(profile, Profile) else load_profile(profile)
     named = gpu if gpu is None or isinstance(gpu, str) else ",".join(gpu) or "none"
     gatherer = Gatherer(gpu_for(loaded, named), engine_version)
-    return plan_with(loaded.with_changes({"backend": backend} if backend else {}), gatherer)
+    chosen = loaded.with_changes({"backend": backend} if backend else {})
+    if (machine := as_if_stopped(gatherer.machine, [chosen.name])).stopped:
+        gatherer = Gatherer(machine, engine_version)
+    return plan_with(chosen, gatherer)
 
 
 def plan_with(profile: Profile, gatherer: Gatherer) -> Plan:

@@ -111,9 +111,10 @@ def serve(
 
 
 def _plan_here(source: Plan | Profile | str | os.PathLike[str]) -> Plan:
-    """A start is judged on the real machine, whatever the profile's target."""
+    """A start is judged on the real machine, whatever the profile's target, and with all that runs on it."""
     if isinstance(source, Plan):
-        if source.facts.machine.is_local or not source.decision.options.target:
+        machine = source.facts.machine
+        if not machine.stopped and (machine.is_local or not source.decision.options.target):
             return source
         source = source.profile
     return plan_with(source if isinstance(source, Profile) else load_profile(source), Gatherer())

@@ -1,6 +1,8 @@
 """A check while the profile's own server runs."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -17,6 +19,13 @@ __all__ = ["driver", "nvml_library"]
 pytestmark = pytest.mark.slow
 
 ON_GPU = {"backend": "vllm", "context": "8k", "model": {"hf": "org/model", "shape": LLAMA_8B}}
+PLAN_AND_SERVE = """
+import json, sys, kvserve
+plan = kvserve.plan(sys.argv[1])
+print(json.dumps(plan.as_json()))
+with kvserve.serve(plan, name="b"):
+    pass
+"""
 
 
 def checked(*arguments):
@@ -49,6 +58,18 @@ def test_only_the_gpu_memory_of_a_server_with_that_name_counts_as_free(driver, t
         driver.show(H100.but(processes=(Process(1, 70 * GIB),)))
         assert {"server-running", "gpu-memory-held"} <= codes(hidden := checked(same))
         assert hidden["verdict"] == "no"
+
+
+def test_the_library_agrees_with_check_but_starts_no_second_server_in_that_memory(driver, tmp_path):
+    (tmp_path / "edited").mkdir()
+    same = write_profile(tmp_path / "edited", ON_GPU | {"memory_fraction": 0.45}, "a")
+    with running(write_profile(tmp_path, standin_profile(), "a")) as up:
+        up.ready()
+        driver.show(H100.but(processes=(Process(up.worker.pid, 70 * GIB),)))
+        ended = subprocess.run([sys.executable, "-c", PLAN_AND_SERVE, same], capture_output=True, text=True)
+        planned = json.loads(ended.stdout)
+        assert (planned["verdict"], planned["memory"]) == ("yes", checked(same)["memory"])
+        assert "CheckFailed" in ended.stderr
 
 
 def test_the_ram_of_a_real_server_counts_as_free_until_it_stops(tmp_path):
