@@ -184,6 +184,8 @@ models:
     options = options_of(text)
     assert (options.model.gguf, options.context, options.server.api_key_env) == ("/m/a.gguf", 512, "KEY")
     assert not messages(imported(text), "warning")
+    assert "left out" not in messages(imported(text))
+    assert "left out: speech." in messages(imported(text + "  speech: {cmd: whisper-server -m w.bin}"))
 
 
 @pytest.mark.parametrize(
