@@ -108,5 +108,5 @@ _FIXES = {
         "It crashed before it could log a reason. Check any limit on its memory, such as `ulimit -v`; "
         "then try kv_cache.precision: 16bit, or a newer release."
     ),
-    -6: "It aborted; check the values under backends.NAME.args, or try a newer release.",
+    -6: "It aborted; check the values under backends.NAME.args, or try a newer engine or GPU driver.",
 }
