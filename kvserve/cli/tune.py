@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -80,14 +79,11 @@ def run(
     with progress_display() as progress:
         if trace is None:
             record, profile = _server(source, shared.changes_from(backend, assignments))
-            plan = _plan(profile, gpu, engine_version, record) if profile else None
+            plan = _plan_in_place_of(record, profile, gpu, engine_version) if profile else None
             tuning = _tune_server(record, plan, _BITS[min_precision])
         else:
-            from kvserve.planning.targets import gpu_for
-
             profile = shared.profile_from(source, backend, assignments)
-            # A replay starts a server, so it needs the real machine.
-            plan = _plan(profile, gpu if replay else gpu_for(profile, gpu), engine_version)
+            plan = _plan_beside_servers(profile) if replay else shared.plan_from(profile, gpu, engine_version)
             traffic = read_trace(trace, block_tokens, progress)
             if replay and not traffic.has_prefixes:
                 raise UsageError(
@@ -131,21 +127,22 @@ def _server(source: str, changes: dict[str, object]) -> "tuple[Record, Profile |
     return record, profile and profile.with_changes({"backend": record.backend or "auto"} | changes)
 
 
-def _plan(profile: "Profile", gpu: str | None, release: str | None, record: "Record | None" = None) -> "Plan":
+def _plan_in_place_of(record: "Record", profile: "Profile", gpu: str | None, release: str | None) -> "Plan":
+    from kvserve.planning.api import plan_with
+    from kvserve.planning.facts import Gatherer
+    from kvserve.planning.running import as_if_stopped
+
+    own = round(record.metrics.get("gpu_memory_bytes") or 0)
+    machine = as_if_stopped(Gatherer(gpu).machine, [record.name], estimate_bytes=own)
+    return plan_with(profile, Gatherer(machine, release))
+
+
+def _plan_beside_servers(profile: "Profile") -> "Plan":
+    """A replay starts a server, so it needs the real machine, with all that runs on it."""
     from kvserve.planning.api import plan_with
     from kvserve.planning.facts import Gatherer
 
-    gatherer = Gatherer(gpu, release)
-    if record and gpu is None and (own := round(record.metrics.get("gpu_memory_bytes") or 0)):
-        # A tuned server takes this one's place, and so its memory.
-        gpus = [
-            replace(each, free_bytes=min(each.total_bytes, each.free_bytes + own))
-            if each.total_bytes and each.free_bytes is not None
-            else each
-            for each in gatherer.machine.gpus
-        ]
-        gatherer = Gatherer(replace(gatherer.machine, gpus=tuple(gpus)), release)
-    return plan_with(profile, gatherer)
+    return plan_with(profile, Gatherer())
 
 
 def _tune_server(record: "Record", plan: "Plan | None", least_bits: int) -> "Tuning":

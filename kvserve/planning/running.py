@@ -7,7 +7,7 @@ from dataclasses import replace
 from kvserve.core import linux
 from kvserve.core.errors import UsageError
 from kvserve.core.findings import Finding, Rule, Severity
-from kvserve.hardware.machine import Gpu, Machine
+from kvserve.hardware.machine import Gpu, Holder, Machine
 
 RUNNING = Rule(
     "server-running",
@@ -19,13 +19,15 @@ RUNNING = Rule(
 )
 
 
-def as_if_stopped(machine: Machine, names: Collection[str]) -> Machine:
+def as_if_stopped(machine: Machine, names: Collection[str], *, estimate_bytes: int = 0) -> Machine:
+    """Each GPU gets `estimate_bytes` back if the driver tells of none what these servers hold."""
     running = {name: own for name in names if machine.is_local and (own := _engine_pids(name))}
     if not running:
         return machine
     pids = {pid for each in running.values() for pid in each}
+    is_told = any(_own(gpu, pids) for gpu in machine.gpus)
     return replace(
-        machine.with_each_gpu(lambda gpu: _freed(gpu, pids)),
+        machine.with_each_gpu(lambda gpu: _freed(gpu, pids, 0 if is_told else estimate_bytes)),
         free_ram_bytes=_raised(machine.free_ram_bytes, sum(map(linux.own_bytes, pids)), machine.ram_bytes),
         stopped=tuple(running),
     )
@@ -46,12 +48,17 @@ def _engine_pids(name: str) -> list[int]:
     return []
 
 
-def _freed(gpu: Gpu, pids: Collection[int]) -> Gpu:
-    own = [holder for holder in gpu.holders if holder.pid in pids and holder.used_bytes]
+def _own(gpu: Gpu, pids: Collection[int]) -> list[Holder]:
+    return [holder for holder in gpu.holders if holder.pid in pids and holder.used_bytes]
+
+
+def _freed(gpu: Gpu, pids: Collection[int], estimate_bytes: int) -> Gpu:
+    own = _own(gpu, pids)
+    size = sum(holder.used_bytes or 0 for holder in own) or estimate_bytes
     return replace(
         gpu,
         holders=tuple(holder for holder in gpu.holders if holder not in own),
-        free_bytes=_raised(gpu.free_bytes, sum(holder.used_bytes or 0 for holder in own), gpu.total_bytes),
+        free_bytes=_raised(gpu.free_bytes, size, gpu.total_bytes),
     )
 
 

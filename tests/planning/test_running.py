@@ -7,13 +7,14 @@ import sys
 import pytest
 
 from kvserve.core.units import GIB
-from kvserve.hardware.machine import Machine
+from kvserve.hardware.machine import Gpu, Holder, Machine
 from kvserve.planning.running import as_if_stopped
 from kvserve.runstate.record import Folder
 from tests.hardware.driver import H100, Process, driver, nvml_library
 from tests.supervise.harness import llama_profile, running, standin_profile, write_profile
 from tests.support import LLAMA_8B, kvserve
 from tests.tiny_models import tiny_model
+from tests.tune.made_up import conversations, write_lines
 
 __all__ = ["driver", "nvml_library"]
 pytestmark = pytest.mark.slow
@@ -70,6 +71,36 @@ def test_the_library_agrees_with_check_but_starts_no_second_server_in_that_memor
         planned = json.loads(ended.stdout)
         assert (planned["verdict"], planned["memory"]) == ("yes", checked(same)["memory"])
         assert "CheckFailed" in ended.stderr
+
+
+def test_tune_advises_the_same_while_the_server_runs_but_replays_in_no_memory_of_its(driver, tmp_path):
+    (tmp_path / "edited").mkdir()
+    same = write_profile(tmp_path / "edited", ON_GPU | {"memory_fraction": 0.45}, "a")
+    trace = write_lines(tmp_path / "trace.jsonl", conversations(3, 60, 512, longest=12000))
+    question = ("tune", same, "--trace", trace, "--json")
+    driver.show(H100)
+    idle = json.loads(kvserve(*question).stdout)
+    assert idle["recommended"]
+    with running(write_profile(tmp_path, standin_profile(), "a")) as up:
+        up.ready()
+        driver.show(H100.but(processes=(Process(up.worker.pid, 70 * GIB),)))
+        assert json.loads(kvserve(*question).stdout) == idle
+        assert "holds 70" in kvserve(*question, "--replay").stderr
+
+
+def test_an_estimate_stands_in_only_where_the_driver_names_no_process_of_the_server(tmp_path):
+    def free_gib(name, *holders):
+        gpus = tuple(Gpu("card", "nvidia", (8, 9), 24 * GIB, 2 * GIB, holders=each) for each in holders)
+        freed = as_if_stopped(Machine(is_local=True, gpus=gpus), [name], estimate_bytes=10 * GIB)
+        return [gpu.free_bytes / GIB for gpu in freed.gpus]
+
+    other = (Holder(1, "training", 22 * GIB),)
+    with running(write_profile(tmp_path, standin_profile(), "a")) as up:
+        up.ready()
+        assert free_gib("a", (Holder(up.worker.pid, "engine", 20 * GIB),), other) == [22, 2]
+        assert free_gib("a", (Holder(up.worker.pid, "engine", None),)) == free_gib("a", ()) == [12]
+        up.stop()
+    assert free_gib("a", ()) == [2]
 
 
 def test_the_ram_of_a_real_server_counts_as_free_until_it_stops(tmp_path):
