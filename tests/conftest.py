@@ -1,4 +1,3 @@
-import os
 import shutil
 import signal
 from collections import defaultdict
@@ -54,18 +53,9 @@ def private_folders(monkeypatch, tmp_path, cache_folder):
 
 @pytest.fixture(scope="session")
 def smollm2():
-    """The folder of SmolLM2-135M-Instruct, downloaded into the usual cache if need be."""
-    from kvserve.model.loading import Loading
-    from tests.support import SMOLLM2, run_python, unavailable
+    from tests.support import SMOLLM2, hub_model
 
-    snapshot = Loading().snapshot(SMOLLM2, "main")
-    if not (snapshot and (snapshot / "model.safetensors").exists()):
-        if os.environ.get("KVSERVE_TEST_DOWNLOAD") != "1":
-            unavailable(f"{SMOLLM2} is not downloaded; set KVSERVE_TEST_DOWNLOAD=1 to fetch its 270 MB")
-        patterns = ["*.json", "*.txt", "model.safetensors"]
-        code = f"import huggingface_hub as h; h.snapshot_download({SMOLLM2!r}, allow_patterns={patterns!r})"
-        run_python("-c", code, env={"HF_HUB_OFFLINE": "0"}).check_returncode()
-    return Loading().snapshot(SMOLLM2, "main")
+    return hub_model(SMOLLM2)
 
 
 @pytest.fixture(scope="session")

@@ -134,3 +134,17 @@ def codes(plan, severity=None):
 def flag_value(plan, flag):
     argv = plan.launch.argv
     return argv[argv.index(flag) + 1] if flag in argv else None
+
+
+def hub_model(repo):
+    """The model's folder, downloaded into the usual cache if need be."""
+    from kvserve.model.loading import Loading
+
+    snapshot = Loading().snapshot(repo, "main")
+    if not (snapshot and (snapshot / "model.safetensors").exists()):
+        if os.environ.get("KVSERVE_TEST_DOWNLOAD") != "1":
+            unavailable(f"{repo} is not downloaded; set KVSERVE_TEST_DOWNLOAD=1 to fetch it")
+        patterns = ["*.json", "*.txt", "model.safetensors"]
+        code = f"import huggingface_hub as h; h.snapshot_download({repo!r}, allow_patterns={patterns!r})"
+        run_python("-c", code, env={"HF_HUB_OFFLINE": "0"}).check_returncode()
+    return Loading().snapshot(repo, "main")

@@ -7,10 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from kvserve.model.loading import Loading
 from tests.engines.cpu import cpu_changes
 from tests.supervise.harness import running, write_profile
-from tests.support import ROOT, unavailable
+from tests.support import ROOT, hub_model
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(3600)]
 START_SECONDS = 1200
@@ -56,8 +55,7 @@ def test_a_paused_engine_is_left_alone(backend, args, pause, resume, smollm2, tm
 
 
 def test_a_reranker_gets_ready(tmp_path):
-    folder = Loading().snapshot(RERANKER, "main") or unavailable(f"{RERANKER} is not downloaded")
-    keys = {"model": str(folder), "context": 512, "gpus": "none"}
+    keys = {"model": str(hub_model(RERANKER)), "context": 512, "gpus": "none"}
     profile = write_profile(tmp_path, keys, kv_cache={"size": "1GiB"})
     with serving("vllm", tmp_path, profile=profile) as up:
         record = up.ready(seconds=START_SECONDS)
