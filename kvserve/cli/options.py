@@ -139,10 +139,12 @@ def planner_for(
 
     def planned(*stopping: str) -> "Plan":
         gatherer = Gatherer(gpu, engine_version, uses_answers=uses_answers)
-        first = plan(profile, gatherer)
-        machine = as_if_stopped(gatherer.machine, (first.profile.name, *stopping))
+        # A profile has its name, but a model gets one only by being planned.
+        first = None if is_profile else plan(profile, gatherer)
+        name = first.profile.name if first else profile.name
+        machine = as_if_stopped(gatherer.machine, (name, *stopping))
         if not machine.stopped:
-            return first
+            return first or plan(profile, gatherer)
         return plan(profile, Gatherer(machine, engine_version, uses_answers=uses_answers))
 
     return planned

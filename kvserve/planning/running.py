@@ -20,7 +20,7 @@ RUNNING = Rule(
 
 
 def as_if_stopped(machine: Machine, names: Collection[str], *, estimate_bytes: int = 0) -> Machine:
-    """Each GPU gets `estimate_bytes` back if the driver tells of none what these servers hold."""
+    """Where the driver does not say what these servers hold, each GPU gets `estimate_bytes` back."""
     running = {name: own for name in names if machine.is_local and (own := _engine_pids(name))}
     if not running:
         return machine
